@@ -1,0 +1,1 @@
+"""Gradient penalties as one pure call."""

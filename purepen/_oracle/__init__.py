@@ -1,0 +1,1 @@
+"""A torch critic, differentiated by JAX."""
