@@ -1,0 +1,65 @@
+"""Errors and warnings that more than one backend raises."""
+
+import inspect
+import warnings
+from importlib.util import find_spec
+
+
+class UnsupportedCritic(ValueError, NotImplementedError):
+    """The critic does something that cannot be differentiated in the way that was asked for."""
+
+
+def no_path() -> ValueError:
+    return ValueError(
+        "critic_fn needs a differentiable path from its input to its score, but the score does not depend "
+        "on the input, so the gradient would be zero. Look for a stray detach(), .data, no_grad or "
+        "stop_gradient in the critic or in score=."
+    )
+
+
+def interacting(needed_by: str) -> ValueError:
+    return ValueError(
+        f"{needed_by} needs a critic that scores each sample on its own, but the samples of critic_fn "
+        "interact: changing one sample changed another's score (batch norm in training mode, minibatch "
+        "standard deviation). Use layer, group or instance norm or eval mode; or call penalty() without "
+        "chunk_size; or declare rows that belong together with Kind(pack=...)."
+    )
+
+
+def require_extra(extra: str, needed_by: str, *modules: str) -> None:
+    """Raise with the install command unless all of `modules` can be imported."""
+    for module in modules:
+        if find_spec(module) is None:
+            raise MissingExtra(
+                f"{needed_by} needs {module}, which is not installed. Install the extra: "
+                f'pip install "purepen[{extra}]" (in a checkout: pip install ".[{extra}]")',
+                name=module,
+            )
+
+
+class MissingExtra(ModuleNotFoundError, ValueError):
+    """An option was chosen whose packages are not installed."""
+
+    def __init__(self, message: str, name: str | None = None) -> None:
+        super().__init__(message, name=name)
+
+
+def warn_batch_norm() -> None:
+    """Warn at the caller's line, so that Python's default filter shows it once."""
+    frames = enumerate(_modules_on_stack(), start=1)
+    level = max(depth for depth, module in frames if module.startswith("purepen.")) + 1
+    warnings.warn(
+        "The critic uses batch norm in training mode, so a sample's score depends on the rest of its batch. "
+        'method="batch" penalises the gradient of the summed scores, as published code does; method="vmap" '
+        "normalises each sample alone. Layer, group or instance norm has no such ambiguity.",
+        UserWarning,
+        stacklevel=level - 1,
+    )
+
+
+def _modules_on_stack() -> list[str]:
+    frame, modules = inspect.currentframe(), []
+    while frame is not None:
+        modules.append(frame.f_globals.get("__name__", ""))
+        frame = frame.f_back
+    return modules
