@@ -1,6 +1,43 @@
-"""Ops that torch cannot differentiate twice, or under ``vmap``, spelled again in ops that it can."""
+"""Ops that torch cannot differentiate twice, or under ``vmap``, spelled again in ops that it can.
 
-from collections.abc import Callable
-from typing import Any
+A key is a function as ``__torch_function__`` receives it. Its rewrite takes the same arguments and gives
+the same value and first derivative, or returns ``NotImplemented`` to leave the call to torch: where the
+native op is already right, and where it would reject the arguments.
+"""
 
-REWRITES: dict[Callable[..., Any], Callable[..., Any]] = {}
+from . import (
+    activations,
+    ctc,
+    distances,
+    embeddings,
+    margins,
+    norms,
+    packing,
+    pooling,
+    products,
+    quantization,
+    recurrent,
+    resampling,
+    segments,
+    singularities,
+    spread,
+)
+from .common import Table
+
+REWRITES: Table = {
+    **activations.REWRITES,
+    **ctc.REWRITES,
+    **distances.REWRITES,
+    **embeddings.REWRITES,
+    **margins.REWRITES,
+    **norms.REWRITES,
+    **packing.REWRITES,
+    **pooling.REWRITES,
+    **products.REWRITES,
+    **quantization.REWRITES,
+    **recurrent.REWRITES,
+    **resampling.REWRITES,
+    **segments.REWRITES,
+    **singularities.REWRITES,
+    **spread.REWRITES,
+}
