@@ -1,0 +1,69 @@
+"""Following a forward pass into custom autograd Functions, where autograd does not look."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from purepen._errors import UnsupportedCritic
+from purepen._oracle import private, refusals
+from purepen._oracle.tracker import Tracker
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_CHECKPOINT = CheckpointFunction.forward.__code__
+_NATIVE_FUNCTION = object()
+
+_EXITS = {
+    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr),
+    *(Tensor.tolist, Tensor.item, Tensor.__float__),
+}
+
+
+def function_scope() -> object:
+    """Identifies the call of the outermost custom Function whose forward is running, if any."""
+    if torch.is_grad_enabled() or private.is_forward_grad_enabled() or torch.is_inference_mode_enabled():
+        return None
+    scope: object = _NATIVE_FUNCTION
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _CHECKPOINT:
+        if frame.f_code is _APPLY:
+            scope = frame
+        frame = frame.f_back
+    return scope
+
+
+def _called_by_checkpoint() -> bool:
+    """Whether the `no_grad` being entered or left is the reentrant checkpoint's own."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals["__name__"] != torch.no_grad.__module__:
+        frame = frame.f_back
+    while frame is not None and frame.f_globals["__name__"] == torch.no_grad.__module__:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is _CHECKPOINT
+
+
+class FunctionWatch(TorchFunctionMode):
+    """Watches the calls that never reach the dispatcher."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self._tracker = tracker
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is private.set_grad_enabled:
+            # A reentrant checkpoint stands for its body run with autograd on, in which `detach` and
+            # `no_grad` keep their meaning. Function.apply restores both modes when it returns.
+            if not private.is_forward_grad_enabled() and _called_by_checkpoint():
+                private.set_forward_grad_enabled(True)
+                return func(True)
+        elif func in _EXITS and (scope := function_scope()) is not None:
+            self._tracker.scope = scope
+            if self._tracker.is_live(args[0]):
+                raise UnsupportedCritic(refusals.left_torch(func.__name__))
+        return func(*args, **(kwargs or {}))

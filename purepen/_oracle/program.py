@@ -1,0 +1,59 @@
+"""A recorded forward pass: which ATen ops ran on which values. It holds no tensor."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Slot(enum.Enum):
+    """Stands in a step's arguments wherever a tensor stood."""
+
+    TENSOR = enum.auto()
+
+    __hash__ = object.__hash__
+
+
+TENSOR = Slot.TENSOR
+
+Spec = tuple[tuple[int, ...], torch.dtype]
+"""A tensor's shape and dtype."""
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie in its storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+class Step(NamedTuple):
+    op: str
+    """A key of the translation table."""
+    args: tuple[Any, ...]
+    """Every argument in the schema's order, with tuples for lists and `TENSOR` for tensors."""
+    reads: tuple[int, ...]
+    """The value for each `TENSOR`, then the result taken from torch, if the translation asks for one."""
+    results: tuple[Spec | None, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Values are numbered: the inputs, then the captured tensors, then each step's results."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    device: str
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.steps, self.outputs, self.device)))
+
+    def __hash__(self) -> int:
+        return self._hash

@@ -1,0 +1,180 @@
+"""Which graph value each tensor holds, through views and in-place writes.
+
+Autograd decides what is differentiable: a tensor is live if it requires grad. Where autograd is not
+looking (a custom Function's forward, a decomposition) there is a `scope`, and whatever was computed
+from a live tensor in that scope is live too.
+
+A write is only logged against its storage. Each alias catches up when it is next read, so the usual
+in-place activation costs nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from purepen._oracle import private, refusals
+from purepen._oracle.graph import Graph, Value
+from purepen._oracle.program import TENSOR, Layout
+
+
+@dataclass(slots=True)
+class _Entry:
+    tensor: Tensor  # held so that its id is not reused
+    value: Value
+    scope: object
+    time: int
+    address: int
+
+
+class _Write(NamedTuple):
+    time: int
+    value: Value | None  # None if autograd did not see the write
+    layout: Layout
+    encoding: tuple[object, ...]
+    root: Tensor
+    scope: object
+
+
+def _encoding(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+class Tracker:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.graph = Graph(inputs)
+        self.scope: object = None
+        self.made: dict[int, Tensor] = {}
+        """Every tensor that an op returned, by id."""
+        self.unaliased: set[int] = set()
+        """Tensors that share a storage but promise not to overlap, as those of `unsafe_split` do."""
+        self._entries: dict[int, _Entry] = {}
+        self._pinned: dict[int, tuple[Tensor, Value]] = {}
+        self._writes: dict[int, list[_Write]] = {}
+        self._time = 0
+        self._constants: dict[int, dict[object, tuple[Tensor, Value]]] = {}
+        self._given: list[tuple[Tensor, Tensor]] = []
+        self._untouched: dict[int, list[Tensor]] = {}
+        self._backups: list[tuple[Tensor, Tensor]] = []
+        self._first_node = private.next_node_number()
+        for tensor, node in zip(inputs, self.graph.inputs, strict=True):
+            self._give(tensor, (node, 0))
+
+    def is_live(self, tensor: Tensor) -> bool:
+        if tensor.requires_grad or id(tensor) in self._pinned:
+            return True
+        if self.scope is None:
+            return False
+        entry = self._entries.get(id(tensor))
+        if entry is not None and entry.scope is self.scope:
+            return True
+        return any(write.scope is self.scope and write.value for write in self._writes_to(tensor))
+
+    def read(self, tensor: Tensor) -> Value:
+        if not self.is_live(tensor):
+            return self.constant(tensor)
+        if id(tensor) in self._pinned:
+            return self._pinned[id(tensor)][1]
+        entry = self._entries.get(id(tensor)) or self._meet(tensor)
+        if entry.time != self._time or entry.address != tensor.data_ptr():
+            self._catch_up(entry)
+        return entry.value
+
+    def bind(self, tensor: Tensor, value: Value) -> _Entry:
+        entry = self._entries[id(tensor)] = _Entry(tensor, value, self.scope, self._time, tensor.data_ptr())
+        return entry
+
+    def pin(self, tensor: Tensor, value: Value) -> None:
+        """Makes a tensor read as `value`, whatever happens to its storage."""
+        self._pinned[id(tensor)] = tensor, value
+
+    def constant(self, tensor: Tensor) -> Value:
+        """Captures a copy of the tensor as it is now."""
+        copies = self._constants.setdefault(private.storage_key(tensor), {})
+        key = Layout.of(tensor), _encoding(tensor)
+        if key not in copies:
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            copies[key] = tensor, self.graph.capture(copy)
+        return copies[key][1]
+
+    def overlay(self, tensor: Tensor, old: Value, layout: Layout, new: Value) -> Value:
+        """The value of `tensor`, once `old`, after `new` is written to its storage at `layout`."""
+        args = (TENSOR, Layout.of(tensor), TENSOR, layout)
+        return self.graph.step("overlay", args, (old, new), ((tuple(tensor.shape), tensor.dtype),)), 0
+
+    def before_write(self, tensor: Tensor) -> None:
+        for given in self._untouched.pop(private.storage_key(tensor), ()):
+            self._backups.append((given, given.clone()))
+
+    def after_write(self, tensor: Tensor, value: Value | None) -> None:
+        self._time += 1
+        self._constants.pop(private.storage_key(tensor), None)
+        root = private.view_root(tensor)
+        write = _Write(self._time, value, Layout.of(tensor), _encoding(tensor), root, self.scope)
+        self._writes.setdefault(self._memory(tensor), []).append(write)
+        if value is not None:
+            self.bind(tensor, value)
+
+    def restore(self) -> None:
+        """Gives the inputs and captured parameters back the values that the program starts from."""
+        for alias, backup in reversed(self._backups):
+            alias.copy_(backup)
+        for tensor, alias in self._given:
+            if not tensor.is_set_to(alias) and tensor.numel():
+                tensor.data = alias
+
+    def _give(self, tensor: Tensor, value: Value) -> _Entry:
+        alias = tensor.data
+        self._given.append((tensor, alias))
+        self._untouched.setdefault(private.storage_key(tensor), []).append(alias)
+        return self.bind(tensor, value)
+
+    def _memory(self, tensor: Tensor) -> int:
+        if self.unaliased and (root := id(private.view_root(tensor))) in self.unaliased:
+            return root
+        return private.storage_key(tensor)
+
+    def _writes_to(self, tensor: Tensor) -> Sequence[_Write]:
+        return self._writes.get(self._memory(tensor), ()) if self._writes else ()
+
+    def _reaches(self, write: _Write, tensor: Tensor) -> bool:
+        """Whether the gradient of `tensor` flows to what was written."""
+        return write.value is not None and (
+            write.scope is not None or write.root is private.view_root(tensor)
+        )
+
+    def _meet(self, tensor: Tensor) -> _Entry:
+        """Accounts for a live tensor that no recorded op produced."""
+        if any(self._reaches(write, tensor) for write in self._writes_to(tensor)):
+            entry = self.bind(tensor, self.constant(tensor))
+            entry.time = 0
+            return entry
+        if id(tensor) in self.made:
+            return self.bind(tensor, self.constant(tensor))
+        node = tensor.grad_fn
+        if isinstance(node, BackwardCFunction) and private.node_number(node) >= self._first_node:
+            return self.bind(tensor, self.graph.refuse(refusals.computed_elsewhere()))
+        return self._give(tensor, self.graph.capture(tensor))
+
+    def _catch_up(self, entry: _Entry) -> None:
+        tensor = entry.tensor
+        unseen_change = entry.address != tensor.data_ptr()
+        for write in self._writes_to(tensor):
+            if write.time <= entry.time:
+                continue
+            if write.value is None or not self._reaches(write, tensor):
+                unseen_change = True
+            elif write.encoding != _encoding(tensor):
+                entry.value = self.graph.refuse(refusals.reinterpreted())
+            elif write.layout == Layout.of(tensor):
+                entry.value, unseen_change = write.value, False
+            else:
+                entry.value = self.overlay(tensor, entry.value, write.layout, write.value)
+        if unseen_change:
+            reads = (entry.value, self.constant(tensor))
+            results = ((tuple(tensor.shape), tensor.dtype),)
+            entry.value = self.graph.step("revalue", (TENSOR, TENSOR), reads, results), 0
+        entry.time, entry.address = self._time, tensor.data_ptr()

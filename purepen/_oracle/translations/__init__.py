@@ -1,0 +1,28 @@
+"""ATen ops written in JAX, a module for each family. `table.translates` says how to add one."""
+
+from purepen._oracle.translations import (
+    activations,
+    arithmetic,
+    attention,
+    convolution,
+    fourier,
+    indexing,
+    linear,
+    memory,
+    normalisation,
+    padding,
+    pooling,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    shapes,
+)
+from purepen._oracle.translations.table import TABLE, Out, Translation
+
+FAMILIES = (
+    *(activations, arithmetic, attention, convolution, fourier, indexing, linear, memory),
+    *(normalisation, padding, pooling, recurrent, reductions, resizing, sampling, shapes),
+)
+
+__all__ = ["TABLE", "Out", "Translation"]
