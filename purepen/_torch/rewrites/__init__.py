@@ -7,6 +7,7 @@ native op is already right, and where it would reject the arguments.
 
 from . import (
     activations,
+    cells,
     ctc,
     distances,
     embeddings,
@@ -26,6 +27,7 @@ from .common import Table
 
 REWRITES: Table = {
     **activations.REWRITES,
+    **cells.REWRITES,
     **ctc.REWRITES,
     **distances.REWRITES,
     **embeddings.REWRITES,

@@ -72,4 +72,18 @@ def ctc_loss(
     return reduced(losses.reshape(shape), reduction)
 
 
-REWRITES: Table = {F.ctc_loss: ctc_loss}
+def _torch_ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
+    blank: int = 0,
+    reduction: int = 0,
+    zero_infinity: bool = False,
+) -> Tensor:
+    """Called from Python, this spelling does not reduce by default."""
+    name = {0: "none", 1: "mean", 2: "sum"}.get(reduction, "")
+    return ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, name, zero_infinity)
+
+
+REWRITES: Table = {F.ctc_loss: ctc_loss, torch.ctc_loss: _torch_ctc_loss}

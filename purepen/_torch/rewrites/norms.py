@@ -151,10 +151,13 @@ def shrinkage(length: Tensor, limit: float) -> Tensor:
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel's backward takes the norm for a constant: its second derivative is silently wrong."""
-    if v.dtype != g.dtype or v.device != g.device:
+    if v.dtype != g.dtype or v.device != g.device or not -1 <= dim < v.ndim:
         return NotImplemented
     wide = widened(v)
-    return (wide * (g / torch.norm_except_dim(wide, 2, dim))).to(v.dtype)
+    # To this op, dim=-1 means the norm of the whole tensor.
+    others = [axis for axis in range(v.ndim) if axis != dim]
+    length = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
+    return (wide * (g / length)).to(v.dtype)
 
 
 REWRITES: Table = {

@@ -1,10 +1,10 @@
-"""Recurrent layers and their cells, one step at a time.
+"""Recurrent layers, one step at a time.
 
 cuDNN's layers have no second derivative, the CPU's add in place where ``vmap`` cannot, and none can read
 a packed sequence's batch sizes under ``torch.func``.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,34 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import Table, autocasting, batched, transformed
+from .cells import Cell, State, gru, initial_state, linear, lstm, relu, tanh
+from .common import Table, autocasting, transformed
 from .packing import host_counts
-
-# (h,), or (h, c) for an LSTM.
-State = tuple[Tensor, ...]
-# From the input's and the hidden state's shares of the gates, and the state, to the next state.
-Cell = Callable[[Tensor, Tensor, State], State]
-
-
-def _tanh(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    return ((from_input + from_hidden).tanh(),)
-
-
-def _relu(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    return ((from_input + from_hidden).relu(),)
-
-
-def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    input_reset, input_update, input_new = from_input.chunk(3, -1)
-    hidden_reset, hidden_update, hidden_new = from_hidden.chunk(3, -1)
-    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
-    return (new + (input_update + hidden_update).sigmoid() * (state[0] - new),)
-
-
-def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    admit, forget, new, emit = (from_input + from_hidden).chunk(4, -1)
-    c = forget.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
-    return emit.sigmoid() * c.tanh(), c
 
 
 class _Weights(NamedTuple):
@@ -56,28 +31,19 @@ class _Weights(NamedTuple):
         return cls(*flat) if has_biases else cls(flat[0], flat[1], None, None, *flat[2:])
 
 
-def _initial_state(hx: Tensor | Sequence[Tensor]) -> State:
-    state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
-    if state[0].is_cpu or not autocasting(state[0]):
-        return state
-    # Autocast lowers an accelerator's recurrent ops whole, but only the matrix products of the CPU's.
-    dtype = torch.get_autocast_dtype(state[0].device.type)
-    return tuple(part if part.dtype == torch.float64 else part.to(dtype) for part in state)
-
-
 def _scan(
     cell: Cell, weights: _Weights, data: Tensor, sizes: list[int], state: State, reverse: bool
 ) -> tuple[Tensor, State]:
     """Run one direction of one layer over packed rows, of which step ``t`` has ``sizes[t]``."""
-    steps = F.linear(data, weights.w_ih, weights.b_ih).split(sizes)
+    steps = linear(data, weights.w_ih, weights.b_ih).split(sizes)
     outputs = []
     for step in steps[::-1] if reverse else steps:
         size = len(step)
         everyone = size == len(state[0])
         active = state if everyone else tuple(part[:size] for part in state)
-        active = cell(step, F.linear(active[0], weights.w_hh, weights.b_hh), active)
+        active = cell(step, linear(active[0], weights.w_hh, weights.b_hh), active)
         if weights.projection is not None:
-            active = (F.linear(active[0], weights.projection), active[1])
+            active = (linear(active[0], weights.projection), active[1])
         outputs.append(active[0])
         state = (
             active
@@ -105,7 +71,7 @@ def _stack(
     directions = (False, True) if bidirectional else (False,)
     count = len(params) // (num_layers * len(directions))
     weights = (_Weights.from_flat(params[i : i + count], has_biases) for i in range(0, len(params), count))
-    initial = zip(*(part.unbind() for part in _initial_state(hx)), strict=True)
+    initial = zip(*(part.unbind() for part in initial_state(hx)), strict=True)
     final = []
     for layer in range(num_layers):
         if layer and train and dropout:
@@ -116,9 +82,16 @@ def _stack(
     return data, *(torch.stack(parts) for parts in zip(*final, strict=True))
 
 
-def _native_is_right(input: Tensor, hx: Tensor | Sequence[Tensor], *others: Tensor) -> bool:
+def _left_to_torch(
+    cell: Cell, input: Tensor, size: int, hx: Tensor | Sequence[Tensor], params: Sequence[Tensor]
+) -> bool:
     state = (hx,) if isinstance(hx, Tensor) else hx
-    return input.is_cpu and not transformed(input, *state, *others)
+    if any(part.ndim != 3 or part.shape[1] != size for part in state):
+        return True
+    if not input.is_cpu or transformed(input, *state, *params):
+        return False
+    # oneDNN's LSTM is right, but it runs the forward pass again to differentiate twice, which is slower.
+    return cell is not lstm or autocasting(input)
 
 
 def _padded_layers(
@@ -133,10 +106,12 @@ def _padded_layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    if input.ndim != 3 or input.numel() == 0 or _native_is_right(input, hx, *params):
+    if input.ndim != 3 or input.numel() == 0:
         return NotImplemented
     input = input.transpose(0, 1) if batch_first else input
     length, size, _ = input.shape
+    if _left_to_torch(cell, input, size, hx, params):
+        return NotImplemented
     data, *state = _stack(
         cell,
         input.flatten(0, 1),
@@ -165,8 +140,8 @@ def _packed_layers(
     train: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    sizes = None if _native_is_right(data, hx, batch_sizes, *params) else host_counts(batch_sizes)
-    if sizes is None:
+    sizes = host_counts(batch_sizes)
+    if sizes is None or _left_to_torch(cell, data, sizes[0], hx, [*params, batch_sizes]):
         return NotImplemented
     return _stack(cell, data, sizes, hx, params, has_biases, num_layers, dropout, train, bidirectional)
 
@@ -177,30 +152,9 @@ def _layers(cell: Cell, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return (_packed_layers if packed else _padded_layers)(cell, *args, **kwargs)
 
 
-def _step(
-    cell: Cell,
-    input: Tensor,
-    hx: Tensor | Sequence[Tensor],
-    w_ih: Tensor,
-    w_hh: Tensor,
-    b_ih: Tensor | None = None,
-    b_hh: Tensor | None = None,
-) -> Tensor | State:
-    """Outside ``vmap`` the native cells are right, CUDA's fused ones included."""
-    state = _initial_state(hx)
-    if not batched(input, *state, w_ih, w_hh, b_ih, b_hh) or any(len(part) != len(input) for part in state):
-        return NotImplemented
-    state = cell(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
-    return state[0] if isinstance(hx, Tensor) else state
-
-
 REWRITES: Table = {
-    torch.rnn_tanh: partial(_layers, _tanh),
-    torch.rnn_relu: partial(_layers, _relu),
-    torch.gru: partial(_layers, _gru),
-    torch.lstm: partial(_layers, _lstm),
-    torch.rnn_tanh_cell: partial(_step, _tanh),
-    torch.rnn_relu_cell: partial(_step, _relu),
-    torch.gru_cell: partial(_step, _gru),
-    torch.lstm_cell: partial(_step, _lstm),
+    torch.rnn_tanh: partial(_layers, tanh),
+    torch.rnn_relu: partial(_layers, relu),
+    torch.gru: partial(_layers, gru),
+    torch.lstm: partial(_layers, lstm),
 }

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import Table, batched, builtin, widened
+from .common import Table, autocast_to_float32, batched, builtin, widened
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -49,7 +49,8 @@ def interpolate(
         or rank not in (1, 2, 3)
     ):
         return NotImplemented
-    sizes, factors = (v if isinstance(v, Sequence) else (v,) * rank for v in (size, scale_factor))
+    sizes = size if isinstance(size, Sequence) else (size,) * rank
+    factors = scale_factor if isinstance(scale_factor, Sequence) else (scale_factor,) * rank
     if not len(sizes) == len(factors) == rank:
         return NotImplemented
     for axis, count, factor in zip(range(2, input.ndim), sizes, factors, strict=True):
@@ -89,6 +90,7 @@ def max_unpool(
         output_size = [
             (n - 1) * s + k - 2 * p for n, k, s, p in zip(input.shape[-rank:], *per_axis, strict=True)
         ]
+    input = autocast_to_float32(input) if input.is_cpu else input
     shape = tuple(output_size[-rank:])
     blank = input.new_zeros(*input.shape[:-rank], math.prod(shape))
     return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, shape)

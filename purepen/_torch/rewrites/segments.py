@@ -25,6 +25,12 @@ def segment_of_each_row(bounds: Tensor, rows: int) -> Tensor:
     return (passed - 1) % bounds.shape[-1]
 
 
+def _products(data: Tensor, segment: Tensor, axis: int, count: int) -> Tensor:
+    """By masking, since ``scatter_reduce``'s product has no second derivative at two zeros."""
+    each = torch.arange(count, device=data.device).reshape(-1, *[1] * (data.ndim - axis))
+    return torch.where(segment.unsqueeze(axis) == each, data.unsqueeze(axis), 1).prod(axis + 1)
+
+
 def segment_reduce(
     data: Tensor,
     reduce: str,
@@ -49,7 +55,12 @@ def segment_reduce(
     segment = segment_of_each_row(offsets, data.shape[axis])[trailing].expand_as(data)
     shape = (*offsets.shape, *data.shape[axis + 1 :])
     start = data.new_full(shape, identity if initial is None else initial)
-    result = start.scatter_reduce(axis, segment, data, name).narrow(axis, 0, offsets.shape[-1] - 1)
+    result = (
+        start * _products(data, segment, axis, shape[axis])
+        if reduce == "prod"
+        else start.scatter_reduce(axis, segment, data, name)
+    )
+    result = result.narrow(axis, 0, shape[axis] - 1)
     if reduce != "mean":
         return result
     counts = offsets.diff()[trailing]
