@@ -21,6 +21,7 @@ _EXITS = {
     *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr),
     *(Tensor.tolist, Tensor.item, Tensor.__float__),
 }
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
 def function_scope() -> object:
@@ -66,4 +67,11 @@ class FunctionWatch(TorchFunctionMode):
             self._tracker.scope = scope
             if self._tracker.is_live(args[0]):
                 raise UnsupportedCritic(refusals.left_torch(func.__name__))
+        elif func in _RECURRENT and torch.backends.cudnn.enabled:
+            # cuDNN runs a whole stack as one op, with dropout masks that it does not return.
+            torch.backends.cudnn.enabled = False
+            try:
+                return func(*args, **(kwargs or {}))
+            finally:
+                torch.backends.cudnn.enabled = True
         return func(*args, **(kwargs or {}))

@@ -41,7 +41,8 @@ class Op:
     is_view: bool
     constant: bool
     uninitialised: bool
-    splits_unsafely: bool
+    special: bool
+    """Whether the recorder has anything to note about its results."""
 
 
 @cache
@@ -70,7 +71,7 @@ def describe(op: OpOverload) -> Op:
         is_view=op.is_view,
         constant=not _CONSTANT.isdisjoint(names),
         uninitialised=not _UNINITIALISED.isdisjoint(names),
-        splits_unsafely=name.startswith("unsafe_split"),
+        special=name == "clone" or name.startswith("unsafe_split") or not _CONSTANT.isdisjoint(names),
     )
 
 

@@ -46,8 +46,7 @@ def record(fn: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Reco
         values = [tracker.read(result) for result in results]
         outputs = [result.detach().clone() for result in results]
     finally:
-        tracker.scope = None
-        tracker.restore()
+        tracker.close()
         torch.set_autocast_cache_enabled(cache_enabled)
     device = next((tensor.device.type for tensor in (*inputs, *outputs)), "cpu")
     program, captured, connected = tracker.graph.link(values, device)

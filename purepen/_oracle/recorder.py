@@ -98,12 +98,24 @@ class Recorder(private.TorchDispatchMode):
                 tracker.bind(result, values[id(result)])
             if isinstance(result, Tensor) and not (written or op.reshapes_in_place):
                 tracker.made[id(result)] = result
-
-        if op.splits_unsafely and tracker.scope is None:
-            tracker.unaliased.update(map(id, results))
-        elif op.uninitialised and tracker.scope is not None and not self._decomposing:
-            self._uninitialised.add(private.storage_key(returned))
+        if op.special:
+            self._note(op, args, results, live)
         return returned
+
+    def _note(self, op: Op, args: Sequence[Any], results: Sequence[Any], live: bool) -> None:
+        """The few ops whose results need remembering."""
+        tracker = self._tracker
+        if op.name == "clone":
+            # Below autograd, torch resolves a conjugate view by a clone that does not require grad.
+            if live and (args[0].is_conj() or args[0].is_neg()):
+                tracker.resolved.add(id(results[0]))
+        elif op.name.startswith("unsafe_split"):
+            tracker.parts.update((id(part), id(results[0])) for part in results)
+        elif op.uninitialised:
+            if tracker.scope is not None and not self._decomposing:
+                self._uninitialised.add(private.storage_key(results[0]))
+        elif live and not op.written:
+            tracker.draws.add(id(results[0]))
 
     def _stand_in(self, op: Op, tensor: Tensor) -> Tensor:
         # Only a decomposition looks at the elements, so the others are spared a copy.
@@ -113,11 +125,9 @@ class Recorder(private.TorchDispatchMode):
 
     def _overwritten(self, op: Op, tensor: Tensor) -> Value:
         graph = self._tracker.graph
-        return (
-            graph.capture(tensor.clone())
-            if op.constant
-            else graph.refuse(refusals.untranslated(op.functional))
-        )
+        if op.constant:
+            return graph.capture(tensor.clone())
+        return graph.refuse(refusals.untranslated(op.functional))
 
     def _trace(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]
@@ -129,9 +139,8 @@ class Recorder(private.TorchDispatchMode):
         if op.name == "as_strided":
             source = tracker.read(args[0])
             return [tracker.overlay(results[0], tracker.constant(results[0]), Layout.of(args[0]), source)]
-        return self._decompose(op, args, kwargs) or [
-            tracker.graph.refuse(refusals.untranslated(op.functional))
-        ] * len(results)
+        values = self._decompose(op, args, kwargs)
+        return values or [tracker.graph.refuse(refusals.untranslated(op.functional))] * len(results)
 
     def _translate(
         self, key: str, translation: Translation, args: list[Any], results: Sequence[Any]

@@ -32,8 +32,8 @@ def left_torch(method: str) -> str:
 
 def computed_elsewhere() -> str:
     return (
-        f"A custom autograd.Function computes a tensor outside torch (it is used at {_user_line()}), "
-        f"where JAX cannot follow it. {_REMEDY}"
+        f"A custom autograd.Function or extension computes a tensor outside torch (it is used at "
+        f"{_user_line()}), where JAX cannot follow it. {_REMEDY}"
     )
 
 

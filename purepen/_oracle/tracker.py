@@ -49,8 +49,12 @@ class Tracker:
         self.scope: object = None
         self.made: dict[int, Tensor] = {}
         """Every tensor that an op returned, by id."""
-        self.unaliased: set[int] = set()
-        """Tensors that share a storage but promise not to overlap, as those of `unsafe_split` do."""
+        self.parts: dict[int, int] = {}
+        """For each result of `unsafe_split`, which split. Its parts share a storage but no element."""
+        self.resolved: set[int] = set()
+        """Copies that are live though they do not require grad."""
+        self.draws: set[int] = set()
+        """Random draws, which are constants though they may require grad."""
         self._entries: dict[int, _Entry] = {}
         self._pinned: dict[int, tuple[Tensor, Value]] = {}
         self._writes: dict[int, list[_Write]] = {}
@@ -64,7 +68,7 @@ class Tracker:
             self._give(tensor, (node, 0))
 
     def is_live(self, tensor: Tensor) -> bool:
-        if tensor.requires_grad or id(tensor) in self._pinned:
+        if tensor.requires_grad or id(tensor) in self._pinned or id(tensor) in self.resolved:
             return True
         if self.scope is None:
             return False
@@ -114,12 +118,16 @@ class Tracker:
         self._constants.pop(private.storage_key(tensor), None)
         root = private.view_root(tensor)
         write = _Write(self._time, value, Layout.of(tensor), _encoding(tensor), root, self.scope)
-        self._writes.setdefault(self._memory(tensor), []).append(write)
+        self._writes.setdefault(private.storage_key(tensor), []).append(write)
         if value is not None:
             self.bind(tensor, value)
 
-    def restore(self) -> None:
+    def close(self) -> None:
         """Gives the inputs and captured parameters back the values that the program starts from."""
+        # A scope is a frame, which refers back to this tracker and would keep every activation alive.
+        self.scope = None
+        self._entries.clear()
+        self._writes.clear()
         for alias, backup in reversed(self._backups):
             alias.copy_(backup)
         for tensor, alias in self._given:
@@ -132,13 +140,12 @@ class Tracker:
         self._untouched.setdefault(private.storage_key(tensor), []).append(alias)
         return self.bind(tensor, value)
 
-    def _memory(self, tensor: Tensor) -> int:
-        if self.unaliased and (root := id(private.view_root(tensor))) in self.unaliased:
-            return root
-        return private.storage_key(tensor)
+    def _misses(self, write: _Write, tensor: Tensor) -> bool:
+        ours, theirs = id(private.view_root(tensor)), id(write.root)
+        return ours != theirs and ours in self.parts and self.parts[ours] == self.parts.get(theirs)
 
     def _writes_to(self, tensor: Tensor) -> Sequence[_Write]:
-        return self._writes.get(self._memory(tensor), ()) if self._writes else ()
+        return self._writes.get(private.storage_key(tensor), ()) if self._writes else ()
 
     def _reaches(self, write: _Write, tensor: Tensor) -> bool:
         """Whether the gradient of `tensor` flows to what was written."""
@@ -152,10 +159,12 @@ class Tracker:
             entry = self.bind(tensor, self.constant(tensor))
             entry.time = 0
             return entry
-        if id(tensor) in self.made:
-            return self.bind(tensor, self.constant(tensor))
         node = tensor.grad_fn
-        if isinstance(node, BackwardCFunction) and private.node_number(node) >= self._first_node:
+        custom = isinstance(node, BackwardCFunction)
+        made = id(tensor) in self.made
+        if made and (node is None or custom or id(tensor) in self.draws):
+            return self.bind(tensor, self.constant(tensor))
+        if made or (custom and private.node_number(node) >= self._first_node):
             return self.bind(tensor, self.graph.refuse(refusals.computed_elsewhere()))
         return self._give(tensor, self.graph.capture(tensor))
 
@@ -163,7 +172,7 @@ class Tracker:
         tensor = entry.tensor
         unseen_change = entry.address != tensor.data_ptr()
         for write in self._writes_to(tensor):
-            if write.time <= entry.time:
+            if write.time <= entry.time or self._misses(write, tensor):
                 continue
             if write.value is None or not self._reaches(write, tensor):
                 unseen_change = True

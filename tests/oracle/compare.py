@@ -61,6 +61,28 @@ def torch_orders(fn, inputs, parameters):
     return outputs, first, _gradients(_probe(first, torch.sin), leaves)
 
 
+def numerical_orders(fn, inputs, step=1e-5):
+    """Takes the second order from central differences of torch's first, along the probe's gradient."""
+
+    def gradient(points):
+        leaves = [point.detach().requires_grad_() for point in points]
+        return torch.autograd.grad(_probe(as_list(fn(*leaves)), torch.sin), leaves)
+
+    first = [each.requires_grad_() for each in gradient(inputs)]
+    direction = torch.autograd.grad(_probe(first, torch.sin), first)
+
+    def difference(h):
+        ahead, behind = (
+            gradient([x + s * d for x, d in zip(inputs, direction, strict=True)]) for s in (h, -h)
+        )
+        return [(a - b) / (2 * h) for a, b in zip(ahead, behind, strict=True)]
+
+    second = [
+        (4 * fine - coarse) / 3 for fine, coarse in zip(difference(step), difference(2 * step), strict=True)
+    ]
+    return as_list(fn(*inputs)), first, second
+
+
 def jax_orders(recording, inputs, parameters):
     """Constants are arguments too, as they are in use, or XLA would fold them."""
     position = {id(parameter): len(inputs) + n for n, parameter in enumerate(parameters)}

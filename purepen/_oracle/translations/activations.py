@@ -66,7 +66,9 @@ def softshrink(out: Out, x: Array, limit: float) -> Array:
 
 @translates("elu")
 def elu(out: Out, x: Array, alpha: float, scale: float, input_scale: float) -> Array:
-    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
+    # At zero torch takes the slope from the left and the curvature from the right.
+    left = jnp.where(x == 0, input_scale * x, jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
+    return scale * jnp.where(x > 0, x, alpha * left)
 
 
 @translates("celu")

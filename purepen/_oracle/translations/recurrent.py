@@ -1,4 +1,4 @@
-"""The fused LSTM kernel and packed sequences. Other recurrent layers arrive as ordinary ops."""
+"""The fused recurrent kernels and packed sequences. The unfused layers arrive as ordinary ops."""
 
 from typing import Any
 
@@ -8,6 +8,10 @@ from jax import lax
 from torch import Tensor
 
 from purepen._oracle.translations.table import Array, Ints, Out, translates
+
+
+def _biased(gates: Array, bias: Array | None) -> Array:
+    return gates if bias is None else gates + bias
 
 
 def _lstm_cell(gates: Array, cell: Array) -> tuple[Array, Array]:
@@ -28,6 +32,21 @@ def lstm_layer(out: Out, x: Array, w_input: Array, w_hidden: Array, *rest: Any) 
     gates = x @ w_input.T + (b_input + b_hidden if has_biases else 0)
     (hidden, cell), outputs = lax.scan(step, (hidden, cell), gates, reverse=reverse)
     return outputs, hidden, cell
+
+
+@translates("_thnn_fused_lstm_cell")
+def lstm_cell(
+    out: Out, from_input: Array, from_hidden: Array, cell: Array, *biases: Any
+) -> tuple[Array, Array]:
+    return _lstm_cell(_biased(from_input, biases[0]) + _biased(from_hidden, biases[1]), cell)
+
+
+@translates("_thnn_fused_gru_cell")
+def gru_cell(out: Out, from_input: Array, from_hidden: Array, hidden: Array, *biases: Any) -> Array:
+    reset_x, keep_x, new_x = jnp.split(_biased(from_input, biases[0]), 3, -1)
+    reset_h, keep_h, new_h = jnp.split(_biased(from_hidden, biases[1]), 3, -1)
+    new = jnp.tanh(new_x + lax.logistic(reset_x + reset_h) * new_h)
+    return new + lax.logistic(keep_x + keep_h) * (hidden - new)
 
 
 def _static_lengths(x: Tensor, lengths: Tensor, batch_first: bool) -> list[Any]:

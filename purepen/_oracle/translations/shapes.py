@@ -9,7 +9,7 @@ from jax import lax
 from purepen._oracle.translations.table import Array, Ints, Out, translates
 
 
-@translates("alias", "detach", "clone", "lift_fresh")
+@translates("alias", "detach", "clone")
 def identity(out: Out, x: Array, *_: Any) -> Array:
     return x
 
