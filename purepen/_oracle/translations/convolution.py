@@ -28,15 +28,32 @@ class Window(NamedTuple):
         )
 
 
+def _taps_along(
+    x: Array, axis: int, count: int, kernel: int, stride: int, padding: int, dilation: int
+) -> Array:
+    """Moves the window's taps along one axis to the front of the last axis.
+
+    The axis is cut into blocks of one stride, since the derivative of a strided slice is slow.
+    """
+    blocks = count + (kernel - 1) * dilation // stride
+    config = [(0, 0, 0)] * x.ndim
+    config[axis] = (padding, blocks * stride - padding - x.shape[axis], 0)
+    x = lax.pad(x, jnp.zeros((), x.dtype), config)
+    x = jnp.moveaxis(x.reshape(*x.shape[:axis], blocks, stride, *x.shape[axis + 1 :]), axis + 1, -2)
+    taps = []
+    for block, group in itertools.groupby(range(0, kernel * dilation, dilation), lambda tap: tap // stride):
+        phases = [tap % stride for tap in group]
+        shifted = lax.slice_in_dim(x, block, block + count, axis=axis)
+        taps.append(lax.slice_in_dim(shifted, phases[0], phases[-1] + 1, dilation, x.ndim - 2))
+    return lax.collapse(jnp.concatenate(taps, -2), x.ndim - 2)
+
+
 def _patches(x: Array, window: Window, positions: Ints) -> Array:
     """(batch, *space, channels) to (batch, *positions, taps, channels)."""
-    x = jnp.pad(x, [(0, 0), *((p, p) for p in window.padding), (0, 0)])
-    taps = []
-    for tap in itertools.product(*map(range, window.kernel)):
-        start = [t * d for t, d in zip(tap, window.dilation, strict=True)]
-        end = [a + (n - 1) * s + 1 for a, n, s in zip(start, positions, window.stride, strict=True)]
-        taps.append(lax.slice(x, (0, *start, 0), (len(x), *end, x.shape[-1]), (1, *window.stride, 1)))
-    return jnp.stack(taps, -2)
+    channels = x.shape[-1]
+    for axis, sizes in reversed(list(enumerate(zip(positions, *window, strict=True), 1))):
+        x = _taps_along(x, axis, *sizes)
+    return x.reshape(*x.shape[:-1], math.prod(window.kernel), channels)
 
 
 def _by_patches(x: Array, weight: Array, window: Window, groups: int, positions: Ints) -> Array:
