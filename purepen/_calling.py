@@ -1,7 +1,8 @@
 """Call the user's critic on flat lists of arrays, and check what comes back."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from purepen._arrays import Array, Arrays
 from purepen._data import Arguments
@@ -15,13 +16,19 @@ def each(scores: Scores) -> list[Array]:
     return scores if isinstance(scores, list) else [scores]
 
 
-class Caller(NamedTuple):
-    """How the critic is called at one visit."""
+@dataclasses.dataclass
+class Caller:
+    """How the critic is called at one visit.
+
+    `squeezed` says that a lone sample's scores came without a batch axis. `squeeze()` does that and is
+    harmless; a mean over the batch does too, and only a larger batch tells them apart.
+    """
 
     structure: Any
     arguments: Arguments
     score: Callable[[Any], Any] | None
     pack: int
+    squeezed: bool = False
 
     def __call__(
         self, xp: Arrays, critic: Callable[..., Any], x: Sequence[Array], arrays: Sequence[Array]
@@ -56,7 +63,8 @@ class Caller(NamedTuple):
             )
         if scores.ndim and scores.shape[0] in (rows, rows // self.pack):
             return scores
-        if rows == self.pack:  # squeeze() drops the batch axis of a lone sample
+        if rows == self.pack:
+            self.squeezed = True
             return scores[None]
         raise ValueError(
             f"critic_fn must return scores with the batch axis first, {rows} rows here; got shape "

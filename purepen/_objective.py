@@ -28,7 +28,8 @@ def reduce(xp: Arrays, plan: Plan, readings: Sequence[Reading], shared: Shared) 
         return None, readings[0].gradients
     if plan.goal == "path-length":
         lengths: Array = readings[0].terms
-        mean = shared.running_mean + shared.decay * (lengths.mean() - shared.running_mean)
+        old, decay = _like(xp, shared.running_mean, lengths), _like(xp, shared.decay, lengths)
+        mean = old + decay * (lengths.mean() - old)
         return ((lengths - mean) ** 2).mean(), xp.constant(mean)
 
     penalty = _penalty(xp, plan, readings)
@@ -57,7 +58,11 @@ def reduce(xp: Arrays, plan: Plan, readings: Sequence[Reading], shared: Shared) 
 
 def couples_samples(plan: Plan) -> bool:
     """Whether one sample's share of the gradient depends on the other samples' readings."""
-    return plan.goal == "path-length" or callable(plan.loss) or (plan.kind is not None and plan.kind.term == "max")
+    return (
+        plan.goal == "path-length"
+        or callable(plan.loss)
+        or (plan.kind is not None and plan.kind.term == "max")
+    )
 
 
 def _like(xp: Arrays, number: Any, array: Array) -> Any:

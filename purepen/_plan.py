@@ -85,7 +85,9 @@ def make_job(xp: Arrays, request: Request, device: Any) -> Job:
     for place in places:
         data = fake if place == "fake" else real
         name = "fake_args" if place == "fake" and request.fake_args is not None else "args"
-        arguments, arrays = _data.checked_arguments(xp, name, getattr(request, name), request.kwargs, data, pack)
+        arguments, arrays = _data.checked_arguments(
+            xp, name, getattr(request, name), request.kwargs, data, pack
+        )
         masked = place in penalised and request.mask is not None
         visits.append(Visit(place, place in scored, place in penalised, data.rows // pack))
         callers.append(Caller(data.structure, arguments, request.score, pack))

@@ -21,7 +21,9 @@ def points(xp: Arrays, plan: Plan, visit: Visit, site: Site, shared: Shared) -> 
     return site.x
 
 
-def shifted(xp: Arrays, x: list[Array], scale: float, visit: Visit, site: Site, shared: Shared) -> list[Array]:
+def shifted(
+    xp: Arrays, x: list[Array], scale: float, visit: Visit, site: Site, shared: Shared
+) -> list[Array]:
     """The second point of a finite difference."""
     steps = _noise(xp, visit, site, shared, normal=True)
     return [xp.cast(leaf + scale * step, leaf.dtype) for leaf, step in zip(x, steps, strict=True)]

@@ -45,9 +45,7 @@ def uniform(xp: Arrays, seed: Array, stream: int, rows: Array, shape: tuple[int,
     return xp.cast(bits >> 8, dtype) * 2.0**-24
 
 
-def noise(
-    xp: Arrays, seed: Array, stream: int, rows: Array, like: Array, *, normal: bool
-) -> Array:
+def noise(xp: Arrays, seed: Array, stream: int, rows: Array, like: Array, *, normal: bool) -> Array:
     """Uniform or standard normal (Box-Muller) noise with the shape of `like`, in at least float32."""
     shape, dtype = tuple(like.shape[1:]), xp.wide_dtype(like)
     first = uniform(xp, seed, 2 * stream + 1, rows, shape, dtype)

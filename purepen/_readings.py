@@ -22,7 +22,9 @@ class Critic(Protocol):
     def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
         """The scores at two points, with the same state and randomness."""
 
-    def gradients(self, x: list[Array], arrays: list[Array], seeds: Seeds | None) -> tuple[Scores, list[Array]]:
+    def gradients(
+        self, x: list[Array], arrays: list[Array], seeds: Seeds | None
+    ) -> tuple[Scores, list[Array]]:
         """The scores, and the gradient of each sample's summed scores."""
 
 

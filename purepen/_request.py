@@ -7,7 +7,15 @@ from typing import Any, Literal
 
 from purepen._arrays import Tree
 from purepen._errors import require_extra
-from purepen._frameworks import Framework, describe, framework_of, is_array, is_instance, is_jax_key, is_module
+from purepen._frameworks import (
+    Framework,
+    describe,
+    framework_of,
+    is_array,
+    is_instance,
+    is_jax_key,
+    is_module,
+)
 from purepen._kinds import Kind, check_choice, check_count, check_name
 from purepen._losses import LOSSES
 
@@ -85,16 +93,10 @@ class Request:
         if self.kind is None and self.loss is None:
             raise ValueError("loss and kind are both None, which leaves nothing to compute. Give either.")
         check_choice("reduction", self.reduction, ("mean", "none"))
-        if self.reduction == "none":
-            self.check_per_sample('reduction="none"')
-            if callable(self.loss):
-                raise ValueError('reduction="none" needs a named loss; got a function. Use "mean".')
-
-    def check_per_sample(self, needed_by: str) -> None:
-        if self.kind is not None and self.kind.term == "max":
+        if self.reduction == "none" and self.kind is not None and self.kind.term == "max":
             raise ValueError(
-                f"{needed_by} needs one value a sample, but this kind (max-gp) is the batch's largest and "
-                'has no per-sample form. kind="zero-gp" gives the values whose maximum it is.'
+                'reduction="none" and per_sample_grads need one value a sample, but this kind (max-gp) is the '
+                'largest in the batch. kind="zero-gp" gives the values whose maximum it is.'
             )
 
     def _check_options(self) -> None:

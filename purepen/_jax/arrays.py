@@ -1,0 +1,132 @@
+"""`purepen._arrays.Arrays`, in JAX."""
+
+import secrets
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from purepen._frameworks import is_instance, is_jax_key
+from purepen._random import words_of
+
+amax = jnp.max
+broadcast_to = jnp.broadcast_to
+constant = jax.lax.stop_gradient
+cos = jnp.cos
+flatten = jax.tree.flatten
+log = jnp.log
+relu = jax.nn.relu
+softplus = jax.nn.softplus
+sqrt = jnp.sqrt
+tree_map = jax.tree.map
+unflatten = jax.tree.unflatten
+where = jnp.where
+zeros_like = jnp.zeros_like
+
+_NEVER_ROUNDED = ("real", "fake", "x", "latents", "params")
+
+
+def convert(argument: str, array: Any, device: Any) -> Array:
+    if isinstance(array, Array):
+        return array
+    if str(array.dtype).endswith("float64") and argument in _NEVER_ROUNDED and not _x64():
+        raise TypeError(
+            f"{argument} is float64, which JAX would round to float32 because x64 is off. Cast it yourself, "
+            'or call jax.config.update("jax_enable_x64", True).'
+        )
+    if isinstance(array, np.ndarray | np.generic):
+        if array.dtype.kind in "OSUMm":
+            raise TypeError(f"{argument} must hold numbers; got dtype {array.dtype}. Encode it first.")
+        return jnp.asarray(array)
+    return from_torch(array, copy=True)
+
+
+def from_torch(tensor: Any, *, copy: bool) -> Array:
+    """By DLPack, for which JAX needs dense strides, even on axes of size 1. Without `copy` it may share."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    if copy or dense.stride(0) != 1:
+        dense = dense.new_empty(dense.shape).copy_(dense)
+    return jax.dlpack.from_dlpack(dense.view(tensor.shape))
+
+
+def _x64() -> bool:
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
+def device_of(array: Array) -> None:
+    """JAX places and shards its arrays itself."""
+
+
+def is_float(array: Any) -> bool:
+    return isinstance(array, Array | np.ndarray | np.generic) and jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def autocasts(array: Array) -> bool:
+    return False
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    return array.astype(dtype)
+
+
+def widen(array: Array) -> Array:
+    return array.astype(wide_dtype(array))
+
+
+def wide_dtype(array: Array) -> Any:
+    return jnp.promote_types(array.dtype, jnp.float32)
+
+
+def word(value: int, like: Array) -> Array:
+    return jnp.asarray(np.uint32(value))
+
+
+def count(size: int, like: Array) -> Array:
+    return jnp.arange(size, dtype=jnp.uint32)
+
+
+def wrap(words: Array) -> Array:
+    return words
+
+
+def is_staging() -> bool:
+    """Whether `jit` or `scan` is tracing. The arguments are no guide: they may all be closed over."""
+    return isinstance(jnp.zeros(()), jax.core.Tracer)
+
+
+def key_words(key: Any, like: Array) -> tuple[Any, Any]:
+    if is_jax_key(key):
+        high, low = jax.random.key_data(key)[-2:]
+        return low, high
+    if isinstance(key, Array):
+        return key.astype(jnp.uint32), (key >> 31 >> 1).astype(jnp.uint32)
+    is_generator = is_instance(key, "torch", "Generator")
+    if (key is None or is_generator) and is_staging():
+        raise ValueError(
+            "key must be a JAX key or an int under jit or scan, where a fresh draw would be frozen into the "
+            f"compiled function; got {key!r}. Pass a new key, or the step number, at each step."
+        )
+    if is_generator:
+        key = sys.modules["torch"].randint(2**62, (), generator=key, device=key.device)
+    return words_of(secrets.randbits(64) if key is None else int(key))
+
+
+def fresh_uniform(size: int, like: Array) -> None:
+    """JAX has no global generator."""
+
+
+def lerp(start: Array, end: Array, weight: Array) -> Array:
+    return weight * end + (1 - weight) * start
+
+
+def std(array: Array) -> Array:
+    return jnp.std(array, ddof=1)
+
+
+def put_rows(whole: Array | None, part: Array, first: Array, size: int) -> Array:
+    if whole is None:
+        whole = jnp.zeros((size, *part.shape[1:]), part.dtype)
+    return jax.lax.dynamic_update_slice_in_dim(whole, part, first, 0)

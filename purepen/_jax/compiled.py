@@ -1,0 +1,56 @@
+"""`compile=True` for a JAX critic: trace at every call, so that nothing goes stale, but compile once."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from purepen._frameworks import is_jax_key
+from purepen._jax import arrays as xp
+
+CACHE_SIZE = 32
+
+
+def run(fn: Callable[..., Any], *args: Any) -> Any:
+    if xp.is_staging():
+        return fn(*args)
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    results = _compiled(_Program(traced.jaxpr))(traced.consts, *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+class _Program:
+    """A jaxpr that equals any other with the same text and the same numbers inside it."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.jaxpr = jaxpr
+        self._key = (str(jaxpr), *_embedded(jaxpr))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self._key == other._key
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _compiled(program: _Program) -> Callable[..., Any]:
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
+
+
+def _embedded(item: Any) -> Iterator[object]:
+    """What a jaxpr's text may abbreviate or leave out: its literals and its inner functions' constants."""
+    if isinstance(item, Literal):
+        yield np.asarray(item.val).tobytes()
+    elif isinstance(item, ClosedJaxpr):
+        for const in item.consts:
+            yield np.asarray(jax.random.key_data(const) if is_jax_key(const) else const).tobytes()
+        yield from _embedded(item.jaxpr)
+    elif isinstance(item, Jaxpr):
+        yield from _embedded([item.outvars, *([*eqn.invars, *eqn.params.values()] for eqn in item.eqns)])
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from _embedded(part)

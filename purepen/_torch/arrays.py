@@ -1,0 +1,137 @@
+"""`purepen._arrays.Arrays`, in torch."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purepen._frameworks import is_jax_key
+from purepen._random import WORD, words_of
+from purepen._torch.private import pytree
+
+HALF = (torch.float16, torch.bfloat16)
+
+amax = torch.amax
+broadcast_to = torch.broadcast_to
+cos = torch.cos
+lerp = torch.lerp
+log = torch.log
+relu = torch.relu
+sqrt = torch.sqrt
+std = torch.std
+where = torch.where
+zeros_like = torch.zeros_like
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
+
+
+def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
+    return leaves[0] if structure is None else pytree.tree_unflatten(leaves, structure)
+
+
+def tree_map(fn: Callable[..., Any], *trees: Any) -> Any:
+    """Over the library's own trees: lists and tuples, named or not. `pytree` is ten times slower."""
+    first = trees[0]
+    if not isinstance(first, list | tuple):
+        return first if first is None or isinstance(first, dict) else fn(*trees)
+    children = [tree_map(fn, *parts) for parts in zip(*trees, strict=True)]
+    return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
+
+
+def convert(argument: str, array: Any, device: Any) -> Tensor:
+    if isinstance(array, Tensor):
+        return array.clone() if array.is_inference() else array
+    if isinstance(array, np.ndarray | np.generic):
+        if array.dtype.kind not in "biufc":
+            raise TypeError(f"{argument} must hold numbers; got dtype {array.dtype}. Encode it first.")
+        usable = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
+        return torch.as_tensor(
+            array if usable else np.array(array, array.dtype.newbyteorder("=")), device=device
+        )
+    if isinstance(array, sys.modules["jax"].core.Tracer):
+        raise TypeError(
+            f"{argument} must be concrete for a torch critic; got a JAX tracer. Call purepen outside jit."
+        )
+    return torch.from_dlpack(array).to(device)  # type: ignore[attr-defined]
+
+
+def device_of(array: Tensor) -> torch.device:
+    return array.device
+
+
+def is_float(array: Tensor) -> bool:
+    return isinstance(array, Tensor) and array.is_floating_point()
+
+
+def autocasts(array: Tensor) -> bool:
+    kind = array.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+def cast(array: Tensor, dtype: torch.dtype) -> Tensor:
+    return array if array.dtype == dtype else array.to(dtype)
+
+
+def widen(array: Tensor) -> Tensor:
+    return array.float() if array.dtype in HALF else array
+
+
+def wide_dtype(array: Tensor) -> torch.dtype:
+    return torch.float32 if array.dtype in HALF else array.dtype
+
+
+def constant(array: Tensor) -> Tensor:
+    return array.detach()
+
+
+def word(value: int, like: Tensor) -> Tensor:
+    return torch.full((), value, dtype=torch.int64, device=like.device)
+
+
+def count(size: int, like: Tensor) -> Tensor:
+    return torch.arange(size, device=like.device)
+
+
+def wrap(words: Tensor) -> Tensor:
+    return words & WORD
+
+
+def key_words(key: Any, like: Tensor) -> tuple[Any, Any]:
+    if key is None:
+        return torch.randint(WORD + 1, (), device=like.device), word(0, like)
+    if isinstance(key, Tensor):
+        key = key.to(like.device, torch.int64)
+        return key & WORD, (key >> 32) & WORD
+    return words_of(key_as_int(key))
+
+
+def key_as_int(key: Any) -> int:
+    """A generator advances. Of the keys that `vmap` maps over, the first stands for all."""
+    if isinstance(key, torch.Generator):
+        return int(torch.randint(2**62, (), generator=key, device=key.device))
+    if isinstance(key, Tensor):
+        return int(torch.func.debug_unwrap(key).flatten()[0])
+    if is_jax_key(key):
+        high, low = np.asarray(sys.modules["jax"].random.key_data(key))[-2:].tolist()
+        return high << 32 | low
+    return int(key)
+
+
+def fresh_uniform(size: int, like: Tensor) -> Tensor:
+    return torch.rand(size, dtype=wide_dtype(like), device=like.device)
+
+
+def softplus(array: Tensor) -> Tensor:
+    """Exact in float64, where the default cut-off at 20 is not."""
+    return torch.nn.functional.softplus(array, threshold=40)
+
+
+def put_rows(whole: Tensor | None, part: Tensor, first: Tensor, size: int) -> Tensor:
+    if whole is None:
+        whole = part.new_zeros((size, *part.shape[1:]))
+    return whole.index_put((first + count(part.shape[0], part),), part)

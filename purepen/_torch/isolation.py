@@ -1,0 +1,99 @@
+"""Let modules run on stand-in parameters and copied buffers, and leave no trace on them."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from purepen._plan import Job
+from purepen._torch import arrays as xp
+from purepen._torch import distributed
+from purepen._torch.parameters import Parameters, submodules
+from purepen._torch.private import BUFFERS, PARAMETERS, modes_off
+
+Buffers = dict[tuple[int, str], Tensor | None]
+"""Buffers as a run left them, by their module's id and their name."""
+
+
+class Uninitialised(Exception):
+    """A lazy module has to see data once before it has parameters to stand in for."""
+
+
+class Isolation:
+    """Gives each module a scratch `__dict__` for one run, and its own back afterwards."""
+
+    def __init__(
+        self, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor], buffers: Buffers
+    ):
+        self._parameter, self._buffer, self._buffers = parameter, buffer, buffers
+        self._kept: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+
+    def enter(self, modules: Sequence[nn.Module]) -> None:
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule) or id(module) in self._kept:
+                continue
+            own = module.__dict__
+            scratch = own.copy()
+            if parameters := own[PARAMETERS]:
+                scratch[PARAMETERS] = {
+                    name: None if tensor is None else self._parameter(tensor)
+                    for name, tensor in parameters.items()
+                }
+            scratch[BUFFERS] = buffers = {}
+            for name, tensor in own[BUFFERS].items():
+                latest = self._buffers.get((id(module), name), tensor)
+                buffers[name] = None if latest is None else self._buffer(latest)
+            distributed.unwrap(module, scratch)
+            self._kept[id(module)] = module, own
+            object.__setattr__(module, "__dict__", scratch)
+
+    def leave(self, down_to: int = 0) -> None:
+        while len(self._kept) > down_to:
+            module, own = self._kept.popitem()[1]
+            for name, tensor in module.__dict__[BUFFERS].items():
+                self._buffers[id(module), name] = tensor
+            object.__setattr__(module, "__dict__", own)
+
+    @contextlib.contextmanager
+    def of_called_modules(self, on_sight: Callable[[list[nn.Module]], None]) -> Iterator[None]:
+        """Also isolate modules that a function closes over, each for the length of its call."""
+        thread = threading.get_ident()
+        open_calls: list[tuple[nn.Module, int]] = []
+
+        def before(module: nn.Module, args: Any) -> None:
+            if threading.get_ident() == thread and id(module) not in self._kept:
+                modules = submodules([module])
+                with modes_off():
+                    on_sight(modules)
+                    open_calls.append((module, len(self._kept)))
+                    self.enter(modules)
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            if threading.get_ident() == thread and open_calls and open_calls[-1][0] is module:
+                self.leave(open_calls.pop()[1])
+
+        with register_module_forward_pre_hook(before), register_module_forward_hook(after, always_call=True):
+            yield
+
+
+def initialise_lazy(parameters: Parameters, job: Job) -> None:
+    """Run the critic as it is, in eval mode so that no statistics move."""
+    leading, _ = parameters.bind(parameters.tensors)
+    x, arrays = xp.tree_map(Tensor.clone, (job.sites[0].x, job.sites[0].arrays))
+    modes: dict[nn.Module, bool] = {}
+
+    def to_eval(module: nn.Module, args: Any) -> None:
+        modes.setdefault(module, module.training)
+        module.training = False
+
+    try:
+        with torch.no_grad(), register_module_forward_pre_hook(to_eval):
+            job.callers[0](xp, functools.partial(parameters.critic_fn, *leading), x, arrays)
+    finally:
+        for module, training in modes.items():
+            module.training = training

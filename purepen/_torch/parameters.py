@@ -1,0 +1,161 @@
+"""The tensors behind `critic_fn` and `params`, as one flat list."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purepen._frameworks import describe, is_array
+from purepen._torch import arrays, distributed
+from purepen._torch.private import BUFFERS, CHILDREN, PARAMETERS, pytree
+
+
+def submodules(roots: Sequence[nn.Module]) -> list[nn.Module]:
+    found = {id(root): root for root in roots}
+    modules = list(found.values())
+    for module in modules:
+        for child in module.__dict__[CHILDREN].values():
+            if child is not None and id(child) not in found:
+                found[id(child)] = child
+                modules.append(child)
+    return modules
+
+
+class Parameters:
+    """`tensors` holds the arrays in `params`, then the own parameters of the modules in play.
+
+    Attributes:
+        roots: The modules that the caller passed, as `critic_fn` or inside `params`.
+        modules: Those and their descendants.
+        given: How many of `tensors` come from `params`.
+        lazy: Whether a module has yet to create a parameter or buffer.
+        initialised: Whether the critic has been run for that, so that what is still lazy is unused.
+    """
+
+    def __init__(self, critic_fn: Any, params: Any, *, initialised: bool = False) -> None:
+        self.critic_fn, self.initialised = critic_fn, initialised
+        owner = getattr(critic_fn, "__self__", critic_fn)
+        self.owner = owner if isinstance(owner, nn.Module) else None
+        self.takes_params = not (self.owner is critic_fn or (self.owner and _is_forward(critic_fn)))
+        if not self.takes_params and isinstance(params, Mapping):
+            params = dict(params)
+        self._leaves, self._structure = ([], None) if params is None else pytree.tree_flatten(params)
+        self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
+        self.modules = submodules(self.roots)
+        self.sharded = distributed.reshard(self.modules)
+
+        self._slots = [slot for slot, leaf in enumerate(self._leaves) if is_array(leaf)]
+        self.given = len(self._slots)
+        replaced = [] if self.takes_params or params is None else self._named(params)
+        self._replaced = [id(tensor) for tensor in replaced]
+        self._fixed = {index for index, old in enumerate(replaced) if not isinstance(old, nn.Parameter)}
+
+        own, self.lazy = {}, False
+        for module in self.modules:
+            for tensor in module.__dict__[PARAMETERS].values():
+                if isinstance(tensor, nn.UninitializedParameter):
+                    self.lazy = True
+                elif tensor is not None and id(tensor) not in self._replaced:
+                    own[id(tensor)] = tensor
+            self.lazy = self.lazy or any(map(nn.parameter.is_lazy, module.__dict__[BUFFERS].values()))
+        self.own: list[Tensor] = list(own.values())
+        found = [self._leaves[slot] for slot in self._slots] + self.own
+        self.device = next((tensor.device for tensor in found if isinstance(tensor, Tensor)), None)
+        self.tensors = [arrays.convert("params", leaf, self.device) for leaf in found[: self.given]]
+        self.tensors += distributed.gathered(self.own, sharded=self.sharded)
+
+    def _named(self, params: dict[str, Any]) -> list[Tensor]:
+        """The module's tensors that a dict of parameters stands in for."""
+        assert self.owner is not None
+        known: dict[str, Tensor] = dict(self.owner.named_parameters(remove_duplicate=False))
+        known.update(self.owner.named_buffers(remove_duplicate=False))
+        for name, value in params.items():
+            if name not in known:
+                raise ValueError(
+                    f"params must name the module's parameters or buffers, such as {list(known)[:3]}; got "
+                    f"{name!r}. Start from dict(critic.named_parameters()), or pass None."
+                )
+            if not is_array(value):
+                raise TypeError(f"params[{name!r}] must be a tensor; got {describe(value)}.")
+        return [known[name] for name in params]
+
+    def asked_for(self) -> list[bool]:
+        """Which of `tensors` have their gradient returned by `value_and_grad`."""
+        given = [
+            tensor.is_floating_point() and index not in self._fixed
+            for index, tensor in enumerate(self.tensors[: self.given])
+        ]
+        whole_modules = self.takes_params or not self.given
+        return given + [whole_modules and tensor.requires_grad for tensor in self.own]
+
+    def names(self) -> list[str]:
+        """A name for each of `tensors`, for reports."""
+        tree = self._tree(list(self._leaves), ())
+        paths = [pytree.keystr(path) for path, _ in pytree.tree_flatten_with_path(tree)[0]]
+        given = [f"params{paths[slot]}" for slot in self._slots] if self.takes_params else list(tree or ())
+        own = {
+            id(tensor): name if len(self.roots) == 1 else f"{index}.{name}"
+            for index, root in enumerate(self.roots)
+            for name, tensor in root.named_parameters()
+        }
+        return given + [own[id(tensor)] for tensor in self.own]
+
+    def bind(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[int, Tensor]]:
+        """With `tensors` in place of ours: what precedes `x` in the call, and the modules' stand-ins."""
+        stand_ins = dict(zip(map(id, self.own), tensors[self.given :], strict=True))
+        if not self.takes_params:
+            stand_ins.update(zip(self._replaced, tensors, strict=False))
+            return (), stand_ins
+        return (self._tree(list(self._leaves), tensors),), stand_ins
+
+    def gradient_tree(self, gradients: Sequence[Tensor | None], batch: tuple[int, ...] = ()) -> Any:
+        """`gradients`, one for each of `tensors`, with the structure of `params`. Constants get zeros."""
+        filled = [
+            tensor.new_zeros((*batch, *tensor.shape)) if gradient is None and wanted else gradient
+            for index, (tensor, gradient) in enumerate(zip(self.tensors, gradients, strict=True))
+            for wanted in [index < self.given or tensor.requires_grad]
+        ]
+        own = dict(zip(map(id, self.own), filled[self.given :], strict=True))
+
+        def by_name(module: nn.Module) -> dict[str, Any]:
+            named = module.named_parameters()
+            return {
+                name: own[id(tensor)] for name, tensor in named if tensor.requires_grad and id(tensor) in own
+            }
+
+        if self.owner is not None and self._structure is None:
+            return by_name(self.owner)
+        leaves = [by_name(leaf) if isinstance(leaf, nn.Module) else None for leaf in self._leaves]
+        return self._tree(leaves, filled)
+
+    def _tree(self, leaves: list[Any], tensors: Sequence[Any]) -> Any:
+        for slot, tensor in zip(self._slots, tensors, strict=False):
+            leaves[slot] = tensor
+        return None if self._structure is None else pytree.tree_unflatten(leaves, self._structure)
+
+    def check_against(self, name: str, data: Tensor) -> None:
+        """Refuse data that is plainly not meant for these parameters."""
+        floats = [tensor for tensor in self.tensors if tensor.is_floating_point()]
+        if not floats:
+            return
+        if all(tensor.device != data.device for tensor in floats if tensor.ndim) and floats[0].ndim:
+            raise ValueError(
+                f"{name} must be on the device of the critic's parameters, {floats[0].device}; got "
+                f"{data.device}. Move one to the other."
+            )
+        # Half precision is left to the critic, which may well cast its input.
+        differs = all(tensor.dtype != data.dtype for tensor in floats)
+        if differs and torch.float64 in (data.dtype, floats[0].dtype):
+            raise dtype_mismatch(name, data, floats[0])
+
+
+def dtype_mismatch(name: str, data: Tensor, parameter: Tensor) -> TypeError:
+    return TypeError(
+        f"{name} must have the dtype of the critic's parameters, {parameter.dtype}; got {data.dtype}. "
+        "Cast one to the other's, or use autocast for mixed precision."
+    )
+
+
+def _is_forward(method: Any) -> bool:
+    return getattr(method, "__name__", "") in ("forward", "__call__", "_wrapped_call_impl")

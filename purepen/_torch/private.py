@@ -1,0 +1,177 @@
+"""Every private torch name that the backend uses, each with the reason it has no public substitute."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree  # the registry that torch.func itself uses
+import torch.utils.checkpoint
+from torch import Tensor
+
+__all__ = ["pytree"]
+
+Node = Any
+"""A node of an autograd graph."""
+
+# Whether the caller is inside torch.func, and whether a tensor belongs to one of its transforms.
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+
+# requires_grad_() is refused inside a transform, even on a tensor that the transform does not own.
+outside_transforms = torch._C._DisableFuncTorch
+
+# Module hooks run under our own function mode, which must not see the bookkeeping done in them.
+modes_off = torch._C.DisableTorchFunction
+
+# Autograd numbers its nodes in order of creation, which tells a critic's activations from older tensors.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+# Whether the running backward pass has retain_graph=True.
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+
+# The first-order kernels behind softmax and the linear pooling ops.
+softmax_backward = torch.ops.aten._softmax_backward_data
+adaptive_avg_pool_backward = {
+    2: torch.ops.aten._adaptive_avg_pool2d_backward,
+    3: torch.ops.aten._adaptive_avg_pool3d_backward,
+}
+
+# The class between autograd.Function.apply and C++: the one place that sees every call to apply.
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def will_run(node: Node) -> bool:
+    """Whether the running backward pass needs a gradient for `node`; `needs_input_grad` cannot tell."""
+    if node is None:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # its answer for a leaf that autograd.grad was asked for
+        return True
+
+
+def saved(node: Node, name: str) -> Any:
+    """An argument that a native node kept, such as the axes of a sum."""
+    value = getattr(node, f"_saved_{name}")
+    numbers = value if isinstance(value, tuple) else (value,)
+    return tuple(number - 2**64 if number >= 2**63 else number for number in numbers)
+
+
+def output_shapes(node: Node) -> list[tuple[int, ...]]:
+    return [tuple(metadata.shape) for metadata in node._input_metadata]
+
+
+def transforms() -> set[str]:
+    """The kinds of the running transforms, among "Grad", "Vmap", "Jvp" and "Functionalize"."""
+    return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` gives `tensor` a value for each sample."""
+    while is_wrapped(tensor):
+        if torch._C._functorch.is_batchedtensor(tensor):
+            return True
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return False
+
+
+@contextlib.contextmanager
+def hooks_muted(leaves: list[Tensor]) -> Iterator[None]:
+    """Keep tensor hooks from firing on a gradient that `backward()` will deliver again."""
+    hooks = [(leaf._backward_hooks, dict(leaf._backward_hooks)) for leaf in leaves if leaf._backward_hooks]
+    for live, _ in hooks:
+        live.clear()
+    try:
+        yield
+    finally:
+        for live, kept in hooks:
+            live.update(kept)
+
+
+# A module's tensors, children and hooks are entries of its __dict__. functional_call swaps the tensors
+# alone, which leaves behind whatever else the forward pass assigns.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
+
+def global_hooks() -> list[Any]:
+    """The hooks that run for every module."""
+    tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS)
+    return [hook for table in tables for hook in table.values()]
+
+
+def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:
+    """Do what DistributedDataParallel does around a forward pass, as if that had produced `value`.
+
+    Its forward cannot be used: it would look for the parameters in a graph that holds their stand-ins.
+    """
+    wrapper.require_forward_param_sync = False  # no broadcast: the call changes no buffer
+    wrapper._pre_forward(value)
+    return wrapper._post_forward(value)
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Where a `fully_shard` module keeps its policies."""
+    return module._get_fsdp_state()._fsdp_param_groups
+
+
+def dynamo_is_loaded() -> bool:
+    """Whether anything can have been compiled. Asking torch.compiler would import Dynamo, which is slow."""
+    return "torch._dynamo" in sys.modules
+
+
+class _CheckpointBypass:
+    """While entered, `torch.utils.checkpoint` in this thread simply calls its function.
+
+    The second derivative's graph would keep the recomputed activations anyway, and the reentrant sort
+    refuses `autograd.grad`. Callers hold `checkpoint` by name, so its two helpers are replaced instead.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads: list[int] = []
+        self._module: Any = torch.utils.checkpoint
+        self._reentrant = self._module.CheckpointFunction
+        self._steps = self._module._checkpoint_without_reentrant_generator
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._threads:
+                self._reentrant = self._module.CheckpointFunction
+                self._steps = self._module._checkpoint_without_reentrant_generator
+                self._module.CheckpointFunction = self
+                self._module._checkpoint_without_reentrant_generator = self._no_steps
+            self._threads.append(threading.get_ident())
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._threads.remove(threading.get_ident())
+            if not self._threads:
+                self._module.CheckpointFunction = self._reentrant
+                self._module._checkpoint_without_reentrant_generator = self._steps
+
+    def apply(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if threading.get_ident() in self._threads:
+            return function(*args)
+        return self._reentrant.apply(function, preserve_rng_state, *args)
+
+    def _no_steps(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        if threading.get_ident() in self._threads:
+            yield
+        else:
+            yield from self._steps(*args, **kwargs)
+
+
+checkpoints_bypassed = _CheckpointBypass()

@@ -1,0 +1,118 @@
+"""Piecewise-linear activations, as linear maps with a constant mask.
+
+Their second derivative is zero. torch builds that zero and sends it back through the whole forward graph;
+with the mask detached there is nothing to send it to.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._torch import private
+from purepen._torch.rules.common import tracked
+
+aten = torch.ops.aten
+
+# Below this many elements, a Python Function costs more than the copy of the mask that it saves.
+SMALL = 2**15
+
+
+def _masked(x: Tensor, sign: Tensor, slope: float) -> Tensor:
+    """`x` where `sign` is positive, else `slope * x`: the activation's backward kernel, in one pass."""
+    if slope == 0:
+        return aten.threshold_backward.default(x, sign, 0)
+    return aten.leaky_relu_backward.default(x, sign, slope, False)
+
+
+class PurepenRectifier(torch.autograd.Function):
+    """Keeps its output as the mask, which the next layer keeps anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slope: float, inplace: bool) -> Tensor:
+        y = F.relu(x, inplace) if slope == 0 else F.leaky_relu(x, slope, inplace)
+        if inplace:
+            ctx.mark_dirty(x)
+        ctx.slope = slope
+        ctx.save_for_backward(y)
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if g is None else _masked(g, ctx.saved_tensors[0].detach(), ctx.slope), None, None
+
+
+def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
+    """Each case keeps what torch's op keeps, or a copy, so later in-place ops are as safe as before."""
+    if slope != 0 and not inplace:
+        return _masked(x, x.detach(), slope)
+    if slope >= 0 and x.numel() >= SMALL and not private.in_transform():
+        return PurepenRectifier.apply(x, slope, inplace)
+    return _result(x, _masked(x, x.detach().clone(), slope), inplace)
+
+
+def _result(x: Tensor, y: Tensor, inplace: bool) -> Tensor:
+    return x.copy_(y) if inplace else y
+
+
+def relu(input: Tensor, inplace: bool = False) -> Any:
+    return _rectify(input, 0, inplace) if tracked(input) else NotImplemented
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+    # With a slope of zero, torch's op keeps its input rather than its output.
+    if not tracked(input) or not isinstance(negative_slope, int | float) or negative_slope == 0:
+        return NotImplemented
+    return _rectify(input, negative_slope, inplace)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Any:
+    if not tracked(input) or min_val > max_val:
+        return NotImplemented
+    clipped = F.hardtanh(input.detach(), min_val, max_val)
+    return _result(input, torch.where((input <= min_val) | (input >= max_val), clipped, input), inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Any:
+    return hardtanh(input, 0.0, 6.0, inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Any:
+    if not tracked(input):
+        return NotImplemented
+    return _result(input, input.masked_fill(input <= threshold, value), inplace)
+
+
+def absolute(input: Tensor, inplace: bool = False) -> Any:
+    return _result(input, input * input.detach().sign(), inplace) if tracked(input) else NotImplemented
+
+
+def prelu(input: Tensor, weight: Tensor) -> Any:
+    channels = input.shape[1] if input.ndim > 1 else 1
+    if not tracked(input) or weight.dtype != input.dtype or weight.shape not in ((1,), (channels,)):
+        return NotImplemented
+    slopes = weight.reshape((-1,) + (1,) * (input.ndim - 2) if input.ndim else ())
+    return torch.where(input > 0, input, input * slopes)
+
+
+def _in_place(rule: Any) -> Any:
+    return functools.partial(rule, inplace=True)
+
+
+RULES: dict[Any, Any] = {
+    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), relu),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), _in_place(relu)),
+    F.leaky_relu: leaky_relu,
+    F.leaky_relu_: _in_place(leaky_relu),
+    F.hardtanh: hardtanh,
+    F.hardtanh_: _in_place(hardtanh),
+    F.relu6: relu6,
+    **dict.fromkeys((F.threshold, torch.threshold), threshold),
+    torch.threshold_: _in_place(threshold),
+    **dict.fromkeys((torch.abs, Tensor.abs, Tensor.__abs__), absolute),
+    **dict.fromkeys((torch.abs_, Tensor.abs_), _in_place(absolute)),
+    **dict.fromkeys((torch.prelu, Tensor.prelu), prelu),
+}

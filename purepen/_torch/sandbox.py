@@ -1,0 +1,144 @@
+"""Run the user's critic so that nothing of the caller's changes."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from purepen._torch import distributed, private
+from purepen._torch.isolation import Buffers, Isolation, Uninitialised
+from purepen._torch.parameters import Parameters, dtype_mismatch
+from purepen._torch.settings import NO_CHANGE, compiled_code_off
+from purepen._torch.sources import Sources
+from purepen._torch.watch import RuleSet, Watch
+
+_DTYPE_COMPLAINT = re.compile(r"same dtype|should be the same|expected scalar type", re.IGNORECASE)
+
+
+class Sandbox:
+    """The critic, bound to `tensors` in place of `parameters.tensors`.
+
+    With `sources`, every other trainable tensor that it touches is given a stand-in too. Without, as inside
+    a `torch.func` transform, those are used as they are.
+    """
+
+    def __init__(
+        self, parameters: Parameters, tensors: Sequence[Tensor], sources: Sources | None, rules: RuleSet
+    ) -> None:
+        self.parameters, self.tensors, self.sources = parameters, tensors, sources
+        self.watch = Watch(sources, self._back_up)
+        self._rules = rules
+        self.wrappers = distributed.Wrappers(parameters.modules)
+        self._leading, self._stand_ins = parameters.bind(tensors)
+        self._backups: dict[int, tuple[Tensor, Tensor]] = {}
+        if sources is not None:
+            sources.stand_ins.update((id(own), self._stand_ins[id(own)]) for own in parameters.own)
+
+    def run(self, buffers: Buffers, twice: bool, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The critic's output. It starts from `buffers`, else the modules' own, and updates `buffers`."""
+        parameters = self.parameters
+        self.watch.buffer_ids.clear()
+        self.watch.rules = self._rules.twice if twice else self._rules.once
+        isolation = Isolation(self._parameter, self._buffer, buffers)
+        self._back_up_scripted(parameters.modules)
+        try:
+            isolation.enter(parameters.modules)
+            closures = isolation.of_called_modules(self._met) if parameters.takes_params else NO_CHANGE
+            with closures, compiled_code_off(), private.checkpoints_bypassed, self.watch:
+                output = parameters.critic_fn(*self._leading, x, *args, **kwargs)
+        except RuntimeError as error:
+            floats = [tensor for tensor in self.tensors if tensor.is_floating_point()]
+            foreign = isinstance(x, Tensor) and floats and all(tensor.dtype != x.dtype for tensor in floats)
+            if foreign and _DTYPE_COMPLAINT.search(str(error)):
+                raise dtype_mismatch("The data", x, floats[0]) from error
+            raise
+        finally:
+            isolation.leave()
+        self.wrappers.note_output(output)
+        return output
+
+    def watched(self, loss: Callable[..., Any], *, frozen: bool) -> Callable[..., Any]:
+        """`loss`, with stand-ins for what it closes over. `frozen` ones get no gradient."""
+
+        def watched_loss(*scores: Any) -> Any:
+            with Watch(self.sources, self._back_up, freezes=frozen):
+                return loss(*scores)
+
+        return watched_loss
+
+    @contextlib.contextmanager
+    def undoing_writes(self) -> Iterator[None]:
+        """Afterwards, put back any parameter that the critic overwrote, such as by `weight.data.clamp_()`."""
+        try:
+            yield
+        finally:
+            while self._backups:
+                tensor, backup = self._backups.popitem()[1]
+                tensor.data.copy_(backup)
+
+    @property
+    def wrote(self) -> bool:
+        return bool(self._backups)
+
+    def named_buffers(self, buffers: Buffers) -> dict[str, Tensor]:
+        """`buffers` under the names that `load_state_dict` expects."""
+        if len(self.parameters.roots) != 1:
+            return {}
+        named = {}
+        for prefix, module in self.parameters.roots[0].named_modules(remove_duplicate=False):
+            for name, own in module.__dict__[private.BUFFERS].items():
+                tensor = buffers.get((id(module), name))
+                if tensor is not None or own is not None:
+                    named[f"{prefix}.{name}".lstrip(".")] = (
+                        own.clone() if tensor is None else tensor
+                    ).detach()
+        return named
+
+    def _parameter(self, tensor: Tensor) -> Tensor:
+        known = self._stand_ins.get(id(tensor))
+        if known is not None:
+            return known
+        if self.sources is None or nn.parameter.is_lazy(tensor) or private.is_wrapped(tensor):
+            return tensor
+        return self.sources.stand_in(tensor) if tensor.requires_grad else tensor
+
+    def _buffer(self, tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return tensor
+        tensor = self._stand_ins.get(id(tensor), tensor)
+        dtype = self.sources.dtype if self.sources and tensor.is_floating_point() else None
+        copy = tensor.clone() if dtype is None else tensor.to(dtype, copy=True)
+        self.watch.buffer_ids.add(id(copy))
+        return copy
+
+    def _met(self, modules: list[nn.Module]) -> None:
+        """Modules that the critic closes over are about to run."""
+        lazy = nn.modules.lazy.LazyModuleMixin
+        waiting = any(isinstance(module, lazy) and module.has_uninitialized_params() for module in modules)
+        if waiting and not self.parameters.initialised:
+            raise Uninitialised
+        distributed.refuse_sharded(modules)
+        self.wrappers.add(modules)
+        self._back_up_scripted(modules)
+
+    def _back_up(self, target: Tensor) -> None:
+        if target.grad_fn is not None or target.is_meta or id(target) in self.watch.buffer_ids:
+            return
+        memory = target.untyped_storage().data_ptr()
+        for tensor in (*self.tensors, *(self.sources.stand_ins.values() if self.sources else ())):
+            if not private.is_wrapped(tensor) and tensor.untyped_storage().data_ptr() == memory:
+                self._keep(tensor)
+
+    def _back_up_scripted(self, modules: Sequence[nn.Module]) -> None:
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                for buffer in module.buffers(recurse=False):
+                    self._keep(buffer)
+
+    def _keep(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._backups:
+            with private.outside_transforms():
+                self._backups[id(tensor)] = tensor, tensor.detach().clone()

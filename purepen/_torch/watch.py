@@ -1,0 +1,137 @@
+"""The function mode that sees every torch call in a critic's forward pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from purepen._torch import private
+from purepen._torch.sources import Sources
+
+Rules = Mapping[Callable[..., Any], Callable[..., Any]]
+"""From a torch function to one that takes its arguments and gives its result, or NotImplemented."""
+
+
+class RuleSet(NamedTuple):
+    """The rules for a forward pass that will be differentiated once, and twice."""
+
+    once: Rules
+    twice: Rules
+
+
+NO_RULES = RuleSet({}, {})
+
+# Python functions whose insides matter to the rules.
+_COMPOSITE = (F.multi_head_attention_forward,)
+
+# Where (running_mean, running_var, training) stand in each spelling of a norm that updates statistics.
+_NORMS: dict[Any, tuple[int, int, str]] = {
+    F.batch_norm: (1, 5, "training"),
+    torch.batch_norm: (3, 5, "training"),
+    F.instance_norm: (1, 5, "use_input_stats"),
+    torch.instance_norm: (3, 5, "use_input_stats"),
+}
+
+
+class Watch(TorchFunctionMode):
+    """Swaps in stand-ins for closed-over tensors, applies the rules, and notes what it saw.
+
+    Attributes:
+        saw_batch_norm: A batch norm ran in training mode.
+        saw_statistics: A norm had running statistics to update.
+        saw_float16: An op returned float16.
+        before_write: Called with each tensor that an op is about to overwrite.
+        freezes: Whether stand-ins for closed-over tensors are given no gradient.
+        buffer_ids: The call's own copies of buffers.
+    """
+
+    def __init__(
+        self, sources: Sources | None, before_write: Callable[[Tensor], None], *, freezes: bool = False
+    ) -> None:
+        super().__init__()
+        self.sources, self.before_write, self.freezes = sources, before_write, freezes
+        self.rules: Rules = {}
+        self.buffer_ids: set[int] = set()
+        self.saw_batch_norm = self.saw_statistics = self.saw_float16 = False
+
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.sources is not None:
+            args = self._stand_ins(args)
+            if kwargs:
+                kwargs = dict(zip(kwargs, self._stand_ins(tuple(kwargs.values())), strict=True))
+        if func in _NORMS:
+            args, kwargs = self._guard_statistics(func, list(args), dict(kwargs))
+        elif func in _COMPOSITE:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        elif (target := _overwritten(func, args, kwargs)) is not None:
+            self.before_write(target)
+
+        result = NotImplemented
+        rule = self.rules.get(func)
+        if rule is not None and "out" not in kwargs and all(kind is Tensor for kind in types):
+            result = rule(*args, **kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+        if type(result) is Tensor and result.dtype is torch.float16:
+            self.saw_float16 = True
+        return result
+
+    def _stand_ins(self, values: Sequence[Any]) -> Any:
+        assert self.sources is not None
+        swapped = None
+        for index, value in enumerate(values):
+            if isinstance(value, Tensor):
+                if not value.requires_grad:
+                    continue
+                new = self.sources.stand_in(value)
+                if self.freezes and new is not value:
+                    new = new.detach()
+            elif type(value) in (list, tuple) and value and not isinstance(value[0], int):
+                new = self._stand_ins(value)
+            else:
+                continue
+            if new is not value:
+                swapped = swapped or list(values)
+                swapped[index] = new
+        return values if swapped is None else type(values)(swapped)  # type: ignore[call-arg]
+
+    def _guard_statistics(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Let a norm update only the call's own copies of running statistics, and only if it can."""
+        first, flag_position, flag = _NORMS[func]
+        training = (
+            args[flag_position] if len(args) > flag_position else kwargs.get(flag, func is F.instance_norm)
+        )
+        self.saw_batch_norm |= bool(training) and flag == "training"
+        per_sample = private.is_batched(args[0] if args else kwargs["input"])
+        for position, name in enumerate(("running_mean", "running_var"), first):
+            holder: Any
+            holder, at = (args, position) if len(args) > position else (kwargs, name)
+            statistic = holder[at] if holder is args else kwargs.get(name)
+            if statistic is None:
+                continue
+            self.saw_statistics |= bool(training)
+            if not training:
+                holder[at] = statistic.detach()
+            elif id(statistic) not in self.buffer_ids or (per_sample and not private.is_batched(statistic)):
+                holder[at] = None
+        return tuple(args), kwargs
+
+
+def _overwritten(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    name = getattr(func, "__name__", "")
+    if (name[-1:] == "_" and (name[-2:] != "__" or name[:3] == "__i" or name == "__setitem__")) or (
+        kwargs and kwargs.get("inplace")
+    ):
+        target = args[0] if args else kwargs.get("tensor")
+    elif kwargs and kwargs.get("max_norm") is not None:
+        target = args[1]
+    else:
+        target = kwargs.get("out")
+    return target if isinstance(target, Tensor) and not private.is_wrapped(target) else None
