@@ -14,7 +14,7 @@ from purepen._plan import Job
 from purepen._torch import arrays as xp
 from purepen._torch import distributed
 from purepen._torch.parameters import Parameters, submodules
-from purepen._torch.private import BUFFERS, PARAMETERS, modes_off
+from purepen._torch.private import BUFFERS, PARAMETERS, function_modes_off
 
 Buffers = dict[tuple[int, str], Tensor | None]
 """Buffers as a run left them, by their module's id and their name."""
@@ -68,7 +68,7 @@ class Isolation:
         def before(module: nn.Module, args: Any) -> None:
             if threading.get_ident() == thread and id(module) not in self._kept:
                 modules = submodules([module])
-                with modes_off():
+                with function_modes_off():
                     on_sight(modules)
                     open_calls.append((module, len(self._kept)))
                     self.enter(modules)

@@ -10,6 +10,7 @@ import torch
 import torch.utils._pytree as pytree  # the registry that torch.func itself uses
 import torch.utils.checkpoint
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 __all__ = ["pytree"]
 
@@ -20,11 +21,8 @@ Node = Any
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
-# requires_grad_() is refused inside a transform, even on a tensor that the transform does not own.
-outside_transforms = torch._C._DisableFuncTorch
-
-# Module hooks run under our own function mode, which must not see the bookkeeping done in them.
-modes_off = torch._C.DisableTorchFunction
+# Module hooks run under our own function mode, which must not see what they copy.
+function_modes_off = torch._C.DisableTorchFunction
 
 # Autograd numbers its nodes in order of creation, which tells a critic's activations from older tensors.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
@@ -41,6 +39,22 @@ adaptive_avg_pool_backward = {
 
 # The class between autograd.Function.apply and C++: the one place that sees every call to apply.
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        temporarily_clear_interpreter_stack(),
+    ):
+        yield
+
+
+def is_view_made_without_grad(tensor: Tensor) -> bool:
+    """Such a view of a parameter claims to require a gradient, though none flows through it."""
+    return tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
 
 
 def node_number(node: Node) -> int:

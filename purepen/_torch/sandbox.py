@@ -140,5 +140,5 @@ class Sandbox:
 
     def _keep(self, tensor: Tensor) -> None:
         if id(tensor) not in self._backups:
-            with private.outside_transforms():
+            with private.unobserved():
                 self._backups[id(tensor)] = tensor, tensor.detach().clone()

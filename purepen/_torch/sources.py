@@ -58,7 +58,9 @@ class Sources:
         node = tensor.grad_fn
         if (node is not None and private.node_number(node) >= self._first_node) or private.is_wrapped(tensor):
             return tensor
-        with private.outside_transforms():
+        if private.is_view_made_without_grad(tensor):
+            return tensor
+        with private.unobserved():
             self.stand_ins[id(tensor)] = leaf = self.add(tensor, self.tracks)
         return leaf
 
