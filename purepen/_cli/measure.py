@@ -1,0 +1,96 @@
+"""Time and memory against the hand-written penalty, for `purepen check` and the benchmark."""
+
+import gc
+import os
+import random
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from purepen import Kind
+
+Step = Callable[[], object]
+WGAN_GP = Kind()
+
+
+def textbook_penalty(
+    critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, alpha: Tensor, kind: Kind = WGAN_GP
+) -> Tensor:
+    """The lines that projects paste, with the attention kernel that can be differentiated twice."""
+    alpha = alpha.view(-1, *[1] * (real.ndim - 1))
+    if kind.points == "between":
+        points = [alpha * real + (1 - alpha) * fake]
+    elif kind.points == "near-real":
+        points = [real + alpha * kind.noise_scale * real.std() * torch.rand_like(real)]
+    else:
+        points = {"real": [real], "fake": [fake], "both": [real, fake]}[kind.points]
+    first, *rest = (_textbook_term(critic, x.detach(), kind) for x in points)
+    return sum(rest, first)
+
+
+def _textbook_term(critic: Callable[[Tensor], Tensor], x: Tensor, kind: Kind) -> Tensor:
+    if kind.term == "difference":
+        change = critic(x + kind.noise_scale * torch.randn_like(x)) - critic(x)
+        return (change.reshape(len(x), -1).sum(1) / kind.noise_scale).square().mean()
+    with sdpa_kernel(SDPBackend.MATH):
+        scores = critic(x.requires_grad_())
+    (gradient,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+    excess = gradient.reshape(len(x), -1).norm(dim=1) - kind.target
+    terms = (excess.relu() if kind.term == "one-sided" else excess) ** kind.power
+    return terms.max() if kind.term == "max" else terms.mean()
+
+
+def interleaved(
+    steps: dict[str, Step], *, device: torch.device | str, seconds: float, least_rounds: int
+) -> dict[str, list[float]]:
+    """Each step's seconds in each round. A round runs every step, in an order of its own.
+
+    Steps are warmed up first. Quick ones are repeated within a round, as they would be in a training loop.
+    """
+    repeats = {}
+    for name, step in steps.items():
+        step()
+        repeats[name] = max(1, round(0.02 / _timed(step, 1, device)))
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    order, shuffler, deadline = list(steps), random.Random(0), time.perf_counter() + seconds
+    while len(times[order[0]]) < least_rounds or time.perf_counter() < deadline:
+        shuffler.shuffle(order)
+        for name in order:
+            times[name].append(_timed(steps[name], repeats[name], device))
+    return times
+
+
+def _timed(step: Step, repeats: int, device: torch.device | str) -> float:
+    _synchronise(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    _synchronise(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def _synchronise(device: torch.device | str) -> None:
+    if torch.device(device).type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def peak_bytes(step: Step, device: torch.device | str) -> int:
+    """The most that torch's allocator holds during `step`, beyond what it held before."""
+    gc.collect()
+    if torch.device(device).type != "cpu":
+        before = torch.accelerator.memory_allocated(device)
+        torch.accelerator.reset_peak_memory_stats(device)
+        step()
+        return torch.accelerator.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces itself otherwise
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
