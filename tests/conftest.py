@@ -1,0 +1,92 @@
+"""The device that the suite runs on, the Hypothesis profiles, and the fixtures that every test may use."""
+
+import os
+from collections.abc import Iterator
+
+import jax
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    print_blob=True,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=200, derandomize=False)
+settings.load_profile("quick")
+
+DEVICE = pytest.StashKey[torch.device]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="where both frameworks compute; auto is cuda if both have a GPU, else cpu",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    name = config.getoption("--device")
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() and _jax_has_gpu() else "cpu"
+    elif name == "cuda":
+        has_gpu = {"torch": torch.cuda.is_available(), "JAX": _jax_has_gpu()}
+        if lacking := [framework for framework, found in has_gpu.items() if not found]:
+            raise pytest.UsageError(
+                f"--device cuda needs a GPU in both frameworks; found none in {' or '.join(lacking)}. "
+                "Install their CUDA builds, or leave the flag out."
+            )
+    if name == "cuda":
+        _use_full_precision()
+        config.stash[DEVICE] = torch.device("cuda", torch.cuda.current_device())
+    else:
+        jax.config.update("jax_default_device", "cpu")
+        config.stash[DEVICE] = torch.device("cpu")
+
+
+def pytest_report_header(config: pytest.Config) -> str:
+    device = config.stash[DEVICE]
+    model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    return f"device: {device}{model}, torch {torch.__version__}, jax {jax.__version__}"
+
+
+def _jax_has_gpu() -> bool:
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
+def _use_full_precision() -> None:
+    """TF32 keeps 10 bits of a float32's 23, and both frameworks use it unasked."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> torch.device:
+    """torch's device. JAX's default device is the same one."""
+    return pytestconfig.stash[DEVICE]
+
+
+@pytest.fixture
+def x64() -> Iterator[None]:
+    """Let JAX keep float64, for this test only."""
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch() -> None:
+    torch.manual_seed(0)
