@@ -10,9 +10,12 @@ from torch import Tensor
 
 from purepen._frameworks import is_jax_key
 from purepen._random import WORD, words_of
+from purepen._torch import private
 from purepen._torch.private import pytree
 
 HALF = (torch.float16, torch.bfloat16)
+SMALL = 2**15
+"""Below this many elements, time goes on the number of ops and not on their size."""
 
 amax = torch.amax
 broadcast_to = torch.broadcast_to
@@ -124,6 +127,25 @@ def key_as_int(key: Any) -> int:
 
 def fresh_uniform(size: int, like: Tensor) -> Tensor:
     return torch.rand(size, dtype=wide_dtype(like), device=like.device)
+
+
+def sum_of_squares(rows: Tensor) -> Tensor:
+    if rows.numel() < SMALL or private.in_transform():
+        return (rows * rows).sum(1)
+    return PurepenSumOfSquares.apply(rows)
+
+
+class PurepenSumOfSquares(torch.autograd.Function):
+    """Its backward makes one tensor the size of the data, where torch's makes three at the call's peak."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return rows.square().sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * g[:, None])
 
 
 def softplus(array: Tensor) -> Tensor:

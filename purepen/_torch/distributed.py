@@ -19,7 +19,7 @@ def unwrap(module: nn.Module, scratch: dict[str, Any]) -> None:
     """Edit a module's scratch `__dict__` so that calling it starts no communication."""
     if isinstance(module, DistributedDataParallel):
         scratch["forward"] = module.module
-    elif _FSDP in sys.modules and _is_sharded(module):
+    elif scratch[private.FORWARD_HOOKS[0]] and _is_sharded(module):
         for table in private.FORWARD_HOOKS:
             scratch[table] = {key: hook for key, hook in scratch[table].items() if not _is_fsdp_hook(hook)}
 
@@ -69,10 +69,11 @@ def reshard(modules: Sequence[nn.Module]) -> bool:
     """Whether any module is under FSDP2. If so, its parameters are put in their sharded, trainable form."""
     if _FSDP not in sys.modules:
         return False
-    if any(is_instance(module, _FSDP, "FullyShardedDataParallel") for module in modules):
-        raise _refused("FullyShardedDataParallel, the first FSDP,")
-    sharded: list[Any] = [module for module in modules if _is_sharded(module)]
+    first, second = sys.modules[_FSDP].FullyShardedDataParallel, sys.modules[_FSDP].FSDPModule
+    sharded: list[Any] = [module for module in modules if isinstance(module, (first, second))]
     for module in sharded:
+        if isinstance(module, first):
+            raise _refused("FullyShardedDataParallel, the first FSDP,")
         for group in private.fsdp_groups(module):
             policy = group.mp_policy
             if policy.param_dtype or policy.output_dtype or "CPU" in type(group.offload_policy).__name__:

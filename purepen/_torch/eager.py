@@ -46,13 +46,6 @@ class Tape:
         self.value: Any = None
         self.cuts: list[float16.Cut] = []
         self.merges: list[merge.Merge] = []
-        self.inputs: list[Tensor] = []
-
-    def inspect(self, tensors: Sequence[Tensor]) -> list[Node]:
-        nodes = graph.nodes_behind(tensors)
-        if self.differentiates:
-            self.call.sources.adopt(nodes, self.inputs)
-        return nodes
 
     def pull(self, cotangent: Tensor | None, again: bool) -> list[Tensor | None]:
         sources, value = self.call.sources, self.value
@@ -73,20 +66,21 @@ class Tape:
             raise
         finally:
             if self.value is None:
-                self.cuts, self.merges, self.inputs = [], [], []
+                self.cuts, self.merges = [], []
 
 
 class EagerCritic(FuncCritic):
     def __init__(self, tape: Tape, caller: Caller, buffers: Buffers) -> None:
         super().__init__(tape.call.sandbox, caller, tape.call.request.method, buffers)
         self.tape = tape
+        self._leaves: list[Tensor] = []
 
     def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
         if not self.tape.differentiates:
             return super().scores(x, arrays)
         x = self._tracked(x)
         scores = super().scores(x, arrays)
-        self.tape.inspect(each(scores))
+        self._inspect(each(scores))
         if self.sandbox.watch.saw_float16:
             scale = float16.inner_scale(each(scores), [torch.ones_like(array) for array in each(scores)], x)
             return float16.cut_scores(self.tape.cuts, scores, scale)
@@ -99,7 +93,7 @@ class EagerCritic(FuncCritic):
             before, buffers = rng.State(x[0].device), dict(self.buffers)
             scores, gradients = super().gradients(x, arrays, seeds)
             if not self.sandbox.watch.saw_float16:
-                self.tape.inspect([*each(scores), *gradients])
+                self._inspect([*each(scores), *gradients])
                 return scores, gradients
             # Float16 needs a trial pass through the graph, so differentiate the vmapped critic instead.
             before.restore()
@@ -120,8 +114,8 @@ class EagerCritic(FuncCritic):
         tape = self.tape
         outputs = [array for array in each(scores) if array.requires_grad]
         weights = [(seeds or torch.ones_like)(array) for array in outputs]
-        nodes = tape.inspect(outputs)
-        custom = graph.custom_nodes(nodes) if tape.differentiates else []
+        nodes = self._inspect(outputs)
+        custom = graph.custom_nodes(nodes)
         half = self.sandbox.watch.saw_float16
         if half:
             scale = float16.inner_scale(outputs, weights, x)
@@ -142,14 +136,21 @@ class EagerCritic(FuncCritic):
             raise no_path()
         gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]
         if custom:  # a backward may read a tensor that its forward did not
-            tape.inspect(gradients)
+            self._inspect(gradients)
         if half:
             return float16.cut_scores(tape.cuts, scores, scale), float16.cut_gradients(
                 tape.cuts, gradients, scale
             )
         return scores, gradients
 
+    def _inspect(self, tensors: Sequence[Tensor]) -> list[Node]:
+        if not self.tape.differentiates:
+            return []
+        nodes = graph.nodes_behind(tensors)
+        self.tape.call.sources.adopt(nodes, self._leaves)
+        return nodes
+
     def _tracked(self, tensors: list[Tensor]) -> list[Tensor]:
         tracked = [tensor if tensor.requires_grad else tensor.detach().requires_grad_() for tensor in tensors]
-        self.tape.inputs += tracked
+        self._leaves += tracked
         return tracked

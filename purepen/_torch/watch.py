@@ -24,9 +24,6 @@ class RuleSet(NamedTuple):
 
 NO_RULES = RuleSet({}, {})
 
-# Python functions whose insides matter to the rules.
-_COMPOSITE = (F.multi_head_attention_forward,)
-
 # Where (running_mean, running_var, training) stand in each spelling of a norm that updates statistics.
 _NORMS: dict[Any, tuple[int, int, str]] = {
     F.batch_norm: (1, 5, "training"),
@@ -67,17 +64,17 @@ class Watch(TorchFunctionMode):
                 kwargs = dict(zip(kwargs, self._stand_ins(tuple(kwargs.values())), strict=True))
         if func in _NORMS:
             args, kwargs = self._guard_statistics(func, list(args), dict(kwargs))
-        elif func in _COMPOSITE:
-            with self:
-                return redispatch_function(func, types, args, kwargs)
         elif (target := _overwritten(func, args, kwargs)) is not None:
             self.before_write(target)
 
         result = NotImplemented
         rule = self.rules.get(func)
-        if rule is not None and "out" not in kwargs and all(kind is Tensor for kind in types):
+        if rule is not None and "out" not in kwargs and (not types or types == (Tensor,)):
             result = rule(*args, **kwargs)
-        if result is NotImplemented:
+        if result is NotImplemented and func is F.multi_head_attention_forward:
+            with self:  # written in Python, so the rules can apply inside it
+                result = redispatch_function(func, types, args, kwargs)
+        elif result is NotImplemented:
             result = func(*args, **kwargs)
         if type(result) is Tensor and result.dtype is torch.float16:
             self.saw_float16 = True

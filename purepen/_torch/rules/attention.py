@@ -61,10 +61,10 @@ def _bias(mask: Tensor | None, is_causal: bool, logits: Tensor) -> Tensor | None
     return causal if mask is None else mask + causal
 
 
-def _fused_softmax(logits: Tensor, dim: int) -> Tensor:
+def fused_softmax(logits: Tensor, dim: int) -> Tensor:
     weights = smooth.softmax(logits, dim)
     return logits.softmax(dim) if weights is NotImplemented else weights
 
 
 RULES: dict[Any, Any] = {F.scaled_dot_product_attention: functools.partial(attention, torch.softmax)}
-FUSED: dict[Any, Any] = {F.scaled_dot_product_attention: functools.partial(attention, _fused_softmax)}
+FUSED: dict[Any, Any] = {F.scaled_dot_product_attention: functools.partial(attention, fused_softmax)}

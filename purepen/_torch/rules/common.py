@@ -38,6 +38,19 @@ def per_axis(value: int | Sequence[int], axes: int) -> list[int]:
     return values * axes if len(values) == 1 else values
 
 
+def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, channels-last if `x` is, as torch's op would leave it. Dropout's draws follow the layout."""
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    if (
+        layout is None
+        or private.in_transform()
+        or x.is_contiguous()
+        or not x.is_contiguous(memory_format=layout)
+    ):
+        return y
+    return y.contiguous(memory_format=layout)
+
+
 def autocast_operands(*operands: Tensor | None) -> list[Any]:
     """The operands of a convolution or matrix product, cast as autocast would."""
     first: Any = operands[0]

@@ -55,6 +55,20 @@ class Convolution:
             return self._input_gradient_by_phase(g, x, weight)
         return self._backward(g, x, weight, 0)
 
+    def adjoint(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """The input gradient as a convolution in its own right, whose derivatives are first-order kernels."""
+        if self._has_narrow_input(g, x):
+            return self._input_gradient_by_phase(g, x, weight)
+        sizes = zip(
+            x.shape[2:], g.shape[2:], weight.shape[2:], self.stride, self.padding, self.dilation, strict=True
+        )
+        unread = [
+            0 if self.transposed else n - ((m - 1) * s - 2 * p + d * (k - 1) + 1)
+            for n, m, k, s, p, d in sizes
+        ]
+        flipped = dataclasses.replace(self, transposed=not self.transposed, output_padding=unread)
+        return flipped.forward(g, weight, None)[(..., *map(slice, x.shape[2:]))]
+
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return self._backward(g, x, weight, 1)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from purepen._torch import private
 from purepen._torch.rules.common import autocast_operands, needed, per_axis, tracked
 from purepen._torch.rules.kernels import Convolution, Dense, Kernels
 
@@ -40,7 +41,9 @@ class PurepenLayer(torch.autograd.Function):
             return None, None, None, None
         x, weight, bias = ctx.saved_tensors
         kernels, by_x = ctx.kernels, None
-        if needed(ctx, 0) and torch.is_grad_enabled():
+        if needed(ctx, 0) and private.in_transform():  # where a second Function would be slow to dispatch
+            by_x = kernels.adjoint(g, x.detach(), weight)
+        elif needed(ctx, 0) and torch.is_grad_enabled():
             by_x = PurepenInputGradient.apply(
                 g, weight, bias if ctx.share else None, x.detach(), kernels, ctx.share
             )
@@ -59,15 +62,12 @@ class PurepenInputGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        g: Tensor, weight: Tensor, bias: Tensor | None, x: Tensor, kernels: Kernels, share: Any
+        ctx: Any, g: Tensor, weight: Tensor, bias: Tensor | None, x: Tensor, kernels: Kernels, share: Any
     ) -> Tensor:
-        return kernels.input_gradient(g, x, weight)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        g, weight, _, x, ctx.kernels, ctx.share = inputs
-        ctx.save_for_backward(g, weight, x if ctx.share else None)
+        ctx.kernels, ctx.share = kernels, share
+        ctx.save_for_backward(g, weight, x if share else None)
         ctx.set_materialize_grads(False)
+        return kernels.input_gradient(g, x, weight)
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -87,21 +87,6 @@ class PurepenInputGradient(torch.autograd.Function):
             by_bias = ctx.share.by_score.to(g.dtype) @ kernels.bias_gradients(g)
         by_g = kernels.forward(tangent, weight, None) if needed(ctx, 0) else None
         return by_g, by_weight, by_bias, None, None, None
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        g, weight, _, x, kernels, _ = inputs
-        if in_dims[1] is not None:  # an ensemble: every member has its own weight
-            return torch.vmap(kernels.input_gradient, (in_dims[0], in_dims[3], in_dims[1]))(g, x, weight), 0
-        g, x = (
-            (
-                tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-            ).flatten(0, 1)
-            for tensor, dim in ((g, in_dims[0]), (x, in_dims[3]))
-        )
-        return PurepenInputGradient.apply(g, weight, None, x, kernels, None).unflatten(
-            0, (info.batch_size, -1)
-        ), 0
 
 
 def conv(
@@ -152,13 +137,16 @@ def conv_transpose(
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if (
-        not tracked(input)
-        or input.ndim < 2
-        or weight.ndim != 2
-        or (bias is not None and bias.shape != weight.shape[:1])
-    ):
+    """One matrix product. Under `vmap`, torch may give every token its own copy of the weight."""
+    if input.ndim < 3 or weight.ndim != 2 or not private.in_transform() or not input.numel():
         return NotImplemented
+    return F.linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+
+
+def shared_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    plain = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
+    if not tracked(input) or input.ndim < 2 or not plain or private.in_transform():
+        return linear(input, weight, bias)
     return PurepenLayer.apply(*autocast_operands(input, weight, bias), Dense())
 
 
@@ -167,4 +155,5 @@ RULES: dict[Any, Any] = {
     for rule in (conv, conv_transpose)
     for axes in (1, 2, 3)
 }
-FOR_MERGING: dict[Any, Any] = {F.linear: linear}
+UNDER_VMAP: dict[Any, Any] = {F.linear: linear}
+FOR_MERGING: dict[Any, Any] = {F.linear: shared_linear}

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from purepen._torch import arrays as xp
 from purepen._torch import private
-from purepen._torch.rules.common import fusable
+from purepen._torch.rules.common import fusable, laid_out_like
 from purepen._torch.rules.group_norm import PurepenGroupNorm
 
 
@@ -59,7 +59,7 @@ def group_norm(
         return NotImplemented
     weight = input.new_ones(channels) if weight is None else weight
     x = input.contiguous().view(samples, channels, -1)
-    return PurepenGroupNorm.apply(x, weight, bias, num_groups, eps).view(input.shape)
+    return laid_out_like(input, PurepenGroupNorm.apply(x, weight, bias, num_groups, eps).view(input.shape))
 
 
 def layer_norm(
@@ -88,7 +88,7 @@ def instance_norm(
 ) -> Any:
     if not use_input_stats or running_mean is not None or math.prod(input.shape[2:]) == 1:
         return NotImplemented
-    return group_norm(input, input.shape[1], weight, bias, eps)
+    return group_norm(input.contiguous(), input.shape[1], weight, bias, eps)
 
 
 def batch_norm(

@@ -12,12 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from purepen._torch import private
+from purepen._torch.arrays import SMALL
 from purepen._torch.rules.common import tracked
 
 aten = torch.ops.aten
-
-# Below this many elements, a Python Function costs more than the copy of the mask that it saves.
-SMALL = 2**15
 
 
 def _masked(x: Tensor, sign: Tensor, slope: float) -> Tensor:
@@ -46,12 +44,15 @@ class PurepenRectifier(torch.autograd.Function):
 
 
 def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
-    """Each case keeps what torch's op keeps, or a copy, so later in-place ops are as safe as before."""
-    if slope != 0 and not inplace:
-        return _masked(x, x.detach(), slope)
-    if slope >= 0 and x.numel() >= SMALL and not private.in_transform():
+    """Keeps the output where torch's op does, else a mask of its own, so in-place ops stay as safe."""
+    if x.numel() < SMALL:
+        sign = x.detach().clone()
+    elif (slope == 0 or (inplace and slope > 0)) and not private.in_transform():
         return PurepenRectifier.apply(x, slope, inplace)
-    return _result(x, _masked(x, x.detach().clone(), slope), inplace)
+    else:
+        # As bytes, which the kernel reads several times faster than bools. NaN must pass a ReLU.
+        sign = (x.gt(0) if slope else x.le(0).logical_not()).view(torch.uint8)
+    return _result(x, _masked(x, sign, slope), inplace)
 
 
 def _result(x: Tensor, y: Tensor, inplace: bool) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from purepen._torch import arrays as xp
 from purepen._torch import private
-from purepen._torch.rules.common import per_axis, tracked
+from purepen._torch.rules.common import laid_out_like, per_axis, tracked
 
 aten = torch.ops.aten
 
@@ -97,7 +97,7 @@ def max_pool(axes: int, with_indices: Callable[..., Any], input: Tensor, *args: 
         return NotImplemented
     kwargs.pop("return_indices", None)
     _, indices = with_indices(input.detach(), *args, **kwargs)
-    return input.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
+    return laid_out_like(input, input.flatten(2).gather(2, indices.flatten(2)).view(indices.shape))
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:

@@ -1,0 +1,71 @@
+"""`MultiheadAttention` without its weights returned, in few copies.
+
+torch picks query, key and value out of one projection by indexing. Each pick's derivative fills a tensor the
+size of all three, in both backward passes. What this rule declines is entered, and the other rules apply.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._torch.rules.attention import attention, fused_softmax
+from purepen._torch.rules.common import tracked
+
+
+def self_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor | None,
+    in_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    *,
+    training: bool,
+    key_padding_mask: Tensor | None,
+    need_weights: bool,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    **rare: Any,
+) -> Any:
+    unusual = add_zero_attn or need_weights or is_causal or rare.get("use_separate_proj_weight")
+    extras = (bias_k, bias_v, rare.get("static_k"), rare.get("static_v"))
+    if unusual or in_weight is None or any(extra is not None for extra in extras):
+        return NotImplemented
+    if (
+        not (query is key is value and tracked(query) and query.ndim == 3 and query.shape[2] == width)
+        or width % heads
+    ):
+        return NotImplemented
+    length, batch, _ = query.shape
+    masks = {
+        (length, length): (1, 1, length, length),
+        (batch * heads, length, length): (batch, heads, length, length),
+    }
+    bias = None
+    for mask, shapes in ((attn_mask, masks), (key_padding_mask, {(batch, length): (batch, 1, 1, length)})):
+        if mask is not None:
+            if mask.shape not in shapes or mask.dtype not in (torch.bool, query.dtype):
+                return NotImplemented
+            if mask.dtype == torch.bool:
+                mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask, -math.inf)
+            bias = mask.reshape(shapes[mask.shape]) + (0 if bias is None else bias)
+
+    packed = F.linear(query.transpose(0, 1).reshape(-1, width), in_weight, in_bias)
+    q, k, v = packed.view(batch, length, 3, heads, -1).permute(2, 0, 3, 1, 4).contiguous().unbind()
+    mixed = attention(fused_softmax, q, k, v, bias, dropout_p if training else 0.0)
+    return F.linear(mixed.permute(2, 0, 1, 3).reshape(-1, width), out_weight, out_bias).view(
+        length, batch, -1
+    ), None
+
+
+RULES: dict[Any, Any] = {F.multi_head_attention_forward: self_attention}
