@@ -17,10 +17,7 @@ _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 _CHECKPOINT = CheckpointFunction.forward.__code__
 _NATIVE_FUNCTION = object()
 
-_EXITS = {
-    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr),
-    *(Tensor.tolist, Tensor.item, Tensor.__float__),
-}
+_EXITS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.tolist}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -40,9 +37,9 @@ def function_scope() -> object:
 def _called_by_checkpoint() -> bool:
     """Whether the `no_grad` being entered or left is the reentrant checkpoint's own."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals["__name__"] != torch.no_grad.__module__:
+    while frame is not None and frame.f_globals.get("__name__") != torch.no_grad.__module__:
         frame = frame.f_back
-    while frame is not None and frame.f_globals["__name__"] == torch.no_grad.__module__:
+    while frame is not None and frame.f_globals.get("__name__") == torch.no_grad.__module__:
         frame = frame.f_back
     return frame is not None and frame.f_code is _CHECKPOINT
 

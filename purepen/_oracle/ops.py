@@ -20,6 +20,8 @@ _CONSTANT = _UNINITIALISED | {
     *("exponential", "cauchy", "log_normal", "geometric"),
 }
 
+_NOTED = {"clone", "_local_scalar_dense", "unsafe_split", "unsafe_split_with_sizes"}
+
 # In training mode these update their running statistics, and their schemas do not say so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 
@@ -71,7 +73,7 @@ def describe(op: OpOverload) -> Op:
         is_view=op.is_view,
         constant=not _CONSTANT.isdisjoint(names),
         uninitialised=not _UNINITIALISED.isdisjoint(names),
-        special=name == "clone" or name.startswith("unsafe_split") or not _CONSTANT.isdisjoint(names),
+        special=name in _NOTED or not _CONSTANT.isdisjoint(names),
     )
 
 

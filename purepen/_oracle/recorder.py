@@ -109,6 +109,9 @@ class Recorder(private.TorchDispatchMode):
             # Below autograd, torch resolves a conjugate view by a clone that does not require grad.
             if live and (args[0].is_conj() or args[0].is_neg()):
                 tracker.resolved.add(id(results[0]))
+        elif op.name == "_local_scalar_dense":
+            if live and tracker.scope is not None:
+                raise UnsupportedCritic(refusals.left_torch("item"))
         elif op.name.startswith("unsafe_split"):
             tracker.parts.update((id(part), id(results[0])) for part in results)
         elif op.uninitialised:
@@ -135,7 +138,10 @@ class Recorder(private.TorchDispatchMode):
         tracker = self._tracker
         if op.translation is not None:
             rest = [kwargs.get(name, default) for name, default in op.defaults[len(args) :]]
-            return self._translate(op.key, op.translation, [*args, *rest], results)
+            prepare = op.translation.prepare
+            prepared = [*args, *rest] if prepare is None else prepare(*args, *rest)
+            if prepared is not None:
+                return self._translate(op.key, op.translation, prepared, results)
         if op.name == "as_strided":
             source = tracker.read(args[0])
             return [tracker.overlay(results[0], tracker.constant(results[0]), Layout.of(args[0]), source)]
@@ -145,8 +151,6 @@ class Recorder(private.TorchDispatchMode):
     def _translate(
         self, key: str, translation: Translation, args: list[Any], results: Sequence[Any]
     ) -> list[Value]:
-        if translation.prepare is not None:
-            args = translation.prepare(*args)
         reads: list[Value] = []
         device = results[0].device if translation.lifts_scalars else None
         frozen = tuple([self._freeze(arg, reads, device) for arg in args])

@@ -39,7 +39,8 @@ def _evaluate(step: Step, operands: Iterator[jax.Array], device: str) -> list[ja
     args = _thaw(step.args, operands)
     shape, dtype = next(spec for spec in step.results if spec is not None)
     out = Out(shape, _jax_dtype(dtype), dtype, device, next(operands, None))
-    returned = TABLE[step.op].function(out, *args)
+    is_empty = 0 in shape and len(step.results) == 1
+    returned = jnp.zeros(shape, out.dtype) if is_empty else TABLE[step.op].function(out, *args)
     results = list(returned) if isinstance(returned, (list, tuple)) else [returned]
     results += [None] * (len(step.results) - len(results))
     return [

@@ -10,11 +10,12 @@ in-place activation costs nothing.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from purepen._oracle import private, refusals
 from purepen._oracle.graph import Graph, Value
@@ -64,6 +65,7 @@ class Tracker:
         self._untouched: dict[int, list[Tensor]] = {}
         self._backups: list[tuple[Tensor, Tensor]] = []
         self._first_node = private.next_node_number()
+        self._input_nodes = [get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad]
         for tensor, node in zip(inputs, self.graph.inputs, strict=True):
             self._give(tensor, (node, 0))
 
@@ -97,6 +99,8 @@ class Tracker:
 
     def constant(self, tensor: Tensor) -> Value:
         """Captures a copy of the tensor as it is now."""
+        if tensor.layout is not torch.strided:
+            return self.graph.capture(tensor.detach().to_dense())
         copies = self._constants.setdefault(private.storage_key(tensor), {})
         key = Layout.of(tensor), _encoding(tensor)
         if key not in copies:
@@ -164,9 +168,18 @@ class Tracker:
         made = id(tensor) in self.made
         if made and (node is None or custom or id(tensor) in self.draws):
             return self.bind(tensor, self.constant(tensor))
-        if made or (custom and private.node_number(node) >= self._first_node):
+        if made or (custom and private.node_number(node) >= self._first_node) or self._leads_to_inputs(node):
             return self.bind(tensor, self.graph.refuse(refusals.computed_elsewhere()))
         return self._give(tensor, self.graph.capture(tensor))
+
+    def _leads_to_inputs(self, node: Any) -> bool:
+        """True of a tensor that was computed from them where the mode does not reach: on another thread."""
+        pending, seen = [node], set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += [following for following, _ in node.next_functions]
+        return not seen.isdisjoint(self._input_nodes)
 
     def _catch_up(self, entry: _Entry) -> None:
         tensor = entry.tensor

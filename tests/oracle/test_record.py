@@ -3,6 +3,7 @@
 import gc
 import inspect
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from purepen._errors import UnsupportedCritic
-from tests.oracle.cases import Cube
+from tests.oracle.cases.recording import Cube
 from tests.oracle.compare import assert_matches_torch, normal, recorded, replayed
 
 
@@ -87,6 +88,16 @@ def test_an_untranslated_op_names_itself_and_the_line():
     line = inspect.currentframe().f_lineno + 2
     with pytest.raises(UnsupportedCritic, match=rf"aten\.linalg_eig.*test_record\.py, line {line}\)"):
         recorded(lambda x: torch.linalg.eig(x)[0].abs(), normal(2, 2))
+
+
+def test_an_option_without_a_translation_is_refused():
+    with pytest.raises(UnsupportedCritic, match=r"aten\.scatter_reduce"):
+        recorded(lambda x: x.scatter_reduce(0, torch.tensor([0, 0]), x, "prod"), normal(2))
+
+
+def test_work_on_another_thread_is_refused():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(UnsupportedCritic, match="another thread"):
+        recorded(lambda x: x + pool.submit(torch.sin, x).result(), normal(2))
 
 
 def test_an_untranslated_op_on_constants_is_left_to_torch():

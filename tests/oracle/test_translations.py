@@ -1,11 +1,15 @@
 import dataclasses
 
+import numpy as np
 import pytest
+import torch
+from torch.nn import functional as F
 
+from purepen._errors import UnsupportedCritic
 from purepen._oracle.translations import TABLE
 from tests.oracle import compare
 from tests.oracle.cases import CASES, NUMERICAL
-from tests.oracle.kernels import KERNELS
+from tests.oracle.kernels import KERNELS, with_stand_in
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -36,6 +40,21 @@ def test_the_convolutions_of_other_platforms_match_torch(name):
 def test_a_platforms_own_kernel_matches_its_plain_equivalent(op):
     recording = KERNELS[op]()
     assert op in {step.op for step in recording.program.steps}
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("width", "factor"), [(2, 1.05), (2, 41), (130, 41), (130, 20.5)])
+def test_nearest_resizing_rounds_as_each_of_torchs_kernels_does(mode, dtype, width, factor):
+    x = compare.normal(1, 1, 2, width, dtype=dtype)
+    size = {"scale_factor": (factor, 1)} if factor < 2 else {"size": (int(2 * factor), width)}
+    recording = compare.recorded(lambda x: F.interpolate(x, mode=mode, **size), x)
+    np.testing.assert_array_equal(compare.replayed(recording, x)[0], recording.outputs[0])
+
+
+def test_dropout_inside_a_fused_attention_kernel_is_refused():
+    with pytest.raises(UnsupportedCritic, match="sdpa_kernel"):
+        with_stand_in("_scaled_dot_product_flash_attention", lambda q, *_: q * 1, [(1, 1, 2, 2)] * 3, 0.5)
 
 
 def test_every_translation_has_a_case():

@@ -5,6 +5,7 @@ from purepen._oracle.translations import (
     arithmetic,
     attention,
     convolution,
+    factorisations,
     fourier,
     indexing,
     linear,
@@ -21,7 +22,7 @@ from purepen._oracle.translations import (
 from purepen._oracle.translations.table import TABLE, Out, Translation
 
 FAMILIES = (
-    *(activations, arithmetic, attention, convolution, fourier, indexing, linear, memory),
+    *(activations, arithmetic, attention, convolution, factorisations, fourier, indexing, linear, memory),
     *(normalisation, padding, pooling, recurrent, reductions, resizing, sampling, shapes),
 )
 

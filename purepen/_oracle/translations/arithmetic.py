@@ -123,6 +123,21 @@ def minimum(out: Out, x: Array, y: Array) -> Array:
     return jnp.minimum(out.cast(x), out.cast(y))
 
 
+@translates("fmax")
+def fmax(out: Out, x: Array, y: Array) -> Array:
+    return where(out, (x >= y) | jnp.isnan(y), x, y)
+
+
+@translates("fmin")
+def fmin(out: Out, x: Array, y: Array) -> Array:
+    return where(out, (x <= y) | jnp.isnan(y), x, y)
+
+
+@translates("copysign")
+def copysign(out: Out, x: Array, sign: Any) -> Array:
+    return magnitude(out.cast(x)) * jnp.where(jnp.signbit(out.cast(sign)), -1, 1)
+
+
 @translates("clamp_min")
 def clamp_min(out: Out, x: Array, low: Any) -> Array:
     x, low = out.cast(x), out.cast(low)

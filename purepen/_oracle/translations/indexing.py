@@ -93,6 +93,24 @@ def scatter_add(out: Out, x: Array, dim: int, positions: Array, source: Array) -
     return x.at[_element_key(dim, positions)].add(_leading(source, positions))
 
 
+def _unless_product(*args: Any) -> list[Any] | None:
+    """JAX cannot differentiate a scattered product whose indices may repeat."""
+    return None if args[4] == "prod" else list(args)
+
+
+@translates("scatter_reduce", prepare=_unless_product)
+def scatter_reduce(out: Out, x: Array, dim: int, positions: Array, source: Array, *options: Any) -> Array:
+    reduction, include_self = options
+    key, source = _element_key(dim, positions), _leading(source, positions)
+    counts = jnp.zeros_like(x).at[key].add(1)
+    if not include_self:
+        x = jnp.where(counts > 0, {"amax": -jnp.inf, "amin": jnp.inf}.get(reduction, 0), x)
+    if reduction in ("amax", "amin"):
+        return x.at[key].max(source) if reduction == "amax" else x.at[key].min(source)
+    total = x.at[key].add(source)
+    return total / jnp.maximum(counts + include_self, 1) if reduction == "mean" else total
+
+
 @translates("embedding")
 def embedding(out: Out, weight: Array, rows: Array, padding_row: int, *_: Any) -> Array:
     vectors = weight[rows]

@@ -14,10 +14,15 @@ def matmul(out: Out, x: Array, y: Array, *_: Any) -> Array:
     return x @ y
 
 
-@translates("addmm", "baddbmm", "addmv")
+@translates("addmm", "baddbmm", "addmv", "_sparse_addmm")
 def add_matmul(out: Out, bias: Array, x: Array, y: Array, beta: float, alpha: float) -> Array:
     product = x @ y if alpha == 1 else alpha * (x @ y)
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
+
+
+@translates("dist")
+def dist(out: Out, x: Array, y: Array, p: float) -> Array:
+    return norm((x - y).ravel(), p, (0,))
 
 
 @translates("_trilinear")

@@ -23,7 +23,9 @@ def _statistics_in_use(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *
     return [x, weight, bias, None if training else (mean, var), eps]
 
 
-@translates("native_batch_norm", "cudnn_batch_norm", prepare=_statistics_in_use)
+@translates(
+    "native_batch_norm", "_native_batch_norm_legit.default", "cudnn_batch_norm", prepare=_statistics_in_use
+)
 def batch_norm(
     out: Out,
     x: Array,

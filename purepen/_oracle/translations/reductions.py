@@ -125,7 +125,7 @@ def cumprod(out: Out, x: Array, dim: int, *_: Any) -> Array:
 
 @translates("logcumsumexp")
 def logcumsumexp(out: Out, x: Array, dim: int) -> Array:
-    return lax.cumlogsumexp(x, dim % x.ndim)
+    return lax.cumlogsumexp(x, dim % x.ndim) if x.ndim else x
 
 
 @translates("max.dim", "min.dim", "median.dim", "mode", "sort.default", "cummax", "cummin", recorded=1)

@@ -1,14 +1,16 @@
 """Resizing, one axis at a time, with weights worked out from the sizes alone."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from purepen._oracle.translations.table import Array, Ints, Out, translates
+from purepen._oracle.translations.table import Array, Ints, Out, along, translates
 
 Weights = NDArray[np.float64]
 Kernel = Callable[[Any], Any]
@@ -82,23 +84,38 @@ def interpolate(
     return x
 
 
-def nearest(offset: float, out: Out, x: Array, sizes: Ints, *scales: float | None) -> Array:
-    for axis, scale in enumerate(scales, 2):
-        size, count = x.shape[axis], out.shape[axis]
-        # torch rounds the source position to float32.
-        step = np.float32(_step(size, count, False, scale))
-        sources = np.floor((np.arange(count, dtype=np.float32) + np.float32(offset)) * step)
-        sources = np.minimum(sources.astype(int), size - 1)
-        if np.array_equal(sources, np.repeat(np.arange(size), count // size)):
-            x = jnp.repeat(x, count // size, axis)
+@lru_cache(maxsize=256)
+def _copied_pixels(op: str, like: tuple[Any, ...], sizes: Ints, scales: tuple[Any, ...]) -> tuple[Ints, ...]:
+    """Asks torch, along each axis: how it rounds depends on the dtype and on the kernel that it picks."""
+    shape, strides, dtype, device = like
+    probe = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    sources = []
+    for axis in range(2, len(shape)):
+        probe.copy_(along(torch.arange(shape[axis]), axis, len(shape)))
+        resized = getattr(torch.ops.aten, op).default(probe, sizes, *scales)
+        sources.append(tuple(resized.movedim(axis, 0).flatten(1)[:, 0].long().tolist()))
+    return tuple(sources)
+
+
+def _with_copied_pixels(op: str, x: Tensor, sizes: list[int], *scales: float | None) -> list[Any]:
+    sample = torch.empty_like(x[:1], device="meta")
+    like = sample.shape, sample.stride(), torch.promote_types(x.dtype, torch.float32), x.device
+    return [x, _copied_pixels(op, like, tuple(sizes), scales)]
+
+
+def nearest(out: Out, x: Array, pixels: tuple[Ints, ...]) -> Array:
+    for axis, sources in enumerate(pixels, 2):
+        factor = len(sources) // x.shape[axis]
+        if np.array_equal(sources, np.repeat(np.arange(x.shape[axis]), factor)):
+            x = jnp.repeat(x, factor, axis)
         else:
-            x = jnp.take(x, sources, axis)
+            x = jnp.take(x, np.array(sources), axis)
     return x
 
 
 for _rank in (1, 2, 3):
-    translates(f"upsample_nearest{_rank}d.default")(partial(nearest, 0.0))
-    translates(f"_upsample_nearest_exact{_rank}d.default")(partial(nearest, 0.5))
+    for _op in (f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"):
+        translates(f"{_op}.default", prepare=partial(_with_copied_pixels, _op))(nearest)
 translates("upsample_linear1d.default", "upsample_bilinear2d.default", "upsample_trilinear3d.default")(
     partial(interpolate, _linear)
 )

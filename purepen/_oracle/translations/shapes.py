@@ -50,6 +50,11 @@ def slice_(out: Out, x: Array, dim: int, start: int | None, end: int | None, ste
     return lax.slice_in_dim(x, start, max(start, end), step, dim % x.ndim)
 
 
+@translates("slice_scatter")
+def slice_scatter(out: Out, x: Array, source: Array, dim: int, *bounds: int | None) -> Array:
+    return x.at[(*[slice(None)] * (dim % x.ndim), slice(*bounds))].set(out.cast(source))
+
+
 @translates("split", "unsafe_split")
 def split(out: Out, x: Array, size: int, dim: int) -> list[Array]:
     return jnp.split(x, list(range(size, x.shape[dim], max(size, 1))), dim)
@@ -108,6 +113,8 @@ def triu(out: Out, x: Array, offset: int) -> Array:
 
 @translates("unfold")
 def unfold(out: Out, x: Array, dim: int, size: int, step: int) -> Array:
+    if x.ndim == 0:
+        return x.reshape(out.shape)
     dim %= x.ndim
     windows = step * jnp.arange(out.shape[dim])[:, None] + jnp.arange(size)
     return jnp.moveaxis(jnp.take(x, windows, dim, mode="clip"), dim + 1, -1)

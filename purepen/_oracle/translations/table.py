@@ -32,7 +32,7 @@ class Translation:
     function: Callable[..., Any]
     lifts_scalars: bool
     recorded: int | None
-    prepare: Callable[..., list[Any]] | None
+    prepare: Callable[..., list[Any] | None] | None
 
 
 TABLE: dict[str, Translation] = {}
@@ -42,7 +42,7 @@ def translates(
     *ops: str,
     lifts_scalars: bool = False,
     recorded: int | None = None,
-    prepare: Callable[..., list[Any]] | None = None,
+    prepare: Callable[..., list[Any] | None] | None = None,
 ) -> Callable[[Function], Function]:
     """Registers `function(out, *args)`, which gets every argument of the op's schema, by position.
 
@@ -53,7 +53,8 @@ def translates(
         ops: `"name.overload"`, or `"name"` for the overloads that have no entry of their own.
         lifts_scalars: Python floats arrive as 0-d arrays, so a new value is not a new program.
         recorded: the position of a result to take from torch (indices, a random mask) as `out.recorded`.
-        prepare: rewrites the list of torch arguments while recording, after the op has run.
+        prepare: rewrites the list of torch arguments while recording, after the op has run, or
+            returns None for arguments that the translation does not cover.
     """
 
     def register(function: Function) -> Function:
