@@ -60,6 +60,9 @@ class Arrays(Protocol):
     def std(self, array: Array, /) -> Array:
         """With Bessel's correction."""
 
+    def sum_of_squares(self, rows: Array, /) -> Array:
+        """Of each row of a matrix."""
+
     def sqrt(self, array: Array, /) -> Array: ...
     def log(self, array: Array, /) -> Array: ...
     def cos(self, array: Array, /) -> Array: ...

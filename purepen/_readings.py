@@ -13,6 +13,8 @@ from purepen._plan import Plan, Shared, Site, Visit
 Seeds = Callable[[Array], Array]
 """From an array of scores, the weights with which they are summed."""
 
+_FLOOR = 1e-37
+
 
 class Critic(Protocol):
     """A backend's view of the user's critic at one visit."""
@@ -69,7 +71,12 @@ def read(xp: Arrays, critic: Critic, plan: Plan, visit: Visit, site: Site, share
 def _term(xp: Arrays, kind: Kind, squares: Array) -> Array:
     if kind.target == 0 and kind.power % 2 == 0:
         return squares if kind.power == 2 else squares ** (int(kind.power) // 2)
-    excess = _root(xp, squares) - kind.target
+    # Beside a target, a floor under the squares is lost in rounding, and is cheaper than the mask.
+    excess = (
+        xp.sqrt(squares.clip(_FLOOR)) - kind.target
+        if kind.target > 1e-2
+        else _root(xp, squares) - kind.target
+    )
     if kind.term == "one-sided":
         excess = xp.relu(excess)
     elif kind.power % 2:
@@ -84,10 +91,9 @@ def _root(xp: Arrays, squares: Array) -> Array:
 
 
 def _sum_of_squares(xp: Arrays, gradient: Array, kind: Kind, samples: int) -> Array:
-    squares = xp.widen(gradient) ** 2
     if kind.axes is None:
-        return squares.reshape((samples, -1)).sum(1)
-    squares = squares.sum(kind.axes)
+        return xp.sum_of_squares(_rows(xp.widen(gradient), samples))
+    squares = (xp.widen(gradient) ** 2).sum(kind.axes)
     return squares.reshape((samples, kind.pack, *squares.shape[1:])).sum(1)
 
 
@@ -97,7 +103,11 @@ def _nan_flags(xp: Arrays, x: list[Array], scores: Scores, samples: int) -> Arra
 
 
 def _totals(xp: Arrays, arrays: list[Array], samples: int) -> Array:
-    return add_up([xp.widen(array).reshape((samples, -1)).sum(1) for array in arrays])
+    return add_up([_rows(xp.widen(array), samples).sum(1) for array in arrays])
+
+
+def _rows(array: Array, samples: int) -> Array:
+    return array if array.ndim == 2 and array.shape[0] == samples else array.reshape((samples, -1))
 
 
 def _scale_samples(xp: Arrays, array: Array, factors: Array) -> Array:

@@ -1,5 +1,6 @@
 """Time and memory against the hand-written penalty, for `purepen check` and the benchmark."""
 
+import contextlib
 import gc
 import os
 import random
@@ -17,9 +18,15 @@ WGAN_GP = Kind()
 
 
 def textbook_penalty(
-    critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, alpha: Tensor, kind: Kind = WGAN_GP
+    critic: Callable[[Tensor], Tensor],
+    real: Tensor,
+    fake: Tensor,
+    alpha: Tensor,
+    kind: Kind = WGAN_GP,
+    *,
+    attends: bool = True,
 ) -> Tensor:
-    """The lines that projects paste, with the attention kernel that can be differentiated twice."""
+    """The lines that projects paste. If the critic `attends`, with the kernel that has a second derivative."""
     alpha = alpha.view(-1, *[1] * (real.ndim - 1))
     if kind.points == "between":
         points = [alpha * real + (1 - alpha) * fake]
@@ -27,15 +34,15 @@ def textbook_penalty(
         points = [real + alpha * kind.noise_scale * real.std() * torch.rand_like(real)]
     else:
         points = {"real": [real], "fake": [fake], "both": [real, fake]}[kind.points]
-    first, *rest = (_textbook_term(critic, x.detach(), kind) for x in points)
+    first, *rest = (_textbook_term(critic, x.detach(), kind, attends) for x in points)
     return sum(rest, first)
 
 
-def _textbook_term(critic: Callable[[Tensor], Tensor], x: Tensor, kind: Kind) -> Tensor:
+def _textbook_term(critic: Callable[[Tensor], Tensor], x: Tensor, kind: Kind, attends: bool) -> Tensor:
     if kind.term == "difference":
         change = critic(x + kind.noise_scale * torch.randn_like(x)) - critic(x)
         return (change.reshape(len(x), -1).sum(1) / kind.noise_scale).square().mean()
-    with sdpa_kernel(SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH) if attends else contextlib.nullcontext():
         scores = critic(x.requires_grad_())
     (gradient,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
     excess = gradient.reshape(len(x), -1).norm(dim=1) - kind.target

@@ -122,6 +122,10 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     return weight * end + (1 - weight) * start
 
 
+def sum_of_squares(rows: Array) -> Array:
+    return (rows * rows).sum(1)
+
+
 def std(array: Array) -> Array:
     return jnp.std(array, ddof=1)
 
