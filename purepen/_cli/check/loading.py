@@ -1,0 +1,113 @@
+"""Find the user's critic from `path/to/model.py:name` or `package.module:name`."""
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from purepen._cli.usage import CommandError, first_line
+
+
+def load_critic(target: str) -> nn.Module:
+    """Import the target as Python would run it. This changes `sys.path` and `sys.argv` for good."""
+    source, _, name = target.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")):
+        raise CommandError(
+            f"the target must be path/to/model.py:name or package.module:name; got {target!r}."
+        )
+    # A training script that parses its arguments on import gets its defaults.
+    sys.argv = [source]
+    sys.path.insert(0, os.getcwd())
+    try:
+        is_path = source.endswith(".py") or "/" in source or os.sep in source
+        module = _import_file(Path(source).expanduser()) if is_path else _import_module(source)
+    except CommandError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CommandError(f"importing {source} raised {explain(error)}") from None
+    return _made(_attribute(module, source, name), name)
+
+
+def explain(error: BaseException) -> str:
+    """An error in one line, with the innermost place in the user's code that it passed through."""
+    libraries = ("torch", "jax", "numpy", "purepen", *sys.stdlib_module_names)
+    places = [
+        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries
+    ]
+    return f"{type(error).__name__}: {first_line(error).rstrip('.')}{places[-1] if places else ''}."
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise CommandError(f"there is no file {path}.")
+    if path.suffix != ".py":
+        raise CommandError(f"the target must be a .py file that builds the critic; got {path}.")
+    path = path.resolve()
+    root = path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    # Siblings are found by `import sibling`, and inside a package by `from . import sibling` too.
+    sys.path[:0] = [str(root), str(path.parent)]
+    if root != path.parent:
+        parts = path.relative_to(root).with_suffix("").parts
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    name = f"_checked_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(source: str) -> ModuleType:
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if f"{source}.".startswith(f"{error.name}."):
+            raise CommandError(
+                f"there is no module {source}. For a file, write path/to/model.py:name."
+            ) from None
+        raise
+
+
+def _attribute(module: ModuleType, source: str, name: str) -> Any:
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            nearest = difflib.get_close_matches(part, [n for n in dir(found) if not n.startswith("_")], n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise CommandError(f"{source} has nothing called {name!r}.{hint}")
+        found = getattr(found, part)
+    return found
+
+
+def _made(found: Any, name: str) -> nn.Module:
+    if callable(found) and not isinstance(found, nn.Module):
+        try:
+            found = found()
+        except (Exception, SystemExit) as error:
+            remedy = " Name a function that builds the critic without arguments." * _needs_arguments(found)
+            raise CommandError(f"{name}() raised {explain(error)}{remedy}") from None
+        name = f"what {name}() returns"
+    if not isinstance(found, nn.Module):
+        raise CommandError(f"the critic must be a torch.nn.Module, but {name} is a {type(found).__name__}.")
+    return found
+
+
+def _needs_arguments(factory: Any) -> bool:
+    try:
+        inspect.signature(factory).bind()
+    except (TypeError, ValueError):
+        return True
+    return False
