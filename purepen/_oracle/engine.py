@@ -24,7 +24,6 @@ from purepen._torch import arrays as xp
 from purepen._torch.call import Call, Solution, critics_for
 from purepen._torch.critics import FuncCritic
 from purepen._torch.isolation import Buffers
-from purepen._torch.sources import accumulate
 
 
 class Inputs:
@@ -105,12 +104,12 @@ def solve(call: Call, piece: Piece, differentiates: bool) -> Solution:
         loss=losses[0] if losses else None,
         runs=tuple(tuple(critic.runs) for critic in critics),
         piece=jax.tree.structure(piece._replace(last=None)),  # type: ignore[arg-type]
-        piece_inputs=tuple(inputs.number(_as_tensor(leaf, call.device)) for leaf in numbers),
+        piece_inputs=tuple(inputs.number(xp.as_tensor(leaf, call.device)) for leaf in numbers),
         wanted=tuple(n for n, tensor in enumerate(inputs.tensors) if differentiates and tensor.requires_grad),
     )
     arrays = [to_jax(tensor) for tensor in inputs.tensors]
     wanted = [inputs.tensors[number] for number in problem.wanted]
-    call.sources.adopt_tensors([tensor for tensor in wanted if tensor.is_leaf])
+    call.sources.adopt_tensors(wanted)
 
     at_once = bool(wanted) and plan.reduction == "mean"
     outcome, known = _run(solver(problem, at_once), arrays, None)
@@ -119,7 +118,8 @@ def solve(call: Call, piece: Piece, differentiates: bool) -> Solution:
         if not wanted:
             return []
         found = known if cotangent is None else _run(solver(problem, True), arrays, to_jax(cotangent))[1]
-        return _by_source(call, wanted, found)
+        by_leaf = dict(zip(map(id, wanted), found, strict=True))
+        return [by_leaf.get(id(leaf)) for leaf in call.sources.leaves]
 
     return Solution(outcome, pull, call.sandbox.named_buffers(buffers) if plan.goal == "critic-loss" else {})
 
@@ -130,22 +130,7 @@ def to_jax(tensor: Tensor) -> jax.Array:
         return from_torch(xp.widen(tensor.detach()), copy=False)
 
 
-def _as_tensor(leaf: Any, device: torch.device) -> Tensor:
-    return leaf if isinstance(leaf, Tensor) else torch.full((), leaf, dtype=torch.float64, device=device)
-
-
 def _run(fn: Callable[..., Any], *args: Any) -> Any:
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         # Copied, since the caller may change them in place and JAX may return one buffer twice.
         return jax.tree.map(lambda array: torch.from_dlpack(array).clone(), fn(*args))  # type: ignore[attr-defined]
-
-
-def _by_source(call: Call, wanted: list[Tensor], found: list[Tensor]) -> list[Tensor | None]:
-    by_id = {id(tensor): gradient for tensor, gradient in zip(wanted, found, strict=True)}
-    gradients = [by_id.get(id(leaf)) for leaf in call.sources.leaves]
-    if slices := [tensor for tensor in wanted if not tensor.is_leaf]:  # a chunk's rows, with detach=False
-        starts = [by_id[id(tensor)].to(tensor.dtype) for tensor in slices]
-        accumulate(
-            gradients, torch.autograd.grad(slices, call.sources.leaves, starts, True, allow_unused=True)
-        )
-    return gradients

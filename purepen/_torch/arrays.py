@@ -63,6 +63,11 @@ def convert(argument: str, array: Any, device: Any) -> Tensor:
     return torch.from_dlpack(array).to(device)  # type: ignore[attr-defined]
 
 
+def as_tensor(value: Any, device: torch.device) -> Tensor:
+    """A Python number as a tensor, so that a new value is a new input to compiled code, not new code."""
+    return value if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64, device=device)
+
+
 def device_of(array: Tensor) -> torch.device:
     return array.device
 

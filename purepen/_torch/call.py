@@ -19,7 +19,7 @@ C = TypeVar("C")
 
 
 class Call(NamedTuple):
-    """`job` holds stand-ins for whatever in it requires a gradient."""
+    """`job.shared` holds stand-ins; each piece gets its own for its data."""
 
     request: Request
     job: Job

@@ -22,14 +22,14 @@ def solve_mean(engine: Engine, call: Call, size: int | None, differentiates: boo
         with rng.forked(call.device):
             known = solve_mean(engine, call, size, differentiates=False).outcome.known
     gradients: list[Tensor | None] = []
-    for piece in pieces(job, size):
+    for piece in _own_pieces(call, size):
         if size is not None:
             weight = job.shared.weight  # its gradient needs every reading, which the last piece has
             shared = job.shared._replace(
                 weight=weight if piece.last or isinstance(weight, float) else weight.detach()
             )
             piece = piece._replace(shared=shared, known=known)
-        with call.sandbox.undoing_writes():
+        with call.sandbox.undo:
             outcome, pull, buffers = engine(call, piece, differentiates)
             if differentiates:
                 accumulate(gradients, pull(None, False))
@@ -40,8 +40,8 @@ def solve_mean(engine: Engine, call: Call, size: int | None, differentiates: boo
 def solve_each(engine: Engine, call: Call, size: int | None, differentiates: bool) -> Solution:
     """The solution for one result a sample. The gradient has to wait for the caller's weights."""
     solutions = []
-    for piece in pieces(call.job, size):
-        with call.sandbox.undoing_writes():
+    for piece in _own_pieces(call, size):
+        with call.sandbox.undo:
             solutions.append(engine(call, piece._replace(first=None, last=True), differentiates))
     outcome = joined([xp.tree_map(Tensor.detach, solution.outcome) for solution in solutions])
     pulls = [solution.pull for solution in solutions]
@@ -54,6 +54,13 @@ def solve_each(engine: Engine, call: Call, size: int | None, differentiates: boo
         return gradients
 
     return Solution(outcome, pull, solutions[-1].buffers)
+
+
+def _own_pieces(call: Call, size: int | None) -> Iterator[Piece]:
+    """With stand-ins for data that is differentiated, or that must outlive the call unchanged."""
+    for piece in pieces(call.job, size):
+        plain = call.request.detach and not call.sources.copies
+        yield piece if plain else piece._replace(sites=xp.tree_map(call.sources.add_input, piece.sites))
 
 
 def pieces(job: Job, size: int | None) -> Iterator[Piece]:

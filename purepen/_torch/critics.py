@@ -19,7 +19,9 @@ from purepen._torch import graph, rng
 from purepen._torch.isolation import Buffers
 from purepen._torch.sandbox import Sandbox
 
-_REFUSED_BY_TRANSFORMS = re.compile(r"vmap|functorch|torch\.func|Batching rule|grad transform|have storage")
+_REFUSED_BY_TRANSFORMS = re.compile(
+    r"vmap|functorch|torch\.func|Batching rule|mutate a captured|have storage"
+)
 
 
 class FuncCritic:

@@ -29,7 +29,7 @@ class Wrappers:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.found: list[DistributedDataParallel] = []
-        self._used: set[int] = set()
+        self.reached: set[int] = set()
         self.add(modules)
 
     def add(self, modules: Sequence[nn.Module]) -> None:
@@ -47,13 +47,13 @@ class Wrappers:
         if self.found and self.finds_unused:
             tensors = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
             nodes = graph.nodes_behind(map(torch.func.debug_unwrap, tensors))
-            self._used.update(id(node.variable) for node in nodes if hasattr(node, "variable"))
+            self.reached.update(id(node.variable) for node in nodes if hasattr(node, "variable"))
 
     def idle(self, originals: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[bool]:
         """Which parameters DDP counts as unused. Their hooks must not fire, even with zeros."""
         theirs = {id(p) for ddp in self.found if ddp.find_unused_parameters for p in ddp.parameters()}
         pairs = zip(originals, leaves, strict=True)
-        return [id(original) in theirs and id(leaf) not in self._used for original, leaf in pairs]
+        return [id(original) in theirs and id(leaf) not in self.reached for original, leaf in pairs]
 
     def refuse_transform(self, sharded: bool) -> None:
         if self.found or sharded:

@@ -15,7 +15,7 @@ def submodules(roots: Sequence[nn.Module]) -> list[nn.Module]:
     found = {id(root): root for root in roots}
     modules = list(found.values())
     for module in modules:
-        for child in module.__dict__[CHILDREN].values():
+        for child in getattr(module, CHILDREN).values():
             if child is not None and id(child) not in found:
                 found[id(child)] = child
                 modules.append(child)
@@ -28,6 +28,7 @@ class Parameters:
     Attributes:
         roots: The modules that the caller passed, as `critic_fn` or inside `params`.
         modules: Those and their descendants.
+        originals: Like `tensors`, but still sharded under FSDP2.
         given: How many of `tensors` come from `params`.
         lazy: Whether a module has yet to create a parameter or buffer.
         initialised: Whether the critic has been run for that, so that what is still lazy is unused.
@@ -40,7 +41,7 @@ class Parameters:
         self.takes_params = not (self.owner is critic_fn or (self.owner and _is_forward(critic_fn)))
         if not self.takes_params and isinstance(params, Mapping):
             params = dict(params)
-        self._leaves, self._structure = ([], None) if params is None else pytree.tree_flatten(params)
+        self._leaves, self.structure = ([], None) if params is None else pytree.tree_flatten(params)
         self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
         self.modules = submodules(self.roots)
         self.sharded = distributed.reshard(self.modules)
@@ -53,16 +54,17 @@ class Parameters:
 
         own, self.lazy = {}, False
         for module in self.modules:
-            for tensor in module.__dict__[PARAMETERS].values():
+            for tensor in getattr(module, PARAMETERS).values():
                 if isinstance(tensor, nn.UninitializedParameter):
                     self.lazy = True
                 elif tensor is not None and id(tensor) not in self._replaced:
                     own[id(tensor)] = tensor
-            self.lazy = self.lazy or any(map(nn.parameter.is_lazy, module.__dict__[BUFFERS].values()))
+            self.lazy = self.lazy or any(map(nn.parameter.is_lazy, getattr(module, BUFFERS).values()))
         self.own: list[Tensor] = list(own.values())
         found = [self._leaves[slot] for slot in self._slots] + self.own
         self.device = next((tensor.device for tensor in found if isinstance(tensor, Tensor)), None)
         self.tensors = [arrays.convert("params", leaf, self.device) for leaf in found[: self.given]]
+        self.originals = self.tensors + self.own
         self.tensors += distributed.gathered(self.own, sharded=self.sharded)
 
     def _named(self, params: dict[str, Any]) -> list[Tensor]:
@@ -79,6 +81,11 @@ class Parameters:
             if not is_array(value):
                 raise TypeError(f"params[{name!r}] must be a tensor; got {describe(value)}.")
         return [known[name] for name in params]
+
+    @property
+    def constants(self) -> list[Any]:
+        """The leaves of `params` that are not arrays."""
+        return [leaf for leaf in self._leaves if not is_array(leaf)]
 
     def asked_for(self) -> list[bool]:
         """Which of `tensors` have their gradient returned by `value_and_grad`."""
@@ -124,7 +131,7 @@ class Parameters:
                 name: own[id(tensor)] for name, tensor in named if tensor.requires_grad and id(tensor) in own
             }
 
-        if self.owner is not None and self._structure is None:
+        if self.owner is not None and self.structure is None:
             return by_name(self.owner)
         leaves = [by_name(leaf) if isinstance(leaf, nn.Module) else None for leaf in self._leaves]
         return self._tree(leaves, filled)
@@ -132,7 +139,7 @@ class Parameters:
     def _tree(self, leaves: list[Any], tensors: Sequence[Any]) -> Any:
         for slot, tensor in zip(self._slots, tensors, strict=False):
             leaves[slot] = tensor
-        return None if self._structure is None else pytree.tree_unflatten(leaves, self._structure)
+        return None if self.structure is None else pytree.tree_unflatten(leaves, self.structure)
 
     def check_against(self, name: str, data: Tensor) -> None:
         """Refuse data that is plainly not meant for these parameters."""

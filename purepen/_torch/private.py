@@ -37,6 +37,9 @@ adaptive_avg_pool_backward = {
     3: torch.ops.aten._adaptive_avg_pool3d_backward,
 }
 
+# TransformerEncoder asks this before it declines its fast path, and vmap cannot answer.
+mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+
 # The class between autograd.Function.apply and C++: the one place that sees every call to apply.
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 
@@ -141,51 +144,61 @@ def fsdp_groups(module: Any) -> list[Any]:
     return module._get_fsdp_state()._fsdp_param_groups
 
 
+def inductor_compile(graph: Any, examples: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
+    """`torch.compile` would trace the graph again, and guard it against changes that cannot happen."""
+    from torch._inductor import compile
+
+    return compile(graph, examples, options)  # type: ignore[arg-type]
+
+
 def dynamo_is_loaded() -> bool:
     """Whether anything can have been compiled. Asking torch.compiler would import Dynamo, which is slow."""
     return "torch._dynamo" in sys.modules
 
 
-class _CheckpointBypass:
-    """While entered, `torch.utils.checkpoint` in this thread simply calls its function.
+class _Patches:
+    """Replaces three of torch's helpers while any thread is inside, and restores them when the last leaves.
 
-    The second derivative's graph would keep the recomputed activations anyway, and the reentrant sort
-    refuses `autograd.grad`. Callers hold `checkpoint` by name, so its two helpers are replaced instead.
+    For those threads `torch.utils.checkpoint` simply calls its function: the second derivative's graph would
+    keep the recomputed activations anyway, and the reentrant sort refuses `autograd.grad`. Callers hold
+    `checkpoint` by name, hence its helpers. And a compiled module does not warn about our global hooks.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._threads: list[int] = []
-        self._module: Any = torch.utils.checkpoint
-        self._reentrant = self._module.CheckpointFunction
-        self._steps = self._module._checkpoint_without_reentrant_generator
+        self._originals: list[Any] = []
+        self._patches = [
+            (vars(torch.utils.checkpoint), "CheckpointFunction", self),
+            (vars(torch.utils.checkpoint), "_checkpoint_without_reentrant_generator", self._no_steps),
+            (vars(torch.nn.modules.module), "_has_any_global_hook", bool),
+        ]
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._threads:
-                self._reentrant = self._module.CheckpointFunction
-                self._steps = self._module._checkpoint_without_reentrant_generator
-                self._module.CheckpointFunction = self
-                self._module._checkpoint_without_reentrant_generator = self._no_steps
+                self._originals = [scope[name] for scope, name, _ in self._patches]
+                for scope, name, replacement in self._patches:
+                    scope[name] = replacement
             self._threads.append(threading.get_ident())
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._threads.remove(threading.get_ident())
             if not self._threads:
-                self._module.CheckpointFunction = self._reentrant
-                self._module._checkpoint_without_reentrant_generator = self._steps
+                for (scope, name, _), original in zip(self._patches, self._originals, strict=True):
+                    scope[name] = original
 
     def apply(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         if threading.get_ident() in self._threads:
             return function(*args)
-        return self._reentrant.apply(function, preserve_rng_state, *args)
+        return self._originals[0].apply(function, preserve_rng_state, *args)
 
     def _no_steps(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         if threading.get_ident() in self._threads:
             yield
         else:
-            yield from self._steps(*args, **kwargs)
+            yield from self._originals[1](*args, **kwargs)
 
 
-checkpoints_bypassed = _CheckpointBypass()
+patches = _Patches()

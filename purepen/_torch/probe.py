@@ -37,7 +37,7 @@ def _interact(sandbox: Sandbox, job: Job, count: int, nan: bool) -> bool:
     site = take(xp, job.sites[0], job.plan.visits[0].samples, 0, count)
 
     def others(x: list[Tensor], arrays: list[Tensor]) -> Tensor:
-        with torch.no_grad(), rng.forked(x[0].device), sandbox.undoing_writes():
+        with torch.no_grad(), rng.forked(x[0].device), sandbox.undo:
             scores = FuncCritic(sandbox, job.callers[0], "batch", {}).scores(x, arrays)
         return torch.cat([array.reshape(count, -1)[1:] for array in each(scores)], 1)
 

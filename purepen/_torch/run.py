@@ -102,9 +102,8 @@ class Run:
         tensors = [
             sources.add(tensor, want) for tensor, want in zip(self.parameters.tensors, wanted, strict=True)
         ]
-        if not request.detach or deferred or isinstance(job.shared.weight, Tensor):
-            sites, shared = xp.tree_map(sources.add_input, (job.sites, job.shared))
-            job = job._replace(sites=sites, shared=shared)
+        if job.shared.spreads or isinstance(job.shared.weight, Tensor):
+            job = job._replace(shared=xp.tree_map(sources.add_input, job.shared))
         table = self._rules(merging=merge.wanted(request.method, job.plan))
         return Call(request, job, Sandbox(self.parameters, tensors, sources, table), sources)
 
@@ -152,7 +151,7 @@ class Run:
             return evaluate(self, tensors)
         if self.chunk is not None:
             self.refuse_interaction(sandbox, "chunk_size")
-        with sandbox.undoing_writes():
+        with sandbox.undo:
             outcome, buffers = functional.evaluate(sandbox, self.job, self.request.method, self.chunk)
         return outcome, self._finish(sandbox, buffers)
 

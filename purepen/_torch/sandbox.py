@@ -1,8 +1,7 @@
 """Run the user's critic so that nothing of the caller's changes."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from purepen._torch.parameters import Parameters, dtype_mismatch
 from purepen._torch.settings import NO_CHANGE, compiled_code_off
 from purepen._torch.sources import Sources
 from purepen._torch.watch import RuleSet, Watch
+from purepen._torch.writes import UndoLog
 
 _DTYPE_COMPLAINT = re.compile(r"same dtype|should be the same|expected scalar type", re.IGNORECASE)
 
@@ -33,7 +33,8 @@ class Sandbox:
         self._rules = rules
         self.wrappers = distributed.Wrappers(parameters.modules)
         self._leading, self._stand_ins = parameters.bind(tensors)
-        self._backups: dict[int, tuple[Tensor, Tensor]] = {}
+        self.undo = UndoLog()
+        self._frozen: list[Tensor] = []
         if sources is not None:
             sources.stand_ins.update((id(own), self._stand_ins[id(own)]) for own in parameters.own)
 
@@ -47,7 +48,14 @@ class Sandbox:
         try:
             isolation.enter(parameters.modules)
             closures = isolation.of_called_modules(self._met) if parameters.takes_params else NO_CHANGE
-            with closures, compiled_code_off(), private.checkpoints_bypassed, self.watch:
+            # TorchScript's optimised graphs, like compiled ones, are not safe to differentiate twice.
+            with (
+                closures,
+                compiled_code_off(),
+                torch.jit.optimized_execution(False),
+                private.patches,
+                self.watch,
+            ):
                 output = parameters.critic_fn(*self._leading, x, *args, **kwargs)
         except RuntimeError as error:
             floats = [tensor for tensor in self.tensors if tensor.is_floating_point()]
@@ -69,27 +77,13 @@ class Sandbox:
 
         return watched_loss
 
-    @contextlib.contextmanager
-    def undoing_writes(self) -> Iterator[None]:
-        """Afterwards, put back any parameter that the critic overwrote, such as by `weight.data.clamp_()`."""
-        try:
-            yield
-        finally:
-            while self._backups:
-                tensor, backup = self._backups.popitem()[1]
-                tensor.data.copy_(backup)
-
-    @property
-    def wrote(self) -> bool:
-        return bool(self._backups)
-
     def named_buffers(self, buffers: Buffers) -> dict[str, Tensor]:
         """`buffers` under the names that `load_state_dict` expects."""
         if len(self.parameters.roots) != 1:
             return {}
         named = {}
         for prefix, module in self.parameters.roots[0].named_modules(remove_duplicate=False):
-            for name, own in module.__dict__[private.BUFFERS].items():
+            for name, own in getattr(module, private.BUFFERS).items():
                 tensor = buffers.get((id(module), name))
                 if tensor is not None or own is not None:
                     named[f"{prefix}.{name}".lstrip(".")] = (
@@ -103,7 +97,10 @@ class Sandbox:
             return known
         if self.sources is None or nn.parameter.is_lazy(tensor) or private.is_wrapped(tensor):
             return tensor
-        return self.sources.stand_in(tensor) if tensor.requires_grad else tensor
+        if tensor.requires_grad:
+            return self.sources.stand_in(tensor)
+        self._frozen.append(tensor)
+        return tensor
 
     def _buffer(self, tensor: Tensor) -> Tensor:
         if nn.parameter.is_lazy(tensor):
@@ -124,21 +121,16 @@ class Sandbox:
         self.wrappers.add(modules)
         self._back_up_scripted(modules)
 
-    def _back_up(self, target: Tensor) -> None:
-        if target.grad_fn is not None or target.is_meta or id(target) in self.watch.buffer_ids:
-            return
-        memory = target.untyped_storage().data_ptr()
-        for tensor in (*self.tensors, *(self.sources.stand_ins.values() if self.sources else ())):
-            if not private.is_wrapped(tensor) and tensor.untyped_storage().data_ptr() == memory:
-                self._keep(tensor)
+    def _back_up(self, target: Tensor, rebinds: bool) -> None:
+        if rebinds:
+            self.undo.keep_memory(target)
+        elif target.grad_fn is None and id(target) not in self.watch.buffer_ids:
+            closed_over = self.sources.stand_ins.values() if self.sources else ()
+            self.undo.keep_overlapping(target, (*self.tensors, *closed_over, *self._frozen))
 
     def _back_up_scripted(self, modules: Sequence[nn.Module]) -> None:
+        """TorchScript keeps its buffers where no copy can be swapped in."""
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule):
                 for buffer in module.buffers(recurse=False):
-                    self._keep(buffer)
-
-    def _keep(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._backups:
-            with private.unobserved():
-                self._backups[id(tensor)] = tensor, tensor.detach().clone()
+                    self.undo.keep_values(buffer)

@@ -24,7 +24,7 @@ class Sources:
 
     def __init__(self, *, tracks: bool, copies: bool = False, dtype: torch.dtype | None = None) -> None:
         self.tracks, self.dtype = tracks, dtype
-        self._copies = copies
+        self.copies = copies
         self.originals: list[Tensor] = []
         self.leaves: list[Tensor] = []
         self.escaped: list[Tensor] = []
@@ -37,7 +37,7 @@ class Sources:
         leaf = tensor.data  # unlike detach(), leaves the original's version counter alone
         if self.dtype is not None and leaf.is_floating_point():
             leaf = leaf.to(self.dtype)
-        if self._copies or leaf.is_inference():
+        if self.copies or leaf.is_inference():
             leaf = leaf.clone()
         if wanted:
             self.originals.append(tensor)

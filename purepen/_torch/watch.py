@@ -23,6 +23,7 @@ class RuleSet(NamedTuple):
 
 
 NO_RULES = RuleSet({}, {})
+REBIND = vars(Tensor.__base__)["data"].__set__
 
 # Where (running_mean, running_var, training) stand in each spelling of a norm that updates statistics.
 _NORMS: dict[Any, tuple[int, int, str]] = {
@@ -40,13 +41,13 @@ class Watch(TorchFunctionMode):
         saw_batch_norm: A batch norm ran in training mode.
         saw_statistics: A norm had running statistics to update.
         saw_float16: An op returned float16.
-        before_write: Called with each tensor that an op is about to overwrite.
+        before_write: Called with each tensor that an op is about to change, and whether by `.data = `.
         freezes: Whether stand-ins for closed-over tensors are given no gradient.
         buffer_ids: The call's own copies of buffers.
     """
 
     def __init__(
-        self, sources: Sources | None, before_write: Callable[[Tensor], None], *, freezes: bool = False
+        self, sources: Sources | None, before_write: Callable[[Tensor, bool], None], *, freezes: bool = False
     ) -> None:
         super().__init__()
         self.sources, self.before_write, self.freezes = sources, before_write, freezes
@@ -64,10 +65,14 @@ class Watch(TorchFunctionMode):
                 kwargs = dict(zip(kwargs, self._stand_ins(tuple(kwargs.values())), strict=True))
         if func in _NORMS:
             args, kwargs = self._guard_statistics(func, list(args), dict(kwargs))
+        elif func == REBIND:
+            if private.in_transform():  # torch would crash
+                raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
+            self.before_write(args[0], True)
         elif (target := _overwritten(func, args, kwargs)) is not None:
-            self.before_write(target)
+            self.before_write(target, False)
 
-        result = NotImplemented
+        result = False if func is private.mask_is_left_aligned else NotImplemented
         rule = self.rules.get(func)
         if rule is not None and "out" not in kwargs and (not types or types == (Tensor,)):
             result = rule(*args, **kwargs)

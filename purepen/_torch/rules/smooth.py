@@ -74,9 +74,9 @@ def _silu_curvature(v: Tensor, g: Tensor, x: Tensor) -> Tensor:
 
 def _gelu_curvature(v: Tensor, g: Tensor, x: Tensor) -> Tensor:
     """gelu'' = (2 - x²) times the normal density."""
-    exponent = torch.addcmul(x.new_full((), -math.log(2 * math.pi) / 2), x, x, value=-0.5)
-    density = exponent.exp()
-    return exponent.mul_(2).add_(2 + math.log(2 * math.pi)).mul_(density).mul_(v).mul_(g)
+    squares = x * x
+    density = torch.mul(squares, -math.log2(math.e) / 2).exp2_().mul_(v).mul_(g)
+    return squares.sub_(2).mul_(density).mul_(-1 / math.sqrt(2 * math.pi))
 
 
 def _tanh_gelu_curvature(v: Tensor, g: Tensor, x: Tensor) -> Tensor:

@@ -1,0 +1,99 @@
+"""From a function of tensors to compiled code."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+
+from purepen._torch import private
+from purepen._torch.compiled.state import layout, refused
+from purepen._torch.settings import autocast_off
+from purepen._torch.watch import REBIND
+
+CACHE_SIZE = 32
+
+
+class Graph:
+    """What `fn` does to the `inputs` that it closes over. Equal graphs share their compiled code.
+
+    Attributes:
+        used: The numbers of the inputs that it reads, which are the compiled code's arguments.
+    """
+
+    def __init__(self, fn: Callable[[], list[Tensor]], inputs: Sequence[Tensor]) -> None:
+        try:
+            with _NoHostReads():
+                self._module: GraphModule = make_fx(lambda *inputs: fn())(*inputs)
+        except RuntimeError as error:
+            if "out of a tracing tensor" in str(error):
+                raise refused("it branches on a tensor's value, or takes a Python number from one") from error
+            raise
+        graph = self._module.graph
+        graph.eliminate_dead_code()
+        placeholders = graph.find_nodes(op="placeholder")
+        self.used = [number for number, node in enumerate(placeholders) if node.users]
+        for node in graph.nodes:
+            node.meta.clear()  # it may hold the tensors that were traced
+            if node.op == "placeholder" and not node.users:
+                graph.erase_node(node)
+        graph.set_codegen(torch.fx.CodeGen())
+        self._module.recompile()
+        self._layouts = [layout(inputs[number])[:4] for number in self.used]
+        self._key = (self._module.code, *self._layouts, *self._literals())
+
+    def _literals(self) -> list[str]:
+        """The values of tensors that the critic builds from Python numbers. No other may be baked in."""
+        literals = []
+        for node in self._module.graph.find_nodes(op="get_attr"):
+            if any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
+                raise refused("it reads a tensor by a route that cannot be followed, such as TorchScript")
+            literals.append(repr(getattr(self._module, str(node.target)).tolist()))
+        return literals
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self._key == other._key
+
+    def compile(self) -> Callable[..., Sequence[Tensor]]:
+        examples = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype, device in self._layouts
+        ]
+        try:
+            with torch.no_grad(), autocast_off(examples[0].device), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about the compiler's own workings
+                # fallback_random: draw dropout as the eager engine does.
+                return private.inductor_compile(self._module, examples, {"fallback_random": True})
+        except Exception as error:
+            if "C++ compiler" in str(error):
+                raise RuntimeError(
+                    "compile=True needs a C++ compiler, and none was found. Install one (such as g++), name "
+                    "it in the CXX environment variable, or leave compile off."
+                ) from error
+            raise refused(f"Inductor could not compile it ({str(error).splitlines()[0]})") from error
+
+
+@functools.lru_cache(CACHE_SIZE)
+def compiled(graph: Graph) -> Callable[..., Sequence[Tensor]]:
+    return graph.compile()
+
+
+class _NoHostReads(TorchFunctionMode):
+    """The tracer would bake in whatever these return, or miss what they do."""
+
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
+            raise refused(f"it takes values out of torch with {func.__name__}()")
+        if func == REBIND:
+            raise refused("it assigns to a tensor's .data")
+        return func(*args, **(kwargs or {}))
