@@ -1,0 +1,66 @@
+"""Run the benchmark and print its tables in Markdown."""
+
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import jax
+import torch
+
+from bench import chart, leak, penalty, training
+from bench.critics import CRITICS
+from bench.harness import Settings
+
+OTHERS = {
+    "critic-loss": training.critic_loss,
+    "chunks": training.chunks,
+    "per-sample": training.per_sample,
+    "leak": leak.run,
+}
+
+
+def main() -> None:
+    sections = ["penalty", *OTHERS]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
+    parser.add_argument("--workloads", nargs="+", choices=list(CRITICS), default=list(CRITICS))
+    parser.add_argument("--seconds", type=float, default=15, help="of timing for each row")
+    parser.add_argument("--steps", type=int, default=5000, help="of the leak section")
+    parser.add_argument("--chart", type=Path, help="where to draw the penalty section's chart")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch sees no GPU")
+
+    # Full float32 on both sides, so that results can be compared; and the two frameworks share the GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    torch.backends.cudnn.allow_tf32 = False
+    jax.config.update("jax_default_matmul_precision", "highest")
+    settings = Settings(torch.device(options.device), options.seconds, options.workloads, options.steps)
+    hardware = _hardware(settings.device)
+    print(f"{hardware}\nRatios: the median of the interleaved rounds, with the quartiles.", flush=True)
+    if "penalty" in options.sections:
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so that compile times are cold
+            speeds = penalty.run(settings)
+        if options.chart:
+            chart.draw(speeds, hardware, options.chart)
+    for name, section in OTHERS.items():
+        if name in options.sections:
+            section(settings)
+
+
+def _hardware(device: torch.device) -> str:
+    cpu = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    chip = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{cpu}, {torch.get_num_threads()} threads"
+    )
+    return f"{chip}, torch {torch.__version__}, JAX {jax.__version__}, float32"
+
+
+if __name__ == "__main__":
+    main()

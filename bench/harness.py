@@ -1,0 +1,102 @@
+"""What every section of the benchmark does: set up a workload, check agreement, time, and print."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bench.critics import CRITICS
+from purepen._cli.measure import Step, interleaved
+
+# float32, through two backward passes, with the odd activation rounded to the other side of its kink.
+AGREEMENT = 1e-3
+
+
+@dataclasses.dataclass
+class Settings:
+    device: torch.device
+    seconds: float
+    workloads: Sequence[str]
+    steps: int
+
+    def among(self, *names: str) -> list[str]:
+        return [name for name in names if name in self.workloads]
+
+    def time(self, steps: dict[str, Step]) -> dict[str, list[float]]:
+        return interleaved(steps, device=self.device, seconds=self.seconds, least_rounds=5)
+
+
+@dataclasses.dataclass
+class Workload:
+    critic: nn.Module
+    real: Tensor
+    fake: Tensor
+    alpha: Tensor
+
+    @staticmethod
+    def named(name: str, device: torch.device, times: int = 1) -> "Workload":
+        """`times` multiplies the batch."""
+        torch.manual_seed(0)
+        make, (batch, *shape) = CRITICS[name]
+        real, fake = torch.randn(2, batch * times, *shape, device=device)
+        return Workload(make().to(device), real, fake, torch.rand(batch * times, device=device))
+
+    def step(self, loss: Callable[[], Tensor]) -> Callable[[], list[Tensor]]:
+        """A step that gives the value and then every parameter's gradient, by `backward()`."""
+        parameters = list(self.critic.parameters())
+
+        def step() -> list[Tensor]:
+            value = loss()
+            value.backward()
+            results = [value.detach()]
+            for parameter in parameters:
+                results.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+                parameter.grad = None
+            return results
+
+        return step
+
+
+class Ratio(NamedTuple):
+    """Of the rounds' ratios: the median and the quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(numerators: Sequence[float], denominators: Sequence[float]) -> "Ratio":
+        ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
+        low, median, high = statistics.quantiles(ratios, method="inclusive")
+        return Ratio(median, low, high)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+def check_agreement(results: Mapping[str, Sequence[Any]]) -> None:
+    """Each contender's first array, and the rest as one vector, against the first contender's."""
+
+    def parts(arrays: Sequence[Any]) -> list[Any]:
+        flat = [np.ravel(array.cpu() if isinstance(array, Tensor) else array) for array in arrays]
+        return [flat[0], np.concatenate(flat[1:])]
+
+    (reference_name, reference), *others = results.items()
+    for name, arrays in others:
+        for ours, theirs in zip(parts(arrays), parts(reference), strict=True):
+            error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+            if not error <= AGREEMENT:
+                raise SystemExit(f"{name} differs from {reference_name} by {error:.1e}; nothing was timed.")
+
+
+def print_table(title: str, rows: Iterable[Mapping[str, object]]) -> None:
+    """In Markdown, as `docs/performance.md` holds it."""
+    rows = list(rows)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    if rows:
+        lines = [columns, ["---"] * len(columns), *([str(row.get(c, "")) for c in columns] for row in rows)]
+        print(f"\n### {title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)

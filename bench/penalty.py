@@ -1,0 +1,84 @@
+"""WGAN-GP's value and parameter gradients: purepen against the textbook and its other peers."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import purepen
+from bench import jax_twins
+from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
+from purepen._cli.measure import peak_bytes, textbook_penalty
+
+IN_TORCH = ("vmap(grad)", "purepen", 'method="vmap"', "compile=True")
+IN_JAX = ('backend="jax"', "JAX by hand", "JAX critic")
+
+
+def textbook(work: Workload) -> Callable[[], list[Tensor]]:
+    attends = any(isinstance(module, torch.nn.MultiheadAttention) for module in work.critic.modules())
+    return work.step(lambda: textbook_penalty(work.critic, work.real, work.fake, work.alpha, attends=attends))
+
+
+def ours(work: Workload, **options: Any) -> Callable[[], list[Tensor]]:
+    return work.step(
+        lambda: purepen.penalty(work.critic, None, work.real, work.fake, alpha=work.alpha, **options)
+    )
+
+
+def plain_vmap(work: Workload) -> Tensor:
+    alpha = work.alpha.view(-1, *[1] * (work.real.ndim - 1))
+    with sdpa_kernel(SDPBackend.MATH):
+        gradient = torch.func.grad(lambda x: work.critic(x[None]).sum())
+        gradients = torch.vmap(gradient)(alpha * work.real + (1 - alpha) * work.fake)
+    return ((gradients.flatten(1).norm(dim=1) - 1) ** 2).mean()
+
+
+def run(settings: Settings) -> dict[str, dict[str, Ratio]]:
+    """Print the tables, and return each workload's speeds."""
+    speeds, speed_rows, memory_rows, jax_rows = {}, [], [], []
+    for name in settings.workloads:
+        work = Workload.named(name, settings.device)
+        steps: dict[str, Any] = {
+            "textbook": textbook(work),
+            "vmap(grad)": work.step(lambda work=work: plain_vmap(work)),  # type: ignore[misc]
+            "purepen": ours(work),
+            'method="vmap"': ours(work, method="vmap"),
+            "compile=True": ours(work, compile=True),
+        }
+        start = time.perf_counter()
+        steps["compile=True"]()
+        compile_seconds = time.perf_counter() - start
+        if name in jax_twins.WORKLOADS:
+            steps |= {'backend="jax"': ours(work, backend="jax"), **jax_twins.steps(work)}
+        check_agreement({contender: step() for contender, step in steps.items()})
+
+        times = settings.time(steps)
+        speeds[name] = speed = {
+            contender: Ratio.of(times["textbook"], times[contender]) for contender in steps
+        }
+        speed_rows.append(
+            {"workload": name, "textbook": f"{statistics.median(times['textbook']) * 1e3:.1f} ms"}
+            | {contender: speed[contender] for contender in IN_TORCH}
+            | {"compiling": f"{compile_seconds:.0f} s"}
+        )
+        peak = peak_bytes(steps["textbook"], settings.device)
+        memory_rows.append(
+            {"workload": name, "textbook": f"{peak / 2**20:.1f} MiB"}
+            | {
+                contender: f"{peak_bytes(steps[contender], settings.device) / peak:.2f}"
+                for contender in IN_TORCH
+            }
+        )
+        if name in jax_twins.WORKLOADS:
+            against = {"JAX critic against by hand": Ratio.of(times["JAX by hand"], times["JAX critic"])}
+            jax_rows.append(
+                {"workload": name, **{contender: speed[contender] for contender in IN_JAX}, **against}
+            )
+    print_table("Speed against the textbook", speed_rows)
+    print_table("Peak memory against the textbook", memory_rows)
+    print_table("JAX: speed against the textbook", jax_rows)
+    return speeds
