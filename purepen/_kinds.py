@@ -82,7 +82,8 @@ def check_choice(argument: str, value: object, choices: Collection[str]) -> None
     listed = ", ".join(map(repr, choices))
     if not isinstance(value, str):
         raise TypeError(f"{argument} must be one of {listed}; got {value!r} of type {type(value).__name__}.")
-    nearest = difflib.get_close_matches(value, choices, n=1, cutoff=0.4)
+    shuffled = [choice for choice in choices if sorted(choice) == sorted(value)]
+    nearest = shuffled or difflib.get_close_matches(value, choices, n=1, cutoff=0.4)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"{argument} must be one of {listed}; got {value!r}.{hint}")
 

@@ -41,7 +41,7 @@ def reduce(xp: Arrays, plan: Plan, readings: Sequence[Reading], shared: Shared) 
 
     scores = {visit.place: reading.scores for visit, reading in zip(plan.visits, readings, strict=True)}
     real, fake = scores.get("real"), scores.get("fake")
-    loss = _loss(xp, plan, real, fake)
+    loss = _loss(xp, plan, real, fake, penalty)
     total = add_up([part for part in (loss, weighted) if part is not None])
     zero = xp.zeros_like(total)
     norms = [reading.norms for reading in readings if reading.norms is not None]
@@ -78,7 +78,7 @@ def _penalty(xp: Arrays, plan: Plan, readings: Sequence[Reading]) -> Array | Non
     return add_up([xp.amax(term) if plan.kind.term == "max" else term.mean() for term in terms])
 
 
-def _loss(xp: Arrays, plan: Plan, real: Scores, fake: Scores) -> Array | None:
+def _loss(xp: Arrays, plan: Plan, real: Scores, fake: Scores, penalty: Array | None) -> Array | None:
     if plan.loss is None:
         return None
     if callable(plan.loss):
@@ -90,5 +90,6 @@ def _loss(xp: Arrays, plan: Plan, real: Scores, fake: Scores) -> Array | None:
     pairs = zip(each(real), each(fake), strict=True)
     terms = [term for on_real, on_fake in pairs for term in formula(xp, xp.widen(on_real), xp.widen(on_fake))]
     if plan.reduction == "none":
-        return add_up([mean_per_sample(term, plan.visits[0].samples) for term in terms])
+        samples = len(terms[0] if penalty is None else penalty)  # with a pack, fewer than the rows
+        return add_up([mean_per_sample(term, samples) for term in terms])
     return add_up([term.mean() for term in terms])

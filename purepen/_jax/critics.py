@@ -72,16 +72,21 @@ class JaxCritic:
         return jax.tree.map(rejoined, result)
 
 
+def insist_on_path(scores_of: Callable[[Any], Scores], inputs: Any) -> None:
+    """Raise if the scores depend differentiably on none of `inputs`. Nothing is computed."""
+    jax.eval_shape(lambda: gradient_of_sum(lambda inputs, _: scores_of(inputs), inputs, [], None))
+
+
 @jax.custom_jvp
 def _needing_a_path(score: Array, x: list[Array]) -> Array:
     """`score`, but differentiating it by `x` raises if JAX can see that the result is zero."""
     return score
 
 
-def _insist_on_path(primals: tuple[Array, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _path_rule(primals: tuple[Array, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     if isinstance(tangents[0], SymbolicZero):
         raise no_path()
     return primals[0], tangents[0]
 
 
-_needing_a_path.defjvp(_insist_on_path, symbolic_zeros=True)
+_needing_a_path.defjvp(_path_rule, symbolic_zeros=True)

@@ -70,6 +70,9 @@ class RecordingCritic(FuncCritic):
         replayed, scores, self.connected = self.inputs.recorded(
             lambda x: self.by_method(self.forward, x, arrays), x
         )
+        trainable = any(self.inputs.tensors[number].requires_grad for number in replayed.captured)
+        if self.sandbox.sources.leaves and not (self.connected or trainable):  # type: ignore[union-attr]
+            raise no_path()
         self.runs.append(replayed)
         return scores
 

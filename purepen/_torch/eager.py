@@ -80,7 +80,8 @@ class EagerCritic(FuncCritic):
             return super().scores(x, arrays)
         x = self._tracked(x)
         scores = super().scores(x, arrays)
-        self._inspect(each(scores))
+        if not self._inspect(each(scores)):
+            raise no_path()
         if self.sandbox.watch.saw_float16:
             scale = float16.inner_scale(each(scores), [torch.ones_like(array) for array in each(scores)], x)
             return float16.cut_scores(self.tape.cuts, scores, scale)

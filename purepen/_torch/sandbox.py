@@ -122,11 +122,15 @@ class Sandbox:
         self._back_up_scripted(modules)
 
     def _back_up(self, target: Tensor, rebinds: bool) -> None:
-        if rebinds:
+        if not rebinds and (target.grad_fn is not None or id(target) in self.watch.buffer_ids):
+            return
+        ours = [*self.tensors, *(self.sources.stand_ins.values() if self.sources else ())]
+        # Copies are not the caller's, and a deferred gradient needs them as the critic left them.
+        copies = self.sources is not None and self.sources.copies
+        if not rebinds:
+            self.undo.keep_overlapping(target, self._frozen if copies else ours + self._frozen)
+        elif not (copies and any(target is tensor for tensor in ours)):
             self.undo.keep_memory(target)
-        elif target.grad_fn is None and id(target) not in self.watch.buffer_ids:
-            closed_over = self.sources.stand_ins.values() if self.sources else ()
-            self.undo.keep_overlapping(target, (*self.tensors, *closed_over, *self._frozen))
 
     def _back_up_scripted(self, modules: Sequence[nn.Module]) -> None:
         """TorchScript keeps its buffers where no copy can be swapped in."""
