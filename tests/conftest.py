@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -18,9 +18,17 @@ settings.register_profile(
     database=None,
     deadline=None,
     print_blob=True,
+    phases=[Phase.explicit, Phase.generate],
+    report_multiple_bugs=False,
     suppress_health_check=[HealthCheck.too_slow],
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=200, derandomize=False)
+settings.register_profile(
+    "thorough",
+    settings.get_profile("quick"),
+    max_examples=160,
+    derandomize=False,
+    phases=[Phase.explicit, Phase.generate, Phase.shrink],
+)
 settings.load_profile("quick")
 
 DEVICE = pytest.StashKey[torch.device]()

@@ -1,0 +1,46 @@
+"""How results are compared, and how many examples a property gets. `docs/testing.md` gives the reasons."""
+
+import jax
+import numpy as np
+import torch
+from hypothesis import settings
+
+FLOAT64 = 1e-9
+FLOAT32 = 1e-4
+SMALLEST_SCALE = 1e-2
+
+
+def examples(quick):
+    """This many examples under the quick profile, and in proportion under any other."""
+    factor = settings().max_examples / settings.get_profile("quick").max_examples
+    return settings(max_examples=max(1, round(quick * factor)))
+
+
+def to_numpy(tree):
+    return jax.tree.map(
+        lambda leaf: leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else np.asarray(leaf), tree
+    )
+
+
+def errors(actual, expected):
+    """Each array's largest error, relative to the largest number under the same key of `expected`."""
+    found = {}
+    for key, wanted in to_numpy(expected).items():
+        got = to_numpy(actual[key])
+        assert jax.tree.map(np.shape, got) == jax.tree.map(np.shape, wanted), key
+        scale = max([SMALLEST_SCALE, *(np.abs(leaf).max() for leaf in jax.tree.leaves(wanted))])
+        for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(wanted), strict=True):
+            found[key + jax.tree_util.keystr(path)] = float(np.abs(a - b).max() / scale)
+    return found
+
+
+def assert_agree(actual, expected, tolerance=FLOAT64):
+    """A NaN on either side fails."""
+    found = errors(actual, expected)
+    assert found, "nothing was compared"
+    wrong = {name: error for name, error in found.items() if not error <= tolerance}
+    assert not wrong, f"relative errors above {tolerance}: {wrong}"
+
+
+def assert_identical(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, to_numpy(actual), to_numpy(expected))

@@ -1,0 +1,35 @@
+import gc
+import warnings
+from unittest import mock
+
+import jax
+import pytest
+from jax._src import compiler
+
+# Compiling takes nearly all the time here, since each program runs once on a few numbers. JAX's public
+# switch, XLA_FLAGS, would apply to every other test as well.
+QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+
+
+@pytest.fixture(autouse=True)
+def _expected_warnings():
+    """Generated critics earn these two. Every other warning is still an error."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The critic uses batch norm in training mode")
+        warnings.filterwarnings("ignore", "Using padding='same' with even kernel lengths")
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _disposable_programs(device):
+    """Compile with little effort, and drop the programs afterwards: no other example will use them."""
+    options_for = compiler.get_compile_options
+
+    def quick_options(*args, env_options_overrides=None, **kwargs):
+        overrides = {**(env_options_overrides or {}), **(QUICK_TO_COMPILE if device.type == "cpu" else {})}
+        return options_for(*args, env_options_overrides=overrides, **kwargs)
+
+    with mock.patch.object(compiler, "get_compile_options", quick_options):
+        yield
+    jax.clear_caches()
+    gc.collect()

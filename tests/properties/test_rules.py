@@ -1,0 +1,98 @@
+"""Every derivative rule is reached, and equals the oracle, which uses none of them."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import purepen
+from purepen._torch import rules
+from purepen._torch.rules import kernels, piecewise
+from purepen._torch.watch import RuleSet
+from tests.properties.checks import assert_agree, examples
+from tests.properties.critics import PLAIN
+from tests.properties.layers import names_of
+from tests.properties.problems import problems
+from tests.properties.running import solve
+
+FAMILIES = [
+    *((family, rank) for family in ("linear", "pooling") for rank in (3, 4, 5)),
+    *((family, 3) for family in ("norm", "attention", "piecewise", "smooth", "in place")),
+]
+# The oracle compiles once for these, whichever route torch takes.
+DIRECT = {"kinds": ["wgan-gp"], "chunk_size": None, "method": "batch"}
+
+
+@pytest.mark.parametrize(("family", "rank"), FAMILIES)
+@examples(1)
+@given(data=st.data())
+def test_a_family_of_layers_equals_the_oracle_by_every_route(device, family, rank, data):
+    problem = data.draw(problems(each=names_of(family), ranks=[rank], **DIRECT))
+    expected = solve(problem, device, backend="jax")
+    for method in ("batch", "vmap"):
+        for large in (False, True):
+            assert_agree(solve(problem.but(method=method, large=large), device), expected)
+
+
+def test_the_generated_layers_reach_every_rule(device):
+    reached = set()
+
+    @examples(1)
+    @given(st.data())
+    def run(data):
+        for rank in (3, 4, 5):
+            solve(data.draw(problems(each=PLAIN, ranks=[rank], **DIRECT)), device)
+
+    with _noting_rules(reached):
+        run()
+    plain = rules.rule_set(merging=False, forward_mode=True).twice
+    faster = rules.rule_set(merging=False, forward_mode=False).twice
+    # Batch norm's rule serves torch.func alone.
+    wanted = {op for op, rule in faster.items() if rule is not plain.get(op)} - {nn.functional.batch_norm}
+    assert [op.__name__ for op in wanted - reached] == []
+
+
+def test_large_tensors_take_their_routes_unpatched(device):
+    critic = nn.Sequential(nn.Conv2d(3, 32, 4, 2, 1), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(8192, 1))
+    critic.to(device, torch.float64)
+    real = torch.randn(4, 3, 32, 32, dtype=torch.float64, device=device)
+    by_phase = kernels.Convolution._input_gradient_by_phase
+    with (
+        mock.patch.object(
+            piecewise.PurepenRectifier, "apply", wraps=piecewise.PurepenRectifier.apply
+        ) as relu,
+        mock.patch.object(
+            kernels.Convolution, by_phase.__name__, autospec=True, side_effect=by_phase
+        ) as conv,
+    ):
+        found = purepen.value_and_grad(critic, None, real, kind="r1")
+    assert relu.called
+    assert conv.called == (device.type == "cpu")
+    expected = purepen.value_and_grad(critic, None, real, kind="r1", backend="jax")
+    assert_agree(dict(zip("vg", found, strict=True)), dict(zip("vg", expected, strict=True)))
+
+
+@contextlib.contextmanager
+def _noting_rules(reached):
+    """Add to `reached` each op whose rule takes a call, rather than leave it to torch."""
+    rule_set = rules.rule_set
+
+    def noting(op, rule):
+        def noted(*args, **kwargs):
+            result = rule(*args, **kwargs)
+            if result is not NotImplemented:
+                reached.add(op)
+            return result
+
+        return noted
+
+    def noted_rule_set(**options):
+        once, twice = rule_set(**options)
+        return RuleSet(once, {op: noting(op, rule) for op, rule in twice.items()})
+
+    with mock.patch.object(rules, "rule_set", noted_rule_set):
+        yield

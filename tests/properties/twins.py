@@ -1,0 +1,140 @@
+"""The same critics written natively in JAX, by hand. They share nothing with the oracle's translations."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from torch import nn
+
+import purepen
+from tests.properties.modules import Attention, Fork, Twice, shaped
+from tests.properties.running import cotangent
+
+ACTIVATIONS = {
+    nn.LeakyReLU: functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
+    nn.ReLU: jax.nn.relu,
+    nn.SiLU: jax.nn.silu,
+    nn.GELU: functools.partial(jax.nn.gelu, approximate=False),
+    nn.Tanh: jnp.tanh,
+    nn.Sigmoid: jax.nn.sigmoid,
+    nn.Softmax: functools.partial(jax.nn.softmax, axis=1),
+}
+TWINNED = (
+    *("convolution", "linear", "group_norm", "layer_norm", "attention"),
+    *("LeakyReLU in place", "ReLU in place", "SiLU in place"),
+    *(module.__name__ for module in ACTIVATIONS),
+)
+"""The layers that have a twin."""
+
+
+def solve(problem):
+    """As `running.solve`, by `jax.vjp` around the call, under `jit`."""
+    arrays = jax.tree.map(jnp.asarray, problem.arrays())
+
+    def objective(params, real, fake, weight):
+        options = {**problem.options(), **arrays._replace(real=real, fake=fake)._asdict()}
+        options["weight"] = weight if problem.weight_is_array else problem.weight
+        if problem.loss is None:
+            return purepen.penalty(twin_of(problem.critic), params, **options), {}
+        value, stats = purepen.critic_loss(twin_of(problem.critic), params, loss=problem.loss, **options)
+        return value, stats._asdict()
+
+    @jax.jit
+    def differentiated(*primals):
+        value, pull, stats = jax.vjp(objective, *primals, has_aux=True)
+        by_params, real, fake, weight = pull(jnp.asarray(cotangent(value), value.dtype))
+        inputs = jax.tree.leaves((real, fake, weight if problem.weight_is_array else None))
+        return {"value": value, "parameters": by_params, "inputs": inputs, **stats}
+
+    weight = jnp.asarray(problem.weight, problem.dtype)
+    return differentiated(params_of(problem), arrays.real, arrays.fake, weight)
+
+
+def value_and_grad(problem, **changes):
+    """Without `jit`, and scaled as `running.solve` scales it."""
+    options = {**problem.options(), **problem.arrays()._asdict(), "weight": problem.weight, **changes}
+    value, gradients = purepen.value_and_grad(twin_of(problem.critic), params_of(problem), **options)
+    return {"value": value, "parameters": jax.tree.map(lambda leaf: leaf * cotangent(value), gradients)}
+
+
+def params_of(problem):
+    named = problem.critic.named_parameters()
+    return {name: jnp.asarray(tensor.detach().numpy().astype(problem.dtype)) for name, tensor in named}
+
+
+def twin_of(critic):
+    """A function of torch's parameters, by name. The module only says which layers there are."""
+
+    def twin(params, x, labels=None, *, gain=None):
+        arrays = {tensor: params[name] for name, tensor in critic.named_parameters()}
+        image = x["image"] if isinstance(x, dict) else x
+        features = [_apply(body, arrays, image).reshape(len(image), -1) for body in critic.bodies]
+        hidden = _apply(critic.hidden, arrays, jnp.concatenate(features, 1))
+        if isinstance(x, dict):
+            hidden = hidden * _apply(critic.side, arrays, x["side"])
+        if labels is not None:
+            hidden = hidden * arrays[critic.embedding.weight][labels]
+        if gain is not None:
+            hidden = hidden * gain[:, None]
+        scores = _apply(critic.out, arrays, hidden.reshape(-1, critic.out.in_features))
+        return shaped(critic.head, scores, hidden)
+
+    return twin
+
+
+def _apply(module, arrays, x):
+    match module:
+        case nn.Sequential():
+            return functools.reduce(lambda x, part: _apply(part, arrays, x), module, x)
+        case Twice():
+            return _apply(module.body, arrays, _apply(module.body, arrays, x))
+        case Fork():
+            a, b = _apply(module.left, arrays, x), _apply(module.right, arrays, x)
+            return (
+                jnp.concatenate([a, b], 1) if module.join == "cat" else a * b if module.join == "*" else a + b
+            )
+        case nn.Linear():
+            return x @ arrays[module.weight].T + arrays.get(module.bias, 0)
+        case nn.Conv1d() | nn.Conv2d() | nn.Conv3d():
+            return _convolution(module, arrays, x)
+        case nn.GroupNorm():
+            z = _standardised(x.reshape(len(x), module.num_groups, -1), module.eps).reshape(x.shape)
+            return z * _by_channel(arrays.get(module.weight, 1), x) + _by_channel(
+                arrays.get(module.bias, 0), x
+            )
+        case nn.LayerNorm():
+            z = _standardised(x.reshape(-1, math.prod(module.normalized_shape)), module.eps).reshape(x.shape)
+            return z * arrays.get(module.weight, 1) + arrays.get(module.bias, 0)
+        case Attention():
+            return _attention(module, arrays, x)
+    return ACTIVATIONS[type(module)](x)
+
+
+def _by_channel(numbers, x):
+    return jnp.reshape(numbers, (-1, *[1] * (x.ndim - 2)))
+
+
+def _standardised(x, eps):
+    return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + eps)
+
+
+def _convolution(module, arrays, x):
+    padding = "SAME" if module.padding == "same" else [(amount, amount) for amount in module.padding]
+    y = lax.conv_general_dilated(
+        x, arrays[module.weight], module.stride, padding, None, module.dilation, None, module.groups
+    )
+    return y + _by_channel(arrays.get(module.bias, 0), x)
+
+
+def _attention(module, arrays, x):
+    tokens = x.reshape(*x.shape[:2], -1).mT
+    parts = _apply(module.project, arrays, tokens).reshape(*tokens.shape[:2], 3, 2, 2)
+    logits = jnp.einsum("bqhd,bkhd->bhqk", parts[:, :, 0], parts[:, :, 1]) * (module.scale or 2**-0.5)
+    seen = jnp.tri(
+        tokens.shape[1], k={None: tokens.shape[1], "causal": 0, "mask": -1}[module.masking], dtype=bool
+    )
+    weights = jax.nn.softmax(jnp.where(seen, logits, -1e30)) * seen
+    mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, parts[:, :, 2]).reshape(*tokens.shape[:2], 4)
+    return x + _apply(module.out, arrays, mixed).mT.reshape(x.shape)
