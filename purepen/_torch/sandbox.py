@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from purepen._torch import arrays as xp
 from purepen._torch import distributed, private
 from purepen._torch.isolation import Buffers, Isolation, Uninitialised
 from purepen._torch.parameters import Parameters, dtype_mismatch
@@ -29,12 +30,11 @@ class Sandbox:
         self, parameters: Parameters, tensors: Sequence[Tensor], sources: Sources | None, rules: RuleSet
     ) -> None:
         self.parameters, self.tensors, self.sources = parameters, tensors, sources
-        self.watch = Watch(sources, self._back_up)
+        self.undo = UndoLog(tensors, sources)
+        self.watch = Watch(sources, self.undo)
         self._rules = rules
         self.wrappers = distributed.Wrappers(parameters.modules)
         self._leading, self._stand_ins = parameters.bind(tensors)
-        self.undo = UndoLog()
-        self._frozen: list[Tensor] = []
         if sources is not None:
             sources.stand_ins.update((id(own), self._stand_ins[id(own)]) for own in parameters.own)
 
@@ -44,7 +44,7 @@ class Sandbox:
         self.watch.buffer_ids.clear()
         self.watch.rules = self._rules.twice if twice else self._rules.once
         isolation = Isolation(self._parameter, self._buffer, buffers)
-        self._back_up_scripted(parameters.modules)
+        self.undo.keep_scripted(parameters.modules)
         try:
             isolation.enter(parameters.modules)
             closures = isolation.of_called_modules(self._met) if parameters.takes_params else NO_CHANGE
@@ -72,7 +72,8 @@ class Sandbox:
         """`loss`, with stand-ins for what it closes over. `frozen` ones get no gradient."""
 
         def watched_loss(*scores: Any) -> Any:
-            with Watch(self.sources, self._back_up, freezes=frozen):
+            scores = xp.tree_map(Tensor.clone, scores)  # a leaf would pass for a closed-over tensor
+            with Watch(self.sources, self.undo, freezes=frozen):
                 return loss(*scores)
 
         return watched_loss
@@ -99,7 +100,7 @@ class Sandbox:
             return tensor
         if tensor.requires_grad:
             return self.sources.stand_in(tensor)
-        self._frozen.append(tensor)
+        self.undo.frozen.append(tensor)
         return tensor
 
     def _buffer(self, tensor: Tensor) -> Tensor:
@@ -119,22 +120,4 @@ class Sandbox:
             raise Uninitialised
         distributed.refuse_sharded(modules)
         self.wrappers.add(modules)
-        self._back_up_scripted(modules)
-
-    def _back_up(self, target: Tensor, rebinds: bool) -> None:
-        if not rebinds and (target.grad_fn is not None or id(target) in self.watch.buffer_ids):
-            return
-        ours = [*self.tensors, *(self.sources.stand_ins.values() if self.sources else ())]
-        # Copies are not the caller's, and a deferred gradient needs them as the critic left them.
-        copies = self.sources is not None and self.sources.copies
-        if not rebinds:
-            self.undo.keep_overlapping(target, self._frozen if copies else ours + self._frozen)
-        elif not (copies and any(target is tensor for tensor in ours)):
-            self.undo.keep_memory(target)
-
-    def _back_up_scripted(self, modules: Sequence[nn.Module]) -> None:
-        """TorchScript keeps its buffers where no copy can be swapped in."""
-        for module in modules:
-            if isinstance(module, torch.jit.ScriptModule):
-                for buffer in module.buffers(recurse=False):
-                    self.undo.keep_values(buffer)
+        self.undo.keep_scripted(modules)

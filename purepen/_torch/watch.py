@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from purepen._torch import private
 from purepen._torch.sources import Sources
+from purepen._torch.writes import UndoLog
 
 Rules = Mapping[Callable[..., Any], Callable[..., Any]]
 """From a torch function to one that takes its arguments and gives its result, or NotImplemented."""
@@ -41,16 +42,13 @@ class Watch(TorchFunctionMode):
         saw_batch_norm: A batch norm ran in training mode.
         saw_statistics: A norm had running statistics to update.
         saw_float16: An op returned float16.
-        before_write: Called with each tensor that an op is about to change, and whether by `.data = `.
         freezes: Whether stand-ins for closed-over tensors are given no gradient.
         buffer_ids: The call's own copies of buffers.
     """
 
-    def __init__(
-        self, sources: Sources | None, before_write: Callable[[Tensor, bool], None], *, freezes: bool = False
-    ) -> None:
+    def __init__(self, sources: Sources | None, undo: UndoLog, *, freezes: bool = False) -> None:
         super().__init__()
-        self.sources, self.before_write, self.freezes = sources, before_write, freezes
+        self.sources, self.undo, self.freezes = sources, undo, freezes
         self.rules: Rules = {}
         self.buffer_ids: set[int] = set()
         self.saw_batch_norm = self.saw_statistics = self.saw_float16 = False
@@ -68,9 +66,9 @@ class Watch(TorchFunctionMode):
         elif func == REBIND:
             if private.in_transform():  # torch would crash
                 raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
-            self.before_write(args[0], True)
-        elif (target := _overwritten(func, args, kwargs)) is not None:
-            self.before_write(target, False)
+            self.undo.before_rebinding(args[0])
+        elif (target := _overwritten(func, args, kwargs)) is not None and id(target) not in self.buffer_ids:
+            self.undo.before_write(target)
 
         result = False if func is private.mask_is_left_aligned else NotImplemented
         rule = self.rules.get(func)
@@ -136,4 +134,5 @@ def _overwritten(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tens
         target = args[1]
     else:
         target = kwargs.get("out")
-    return target if isinstance(target, Tensor) and not private.is_wrapped(target) else None
+    outside_graph = isinstance(target, Tensor) and target.grad_fn is None and not private.is_wrapped(target)
+    return target if outside_graph else None

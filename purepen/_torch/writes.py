@@ -1,16 +1,22 @@
 """Undo what a critic does to the caller's tensors, such as `weight.data.clamp_()` in its forward pass."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from purepen._torch import private
+from purepen._torch.sources import Sources
 
 
 class UndoLog:
-    """A context manager that puts back everything it was told of."""
+    """A context manager that puts back what was changed of `tensors`, the stand-ins and `frozen`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Sequence[Tensor], sources: Sources | None) -> None:
+        self._tensors, self._sources = tensors, sources
+        # Copies are not the caller's, and a deferred gradient needs them as the critic left them.
+        self._copied = sources is not None and sources.copies
+        self.frozen: list[Tensor] = []
         self._values: dict[int, tuple[Tensor, Tensor]] = {}
         self._memories: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -28,22 +34,33 @@ class UndoLog:
             memory, values = self._values.popitem()[1]
             memory.copy_(values)
 
-    def keep_memory(self, tensor: Tensor) -> None:
-        with private.unobserved():
-            self._memories.setdefault(id(tensor), (tensor, tensor.data))
-
-    def keep_values(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._values:
-            with private.unobserved():
-                self._values[id(tensor)] = tensor.data, tensor.data.clone()
-
-    def keep_overlapping(self, target: Tensor, protected: Iterable[Tensor]) -> None:
-        """Keep the values of those of `protected` that writing to `target` may change."""
+    def before_write(self, target: Tensor) -> None:
+        """Keep the values of the caller's tensors that share `target`'s storage."""
         with private.unobserved():
             address = _address(target)
-            for tensor in protected if address else ():
+            for tensor in (*self.frozen, *(() if self._copied else self._stand_ins())) if address else ():
                 if _address(tensor) == address:
-                    self.keep_values(tensor)
+                    self._keep_values(tensor)
+
+    def before_rebinding(self, target: Tensor) -> None:
+        if not (self._copied and any(target is tensor for tensor in self._stand_ins())):
+            with private.unobserved():
+                self._memories.setdefault(id(target), (target, target.data))
+
+    def keep_scripted(self, modules: Sequence[nn.Module]) -> None:
+        """TorchScript keeps its buffers where no copy can be swapped in."""
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                for buffer in module.buffers(recurse=False):
+                    with private.unobserved():
+                        self._keep_values(buffer)
+
+    def _stand_ins(self) -> list[Tensor]:
+        return [*self._tensors, *(self._sources.stand_ins.values() if self._sources else ())]
+
+    def _keep_values(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._values:
+            self._values[id(tensor)] = tensor.data, tensor.data.clone()
 
 
 def _address(tensor: Tensor) -> int:

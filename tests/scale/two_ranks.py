@@ -1,0 +1,157 @@
+"""One of two gloo processes. Prints, as JSON, each case's error against one process on the pooled batch."""
+
+import copy
+import datetime
+import itertools
+import json
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import purepen
+
+
+class Critic(nn.Module):
+    def __init__(self, spare):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv1d(2, 4, 3), nn.LeakyReLU(0.2), nn.Flatten(), nn.Linear(12, 6), nn.Tanh()
+        )
+        self.head = nn.Linear(6, 1)
+        self.spare = nn.Linear(2, 2) if spare else None
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+def penalty(critic, real, fake, alpha, **options):
+    return 10 * purepen.penalty(critic, None, real, fake, alpha=alpha, **options)
+
+
+def loss(critic, real, fake):
+    return critic(fake).mean() - critic(real).mean()
+
+
+def accumulate(critic, *data):
+    halves = list(zip(*(array.unflatten(0, (-1, 2)).unbind(1) for array in data), strict=True))
+    if isinstance(critic, DistributedDataParallel):
+        with critic.no_sync():
+            penalty(critic, *halves[0]).backward()
+    else:
+        penalty(critic, *halves[0]).backward()
+    return penalty(critic, *halves[1])
+
+
+STEPS = {
+    "penalty only": penalty,
+    "loss before": lambda critic, real, fake, alpha: (
+        loss(critic, real, fake) + penalty(critic, real, fake, alpha)
+    ),
+    "loss after": lambda critic, real, fake, alpha: (
+        penalty(critic, real, fake, alpha) + loss(critic, real, fake)
+    ),
+    "critic_loss": lambda critic, real, fake, alpha: purepen.critic_loss(
+        critic, None, real, fake, kind="r1", loss="logistic"
+    )[0],
+    "chunks": lambda *given: penalty(*given, chunk_size=3),
+    "vmap": lambda *given: penalty(*given, method="vmap"),
+    "each sample": lambda *given: penalty(*given, reduction="none").mean(),
+    "oracle": lambda *given: penalty(*given, backend="jax"),
+    "as params": lambda critic, real, fake, alpha: purepen.penalty(
+        lambda D, x: D(2 * x), critic, real, kind="r1"
+    ),
+    "accumulation": accumulate,
+}
+
+
+def sharded(critic, *parts, **options):
+    for part in (*parts, critic):
+        fully_shard(part, mesh=init_device_mesh("cpu", (2,)), **options)
+    return critic
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "ddp finding unused": lambda critic: DistributedDataParallel(critic, find_unused_parameters=True),
+    "fsdp root": sharded,
+    "fsdp nested": lambda critic: sharded(critic, critic.body[0], critic.body[3], critic.body),
+}
+
+
+def closed_over(critic, real, fake, alpha):
+    return purepen.penalty(lambda _, x: critic(x), None, real, fake, alpha=alpha)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def error(wrapper, step, rank):
+    """Over three optimiser steps, since DDP reports a missed gradient only at the next one."""
+    torch.manual_seed(0)
+    single = Critic(spare="unused" in wrapper).double()
+    critic = WRAPPERS[wrapper](copy.deepcopy(single))
+    optimisers = [torch.optim.SGD(model.parameters(), 0.01) for model in (single, critic)]
+    errors = []
+    for _ in range(3):
+        data = (*torch.randn(2, 8, 2, 5, dtype=torch.float64), torch.rand(8, dtype=torch.float64))
+        step(single, *data).backward()
+        step(critic, *(array.chunk(2)[rank] for array in data)).backward()
+        pairs = zip(single.parameters(), critic.parameters(), strict=True)
+        errors += [(one.grad - whole(other.grad)).abs().max() for one, other in pairs]
+        for optimiser in optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
+    return torch.stack(errors).max().item()
+
+
+def own_gradient_error(wrapper, rank):
+    torch.manual_seed(0)
+    single, x = Critic(spare=False).double(), torch.randn(2, 4, 2, 5, dtype=torch.float64)[rank]
+    critic = WRAPPERS[wrapper](copy.deepcopy(single))
+    ours, theirs = (
+        purepen.value_and_grad(model, None, x, kind="r1")[1].values() for model in (critic, single)
+    )
+    return max((a - b).abs().max().item() for a, b in zip(ours, theirs, strict=True))
+
+
+def refusal(critic, call=penalty):
+    try:
+        call(critic, *torch.randn(2, 4, 2, 5), torch.rand(4))
+    except ValueError as refused:
+        return str(refused)
+    return "accepted"
+
+
+def main(rank, rendezvous):
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
+    warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    results = {
+        f"{wrapper}, {name}": error(wrapper, STEPS[name], rank)
+        for wrapper, name in itertools.product(WRAPPERS, STEPS)
+    }
+    results["ddp, closed over"] = error("ddp", closed_over, rank)
+    results |= {f"{wrapper}, value_and_grad": own_gradient_error(wrapper, rank) for wrapper in WRAPPERS}
+    mesh = init_device_mesh("cpu", (2,))
+    results |= {
+        "static_graph": refusal(DistributedDataParallel(Critic(False), static_graph=True)),
+        "mixed-precision": refusal(sharded(Critic(False), mp_policy=MixedPrecisionPolicy(torch.bfloat16))),
+        "tensor-parallel": refusal(parallelize_module(Critic(False), mesh, {"body.3": ColwiseParallel()})),
+        "closed over": refusal(sharded(Critic(False)), closed_over),
+    }
+    print(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])
