@@ -101,7 +101,9 @@ def _made(found: Any, name: str) -> nn.Module:
             raise CommandError(f"{name}() raised {explain(error)}{remedy}") from None
         name = f"what {name}() returns"
     if not isinstance(found, nn.Module):
-        raise CommandError(f"the critic must be a torch.nn.Module, but {name} is a {type(found).__name__}.")
+        raise CommandError(
+            f"the critic must be a torch.nn.Module, but {name} is of type {type(found).__name__}."
+        )
     return found
 
 

@@ -22,7 +22,7 @@ class Trial(NamedTuple):
 
 
 def prepare(critic: nn.Module, shape: tuple[int, ...], kind: str, device: torch.device) -> Trial:
-    """Draw data from U[0, 1] in the critic's dtype, and call the critic once, which builds lazy layers too."""
+    """Draw data from U[0, 1] in the critic's dtype, and call the critic once, which builds lazy layers."""
     floats = [parameter for parameter in critic.parameters() if parameter.is_floating_point()]
     if not floats:
         raise CommandError(f"{type(critic).__name__} has no parameters, so there is nothing to penalise.")
@@ -40,7 +40,7 @@ def prepare(critic: nn.Module, shape: tuple[int, ...], kind: str, device: torch.
         ) from None
     if (count := len(_tensors(output))) != 1:
         raise CommandError(
-            f"the critic must return one tensor of scores, but it returns {count}. Name a wrapper module that "
+            f"the critic must return one tensor of scores, but it returns {count}. Name a wrapper that "
             "picks out the scores, as score= does in a call."
         )
     if not any(parameter.requires_grad for parameter in floats):

@@ -1,0 +1,139 @@
+"""What `purepen check` says of sound and unsound critics."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from purepen._cli.check import stages
+from purepen._cli.check.trial import prepare
+from purepen._cli.check.worker import examine
+from purepen._cli.usage import CommandError
+from purepen._kinds import KINDS
+
+
+class Around(nn.Module):
+    """A linear critic whose gradient norm is 5, between two functions."""
+
+    def __init__(self, before=lambda x: x, after=lambda y: y):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([3.0, 4.0]))
+        self.before, self.after = before, after
+
+    def forward(self, x):
+        return self.after(self.before(x) @ self.weight)
+
+
+class WrongSquare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.doubled = 2 * x
+        return x**2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.doubled
+
+
+def trial(critic, shape=(8, 2), kind="wgan-gp"):
+    torch.manual_seed(0)
+    return prepare(critic, shape, kind, torch.device("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(stages, "TIMING_SECONDS", 0)
+
+
+@pytest.fixture
+def without_jax(monkeypatch):
+    def missing(name):
+        return None if name == "jax" else sys.modules[name].__spec__
+
+    monkeypatch.setattr("purepen._errors.find_spec", missing)
+
+
+@pytest.mark.usefixtures("without_jax")
+@pytest.mark.parametrize(
+    "critic",
+    [Around(), Around().double(), Around().requires_grad_(False), Around(after=lambda y: {"logits": y})],
+    ids=["plain", "float64", "frozen", "dict"],
+)
+def test_a_linear_critic_has_known_figures(critic):
+    results = dict(examine(trial(critic)))
+    assert results["penalty"].figures == pytest.approx({"value": 16})
+    assert results["norms"].figures == pytest.approx({"min": 5, "median": 5, "max": 5})
+    assert results["interaction"].figures == {"interact": False}
+    assert results["cost"].figures["textbook_error"] is None
+
+
+@pytest.mark.usefixtures("without_jax")
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_jax_only_the_oracle_is_skipped(kind):
+    results = dict(examine(trial(nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.Linear(4, 1)), kind=kind)))
+    oracle = results.pop("oracle")
+    assert oracle.status == "skipped"
+    assert oracle.summary.startswith("did not run")
+    assert 'pip install "purepen[jax]"' in oracle.summary
+    assert {result.status for result in results.values()} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [(torch.Tensor.detach, "stray detach()"), (lambda x: (x - 2).sqrt(), "is nan")],
+    ids=["detached", "nan"],
+)
+def test_a_broken_penalty_is_the_only_finding(before, message):
+    results = dict(examine(trial(Around(before))))
+    assert [result.status for result in results.values()] == ["ok", "finding", *["skipped"] * 4]
+    assert message in results["penalty"].summary
+
+
+def test_zero_gradients_are_a_finding():
+    assert stages.norms(trial(Around(after=lambda y: (-y).relu()))).status == "finding"
+
+
+@pytest.mark.parametrize("batch", [1, 2, 8])
+def test_interacting_samples_are_a_finding(batch):
+    result = stages.interaction(trial(Around(lambda x: x - x.mean(0).detach()), (batch, 2)))
+    assert (result.status, result.figures) == ("finding", {"interact": True})
+
+
+def test_a_critic_tied_to_its_batch_size_is_not_accused():
+    fixed = trial(Around(lambda x: x.view(8, 2)))
+    assert stages.interaction(fixed).status == "skipped"
+    assert stages.oracle(fixed).figures["samples"] == 8
+
+
+def test_a_failing_textbook_is_reported_but_is_no_finding():
+    result = stages.cost(trial(Around(after=lambda y: nn.functional.hardsigmoid(y / 4))))
+    assert result.status == "ok"
+    assert "the textbook penalty fails on this critic: RuntimeError" in result.summary
+    assert result.figures["seconds"].keys() == {"purepen"}
+
+
+def test_the_oracle_finds_a_wrong_second_derivative():
+    result = stages.oracle(trial(Around(after=WrongSquare.apply)))
+    assert (result.status, result.figures["worst"]) == ("finding", "weight")
+
+
+def test_an_op_without_translation_skips_the_oracle():
+    result = stages.oracle(trial(Around(torch.special.i1e)))
+    assert result.status == "skipped"
+    assert "no JAX translation" in result.summary
+
+
+@pytest.mark.parametrize(
+    ("critic", "message"),
+    [
+        (nn.Linear(3, 1), r"rejects an input of shape \(8, 2\): RuntimeError"),
+        (nn.Bilinear(2, 2, 1), "missing 1 required positional argument"),
+        (nn.Flatten(), "has no parameters"),
+        (Around(after=lambda y: (y, y)), "one tensor of scores, but it returns 2"),
+    ],
+    ids=["shape", "two inputs", "no parameters", "two outputs"],
+)
+def test_a_critic_that_cannot_be_tried_is_bad_usage(critic, message):
+    with pytest.raises(CommandError, match=message):
+        trial(critic)
