@@ -1,0 +1,65 @@
+"""Every cell of the table in docs/critics.md, and every way of passing each critic."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import purepen
+from tests.critics import harness
+from tests.critics.cases import FEATURES, cases_where
+from tests.critics.checks import PASSINGS, assert_same, check, unchanged
+from tests.critics.harness import by_hand, reference
+
+
+def outcome_by_hand(formula, case, method):
+    expected = reference(case, method)
+    try:
+        actual = by_hand(formula, case, plain=False)
+    except RuntimeError:
+        return "raises"
+    return "yes" if all(map(torch.allclose, actual, expected)) else "wrong"
+
+
+@pytest.mark.parametrize(("case", "outcome"), cases_where("textbook"))
+def test_textbook(case, outcome):
+    assert outcome_by_hand(harness.textbook, case, "batch") == outcome
+
+
+@pytest.mark.parametrize(("case", "outcome"), cases_where("torch.func"))
+def test_plain_torch_func(case, outcome):
+    assert outcome_by_hand(harness.plain_func, case, "vmap") in outcome.split("/")
+
+
+@pytest.mark.parametrize("passing", PASSINGS)
+@pytest.mark.parametrize(("case", "outcome"), cases_where("batch"))
+def test_batch(case, outcome, passing):
+    check(case, outcome, passing)
+
+
+@pytest.mark.parametrize("passing", PASSINGS)
+@pytest.mark.parametrize(("case", "outcome"), cases_where("vmap"))
+def test_vmap(case, outcome, passing):
+    check(case, outcome, passing, method="vmap")
+
+
+@pytest.mark.parametrize(("case", "outcome"), cases_where("jax"))
+def test_jax_backend(case, outcome):
+    check(case, outcome, backend="jax")
+
+
+@pytest.mark.parametrize(("case", "outcome"), cases_where("batch", "yes"))
+def test_value_without_a_graph(case, outcome):
+    expected = reference(case, "batch")[0]
+    for mode in (torch.no_grad, torch.inference_mode):
+        critic, (real, fake, alpha) = case.critic(), case.data()
+        with unchanged(critic), case.expected_warnings(), mode():
+            value = purepen.penalty(critic, None, real, fake, alpha=alpha, args=case.args, score=case.score)
+        assert_same(value, expected)
+
+
+def test_the_documented_table_is_the_tested_one():
+    page = (Path(__file__).parents[2] / "docs" / "critics.md").read_text()
+    table = page[page.index("| critic |") :].split("\n\n")[0].splitlines()[2:]
+    documented = [[cell.strip(" *") for cell in line.strip("|").split("|")] for line in table]
+    assert documented == [[feature.name, *feature.cells.split()] for feature in FEATURES]
