@@ -47,9 +47,11 @@ def convert(argument: str, array: Any, device: Any) -> Array:
 def from_torch(tensor: Any, *, copy: bool) -> Array:
     """By DLPack, for which JAX needs dense strides, even on axes of size 1. Without `copy` it may share."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    if copy or dense.stride(0) != 1:
+    # On a GPU, XLA needs aligned memory; and JAX takes pinned host memory for the GPU's.
+    if copy or dense.stride(0) != 1 or dense.data_ptr() % 64 or (dense.is_cpu and dense.is_pinned()):
         dense = dense.new_empty(dense.shape).copy_(dense)
-    return jax.dlpack.from_dlpack(dense.view(tensor.shape))
+    with sys.modules["torch"].cuda.device_of(dense):  # torch exports only from the current device
+        return jax.dlpack.from_dlpack(dense.view(tensor.shape))
 
 
 def _x64() -> bool:

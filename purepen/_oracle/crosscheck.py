@@ -99,7 +99,9 @@ def _rows(run: Run, ours: Results, theirs: Results) -> tuple[Row, ...]:
         (float(theirs[name].abs().max()) for name in names[2:] if name in theirs and theirs[name].numel()),
         default=0,
     )
-    cancelled = 1e-7 * run.request.kind.target * abs(float(run.request.weight))
+    cancelled = (
+        1e-7 * run.request.kind.target * abs(xp.as_tensor(run.job.shared.weight, torch.device("cpu")).item())
+    )
     floors = [cancelled, 0] + [max(cancelled, 1e-6 * largest)] * len(names)
     return tuple(
         _row(name, ours.get(name), theirs.get(name), floor)

@@ -55,6 +55,8 @@ class FuncCritic:
             )
             custom = graph.custom_nodes(graph.nodes_behind([summed]))
             for node in custom:
+                if "DifferentiableGraph" in node.name():
+                    raise RuntimeError("An optimised TorchScript function is not safe inside torch.func.")
                 graph.insist_on_second_derivative(node)
             # That check needs a differentiable gradient to arrive at each custom function.
             return summed * one.to(summed.dtype) if custom else summed, scores

@@ -151,6 +151,13 @@ def inductor_compile(graph: Any, examples: list[Tensor], options: dict[str, Any]
     return compile(graph, examples, options)  # type: ignore[arg-type]
 
 
+def forget_optimised_script(module: Any) -> None:
+    """After a few runs TorchScript switches to derivatives of its own, which are wrong under torch.func."""
+    method = getattr(module, "forward", None)
+    if hasattr(method, "_debug_flush_compilation_cache"):
+        method._debug_flush_compilation_cache()  # type: ignore[union-attr]
+
+
 def dynamo_is_loaded() -> bool:
     """Whether anything can have been compiled. Asking torch.compiler would import Dynamo, which is slow."""
     return "torch._dynamo" in sys.modules

@@ -44,15 +44,13 @@ class Sandbox:
         self.watch.buffer_ids.clear()
         self.watch.rules = self._rules.twice if twice else self._rules.once
         isolation = Isolation(self._parameter, self._buffer, buffers)
-        self.undo.keep_scripted(parameters.modules)
+        self._prepare_scripted(parameters.modules)
         try:
             isolation.enter(parameters.modules)
             closures = isolation.of_called_modules(self._met) if parameters.takes_params else NO_CHANGE
-            # TorchScript's optimised graphs, like compiled ones, are not safe to differentiate twice.
             with (
                 closures,
                 compiled_code_off(),
-                torch.jit.optimized_execution(False),
                 private.patches,
                 self.watch,
             ):
@@ -120,4 +118,12 @@ class Sandbox:
             raise Uninitialised
         distributed.refuse_sharded(modules)
         self.wrappers.add(modules)
-        self.undo.keep_scripted(modules)
+        self._prepare_scripted(modules)
+
+    def _prepare_scripted(self, modules: Sequence[nn.Module]) -> None:
+        """TorchScript keeps its buffers where no copy can be swapped in."""
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                private.forget_optimised_script(module)
+                for buffer in module.buffers(recurse=False):
+                    self.undo.keep_values(buffer)

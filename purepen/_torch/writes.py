@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from purepen._torch import private
 from purepen._torch.sources import Sources
@@ -40,27 +39,20 @@ class UndoLog:
             address = _address(target)
             for tensor in (*self.frozen, *(() if self._copied else self._stand_ins())) if address else ():
                 if _address(tensor) == address:
-                    self._keep_values(tensor)
+                    self.keep_values(tensor)
 
     def before_rebinding(self, target: Tensor) -> None:
         if not (self._copied and any(target is tensor for tensor in self._stand_ins())):
             with private.unobserved():
                 self._memories.setdefault(id(target), (target, target.data))
 
-    def keep_scripted(self, modules: Sequence[nn.Module]) -> None:
-        """TorchScript keeps its buffers where no copy can be swapped in."""
-        for module in modules:
-            if isinstance(module, torch.jit.ScriptModule):
-                for buffer in module.buffers(recurse=False):
-                    with private.unobserved():
-                        self._keep_values(buffer)
-
     def _stand_ins(self) -> list[Tensor]:
         return [*self._tensors, *(self._sources.stand_ins.values() if self._sources else ())]
 
-    def _keep_values(self, tensor: Tensor) -> None:
+    def keep_values(self, tensor: Tensor) -> None:
         if id(tensor) not in self._values:
-            self._values[id(tensor)] = tensor.data, tensor.data.clone()
+            with private.unobserved():
+                self._values[id(tensor)] = tensor.data, tensor.data.clone()
 
 
 def _address(tensor: Tensor) -> int:

@@ -1,12 +1,21 @@
 """Which names a critic's Python code can read, learnt by watching it run."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-_LIBRARIES = {"torch", "functorch", "numpy", "purepen", "sympy", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES = {
+    "torch",
+    "functorch",
+    "numpy",
+    "purepen",
+    "sympy",
+    "typing_extensions",
+    *sys.stdlib_module_names,
+} - {"__main__"}
 _BY_COMPUTED_NAME = {"getattr", "vars", "globals", "__dict__", "attrgetter"}
 
 
@@ -31,27 +40,34 @@ class Reads:
         self.scopes: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
         self.any_name = False
         self._seen: set[CodeType] = set()
+        self._imports = 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        previous = sys.getprofile()
+        """Code that merely interrupts, for an import or a garbage collection, does not count."""
+        previous, collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()
         sys.setprofile(self._note)
         try:
             yield
         finally:
+            if collecting:
+                gc.enable()
             sys.setprofile(previous if callable(previous) else None)
             if hasattr(previous, "enable"):  # cProfile, which is no Python callable
                 previous.enable()  # type: ignore[union-attr]
 
     def _note(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
-        if event != "call" or code in self._seen:
+        if code.co_name == "_find_and_load":
+            self._imports += {"call": 1, "return": -1}.get(event, 0)
+        if event != "call" or self._imports or code in self._seen:
             return
         self._seen.add(code)
         module = frame.f_globals.get("__name__")
         names = [*code.co_names, *(const for const in code.co_consts if isinstance(const, str))]
         self.names.update(names)
-        if not is_library(module) and code.co_name != "<module>":
+        if not is_library(module):
             self.user_names.update(names)
             self.any_name = self.any_name or not _BY_COMPUTED_NAME.isdisjoint(code.co_names)
             scope = frame.f_globals
