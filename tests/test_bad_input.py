@@ -120,7 +120,7 @@ BAD_SCORES = {
     "a mean": (lambda w, x: (x @ w).mean(), ValueError, "critic_fn", "batch axis", "()", "not their mean"),
     "batch last": (lambda w, x: (x * w).T, ValueError, "critic_fn", "batch axis first"),
     "flattened": (lambda w, x: (x * w).reshape(-1), ValueError, "critic_fn", "(15,)", "flattened"),
-    "two arrays": (lambda w, x: (x @ w, x), ValueError, "score is needed", "2 arrays", "lambda out: out[0]"),
+    "two arrays": (lambda w, x: (x @ w, x), ValueError, "score must", "2 arrays", "lambda out: out[0]"),
     "None": (lambda w, x: None, TypeError, "critic_fn", "None", "score="),
     "decisions": (lambda w, x: x @ w > 0, TypeError, "critic_fn", "bool", "logits"),
     "input ignored": (lambda w, x: w[0] + 0 * (x[:, 0] > 0), ValueError, "critic_fn", "path", "detach"),

@@ -28,7 +28,7 @@ def check(case, outcome, passing="as critic_fn", method="batch", **options):
         with case.expected_warnings():
             value = purepen.penalty(*PASSINGS[passing](critic), real, fake, **options)
     assert_same(result(value.mean(), critic.parameters()), expected)
-    assert all(parameter.grad is not None for parameter in critic.parameters())
+    assert all(parameter.grad is not None for parameter in critic.parameters() if parameter.requires_grad)
 
 
 def assert_same(actual, expected):

@@ -79,6 +79,19 @@ def clipping_without_grad(net, x):
     return net.body(x)
 
 
+def power_iteration(net, x):
+    """Spectral norm as it was written before torch had one."""
+    weight = net.body.first.weight
+    net.v.data = F.normalize(weight.data.T @ net.u.data, dim=0)
+    net.u.data = F.normalize(weight.data @ net.v.data, dim=0)
+    return net.body(x / (net.u @ weight @ net.v))
+
+
+def hand_made_spectral_norm():
+    u, v = (nn.Parameter(torch.randn(4), requires_grad=False) for _ in range(2))
+    return Net(power_iteration, body=around(torch.sin), u=u, v=v)
+
+
 def rebinding(net, x):
     net.body.first.weight.data = net.body.first.weight.data * 0.5
     return net.body(x)
@@ -156,5 +169,8 @@ FEATURES = [
     ),
 ]
 
-# Plain torch.func kills the interpreter on this one, so it has no row.
-REBINDING = writing("rebinding", rebinding, culprit=USE_BATCH)
+# Plain torch.func can crash the interpreter on an assignment to `.data`, so these have no row.
+REBINDING = [
+    writing("a weight", rebinding, culprit=USE_BATCH),
+    Case("spectral norm", hand_made_spectral_norm, culprit=USE_BATCH),
+]

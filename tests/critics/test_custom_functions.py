@@ -32,6 +32,19 @@ class VmappableScale(torch.autograd.Function):
     backward = staticmethod(Scale.backward)
 
 
+class StashedSine(torch.autograd.Function):
+    """Its slope is a constant to autograd, so its second derivative is lost."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.slope
+
+
 class Reversal(torch.autograd.Function):
     """The identity, with a gradient that is deliberately not the identity's."""
 
@@ -113,11 +126,12 @@ def test_a_deliberately_different_backward_is_followed():
     check(op_case("reversal", lambda hidden: hidden.sin() + Reversal.apply(hidden)), "yes")
 
 
-def test_crosscheck_names_a_backward_that_is_not_its_forward_s_derivative():
-    critic = op_case("reversal", lambda hidden: hidden.sin() + Reversal.apply(hidden)).critic()
+@pytest.mark.parametrize("function", [Reversal, StashedSine])
+def test_crosscheck_names_a_backward_that_is_not_its_forward_s_derivative(function):
+    critic = op_case("custom", lambda hidden: hidden.sin() + function.apply(hidden)).critic()
     report = purepen.crosscheck(critic, None, REAL, kind="r1")
     assert not report.ok
-    assert "Reversal" in str(report)
+    assert function.__name__ in str(report)
 
 
 @pytest.mark.parametrize("method", METHODS)

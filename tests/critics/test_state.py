@@ -55,8 +55,9 @@ def test_initialising_a_lazy_batch_norm_takes_no_statistics():
 @pytest.mark.parametrize(
     ("outcome", "route"), [("yes", {}), ("yes", {"backend": "jax"}), ("raises", {"method": "vmap"})], ids=str
 )
-def test_a_critic_that_rebinds_a_weight_s_data(outcome, route):
-    check(state.REBINDING, outcome, **route)
+@pytest.mark.parametrize("case", state.REBINDING, ids=lambda case: case.name)
+def test_a_critic_that_assigns_to_data(case, outcome, route):
+    check(case, outcome, **route)
 
 
 @ROUTES
@@ -107,3 +108,35 @@ def test_kernel_choices_last_for_the_call_only():
     assert switches() == before
     with pytest.raises(RuntimeError, match="not implemented"):
         textbook(critic, *data).backward()
+
+
+SIDE_EFFECTS = {
+    "appends to a list": lambda net, x: net.features.append(x),
+    "fills a dict": lambda net, x: net.named.update(x=x),
+    "adds a child": lambda net, x: setattr(net, "extra", nn.Tanh()),
+    "adds a hook": lambda net, x: net.body.first.register_forward_hook(lambda _, __, out: 2 * out),
+    "changes mode": lambda net, x: net.body.eval(),
+    "writes to a plain tensor": lambda net, x: net.scale.mul_(2),
+}
+
+
+@pytest.mark.parametrize("passing", ["as critic_fn", "closed over"])
+@pytest.mark.parametrize("name", SIDE_EFFECTS)
+def test_a_side_effect_on_the_module_does_not_outlast_the_call(name, passing):
+    def run(net, x):
+        SIDE_EFFECTS[name](net, x)
+        return net.body(x * net.scale)
+
+    def build():
+        return Net(run, body=around(torch.sin), features=[], named={}, scale=torch.ones(4))
+
+    check(Case(name, build), "yes", passing)
+
+
+def test_a_0_d_argument_that_the_critic_writes_to_is_left_alone():
+    case = Case(
+        "step",
+        lambda: Net(lambda net, x, step: net.body(x * step.add_(1)), body=around(torch.sin)),
+        args=(torch.ones(()),),
+    )
+    check(case, "yes")
