@@ -60,7 +60,7 @@ _PLAIN: dict[type, Callable[[Array], Array]] = {
 
 
 def _conv(x: Array, weight: Array, layer: Any) -> Array:
-    return jax.lax.conv(x, weight, layer.stride, [(pad, pad) for pad in layer.padding])
+    return jax.lax.conv_general_dilated(x, weight, layer.stride, [(pad, pad) for pad in layer.padding])
 
 
 def _conv_by_matmul(x: Array, weight: Array, layer: Any) -> Array:

@@ -1,7 +1,6 @@
 """The public functions. Each checks its request and hands it to the backend of the critic's framework."""
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
@@ -12,12 +11,14 @@ from purepen._kinds import Kind
 from purepen._objective import Stats
 from purepen._report import Report
 from purepen._request import Loss, Request
+from purepen._untraced import untraced
 
 Backend: TypeAlias = Literal["auto", "torch", "jax"]
 Key: TypeAlias = Any
 """None, an int (traced or not), a `torch.Generator` or a JAX key."""
 
 
+@untraced
 def penalty(
     critic_fn: Callable[..., Any],
     params: Tree,
@@ -77,6 +78,7 @@ def penalty(
     return _perform("value", locals())[0]
 
 
+@untraced
 def value_and_grad(
     critic_fn: Callable[..., Any],
     params: Tree,
@@ -116,6 +118,7 @@ def value_and_grad(
     return _perform("value_and_grad", locals())
 
 
+@untraced
 def input_gradients(
     critic_fn: Callable[..., Any],
     params: Tree,
@@ -146,6 +149,7 @@ def input_gradients(
     return _perform("value", options)[1]
 
 
+@untraced
 def per_sample_grads(
     critic_fn: Callable[..., Any],
     params: Tree,
@@ -188,6 +192,7 @@ def per_sample_grads(
     )
 
 
+@untraced
 def critic_loss(
     critic_fn: Callable[..., Any],
     params: Tree,
@@ -235,6 +240,7 @@ def critic_loss(
     return _perform("value", {**locals(), "goal": "critic-loss"})
 
 
+@untraced
 def path_length(
     generator_fn: Callable[..., Any],
     params: Tree,
@@ -270,6 +276,7 @@ def path_length(
     return _perform("value", {**options, "goal": "path-length", "kind": "r1", "detach": False})
 
 
+@untraced
 def crosscheck(
     critic_fn: Callable[..., Any],
     params: Tree,
@@ -312,16 +319,6 @@ def crosscheck(
 
 
 def _perform(function: str, options: dict[str, Any]) -> Any:
-    # A caller's torch.compile must not trace the call: what it makes has no second derivative.
-    return (_hidden_from_dynamo() if "torch._dynamo" in sys.modules else _dispatch)(function, options)
-
-
-def _dispatch(function: str, options: dict[str, Any]) -> Any:
     request = Request(**options)
     name = f"purepen._{request.framework}.backend"
     return getattr(sys.modules.get(name) or import_module(name), function)(request)
-
-
-@functools.cache
-def _hidden_from_dynamo() -> Callable[[str, dict[str, Any]], Any]:
-    return sys.modules["torch"].compiler.disable(_dispatch)

@@ -17,7 +17,7 @@ class Arrays(Protocol):
     # Trees
     def flatten(self, tree: Tree, /) -> tuple[list[Any], Any]: ...
     def unflatten(self, structure: Any, leaves: Sequence[Any], /) -> Tree: ...
-    def tree_map(self, fn: Callable[..., Any], /, *trees: Tree) -> Tree:
+    def tree_map(self, fn: Callable[..., Any], tree: Tree, /, *others: Tree) -> Tree:
         """Map over the leaves other than None."""
 
     # Types

@@ -50,7 +50,7 @@ class Caller:
             return [self._checked(xp, leaf, rows) for leaf in found]
         if len(found) > 1:
             raise ValueError(
-                f"score is needed to say what to differentiate, since critic_fn returned {len(found)} arrays. "
+                f"score must say what to differentiate, since critic_fn returned {len(found)} arrays. "
                 "Pass score=lambda out: out[0] for (logits, features), or score=list for multi-scale logits."
             )
         return self._checked(xp, found[0], rows)

@@ -12,7 +12,7 @@ class Row(NamedTuple):
 
     name: str
     error: float
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     torch: float
     jax: float
 
@@ -43,7 +43,7 @@ class Report:
         verdict = "agree" if self.ok else "DISAGREE" if self.rows else "could NOT be compared"
         lines = [f"torch and JAX {verdict} in float64 (tolerance {TOLERANCE:.0e})", *self._table()]
         if (worst := self.worst) is not None:
-            place = f"{worst.name}{list(worst.index) if worst.index else ''}"
+            place = f"{worst.name}{list(worst.position) if worst.position else ''}"
             lines.append(f"worst: {worst.error:.1e} at {place}: torch {worst.torch:.9g}, JAX {worst.jax:.9g}")
         return "\n".join([*lines, *self.notes])
 

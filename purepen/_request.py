@@ -95,8 +95,8 @@ class Request:
         check_choice("reduction", self.reduction, ("mean", "none"))
         if self.reduction == "none" and self.kind is not None and self.kind.term == "max":
             raise ValueError(
-                'reduction="none" and per_sample_grads need one value a sample, but this kind (max-gp) is the '
-                'largest in the batch. kind="zero-gp" gives the values whose maximum it is.'
+                'reduction="none" and per_sample_grads need one value a sample, but this kind (max-gp) is '
+                'the largest in the batch. kind="zero-gp" gives the values whose maximum it is.'
             )
 
     def _check_options(self) -> None:

@@ -61,12 +61,12 @@ def graphs(monkeypatch):
 
 def assert_as_eager(critic_fn, params, trainable, batch=5, function=purepen.penalty, **options):
     real, fake = torch.randn(2, batch, 3)
-    results = []
+    results, trainable = [], list(trainable)
     for compile in (True, False):
         found = function(critic_fn, params, real, fake, **{"key": 0, "compile": compile, **options})
         value = found[0] if isinstance(found, tuple) else found
         weighted = (value * torch.arange(1, 1 + value.numel())).sum()
-        results.append((found, torch.autograd.grad(weighted, list(trainable))))
+        results.append((found, torch.autograd.grad(weighted, trainable)))
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
@@ -167,12 +167,14 @@ def test_the_cache_is_bounded_and_keeps_no_critic_alive(graphs):
 
 
 def test_a_missing_compiler_is_named(tmp_path):
-    script = "import purepen, torch; purepen.penalty(torch.nn.Linear(2, 1), None, torch.ones(3, 2), kind='r1', compile=True)"
+    call = "purepen.penalty(torch.nn.Linear(2, 1), None, torch.ones(3, 2), kind='r1', compile=True)"
+    script = f"import purepen, torch; {call}"
     environment = {**os.environ, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "compile=True needs a C++ compiler" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # Dynamo's own, at any graph break
 def test_torch_compile_around_a_training_step():
     critic, (real, fake) = Critic().eval(), torch.randn(2, 5, 3)
 

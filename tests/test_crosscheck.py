@@ -91,7 +91,7 @@ def test_a_lost_second_derivative_shows_in_the_parameters_alone(data):
     report = purepen.crosscheck(Critic(Forgetful), None, *data)
     assert [row.ok for row in report.rows[:2]] == [True, True]
     assert report.worst.name.startswith("first.")
-    assert f"{report.worst.name}{list(report.worst.index)}" in str(report)
+    assert f"{report.worst.name}{list(report.worst.position)}" in str(report)
 
 
 def test_a_closed_over_tensor_is_compared_too(data):

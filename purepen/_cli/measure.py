@@ -26,7 +26,7 @@ def textbook_penalty(
     *,
     attends: bool = True,
 ) -> Tensor:
-    """The lines that projects paste. If the critic `attends`, with the kernel that has a second derivative."""
+    """The lines that projects paste. If the critic `attends`, by the twice differentiable kernel."""
     alpha = alpha.view(-1, *[1] * (real.ndim - 1))
     if kind.points == "between":
         points = [alpha * real + (1 - alpha) * fake]
@@ -95,7 +95,7 @@ def peak_bytes(step: Step, device: torch.device | str) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces itself otherwise
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
         held += event.nbytes()

@@ -58,7 +58,7 @@ class Inputs:
 
 
 class RecordingCritic(FuncCritic):
-    """Under `method="vmap"` it records the vmapped critic, whose summed scores give each sample's gradient."""
+    """Under `method="vmap"` it records the vmapped critic, whose sum gives each sample's gradient."""
 
     def __init__(self, call: Call, inputs: Inputs, caller: Caller, buffers: Buffers) -> None:
         super().__init__(call.sandbox, caller, call.request.method, buffers)
@@ -136,4 +136,4 @@ def to_jax(tensor: Tensor) -> jax.Array:
 def _run(fn: Callable[..., Any], *args: Any) -> Any:
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         # Copied, since the caller may change them in place and JAX may return one buffer twice.
-        return jax.tree.map(lambda array: torch.from_dlpack(array).clone(), fn(*args))  # type: ignore[attr-defined]
+        return jax.tree.map(lambda array: torch.from_dlpack(array).clone(), fn(*args))

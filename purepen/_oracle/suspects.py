@@ -29,11 +29,11 @@ def notes(compute: Callable[[], T], agree: Callable[[T, T], bool]) -> tuple[str,
         if not cleared:
             found.append(
                 f"Suspect {suspect.__name__} ({_place(suspect)}): its backward is not the derivative of its "
-                "forward, to second order. For a straight-through estimator or a gradient reversal that is by "
-                "design, since JAX sees only the forward; otherwise the backward is wrong."
+                "forward, to second order. For a straight-through estimator or a gradient reversal that "
+                "is by design, since JAX sees only the forward; otherwise the backward is wrong."
             )
     return tuple(found) or (
-        "No custom autograd.Function explains this. Suspect a backward or tensor hook that changes gradients, "
+        "No custom autograd.Function explains this. Suspect a hook that changes gradients, "
         "randomness from outside torch, or an input that lies exactly on a kink.",
     )
 
@@ -42,7 +42,7 @@ def notes(compute: Callable[[], T], agree: Callable[[T, T], bool]) -> tuple[str,
 def _applying(inlines: Callable[[type[Function]], bool]) -> Iterator[None]:
     def apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
         if function.__name__.startswith(OURS) or not inlines(function):
-            return super(FunctionBase, function).apply(*args, **kwargs)  # type: ignore[misc]
+            return super(FunctionBase, function).apply(*args, **kwargs)
         if function.setup_context is not Function.setup_context:
             return function.forward(*args, **kwargs)
         ctx: Any = FunctionCtx()

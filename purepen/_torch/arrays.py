@@ -60,7 +60,7 @@ def convert(argument: str, array: Any, device: Any) -> Tensor:
         raise TypeError(
             f"{argument} must be concrete for a torch critic; got a JAX tracer. Call purepen outside jit."
         )
-    return torch.from_dlpack(array).to(device)  # type: ignore[attr-defined]
+    return torch.from_dlpack(array).to(device)
 
 
 def as_tensor(value: Any, device: torch.device) -> Tensor:

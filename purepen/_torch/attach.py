@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purepen._torch import private
+from purepen._untraced import untraced
 
 Pull = Callable[[Tensor | None, bool], list[Tensor | None]]
 """From the value's cotangent (None for one), the sources' gradients. The flag: it will be called again."""
@@ -38,6 +39,7 @@ class PurepenGradient(torch.autograd.Function):
         return value.detach()
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.parts is None:
             raise RuntimeError(

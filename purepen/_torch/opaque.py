@@ -41,7 +41,8 @@ def evaluate(run: "Run", tensors: Sequence[Tensor]) -> tuple[Outcome, dict[str, 
         found = dict(zip(map(id, call.sources.originals), pull(None, False) if scalar else (), strict=False))
         if any(original.requires_grad for original in call.sources.originals if not _among(original, plain)):
             raise _closed_over()
-        gradients = [found.get(id(item), 0) + torch.zeros_like(item) for item in plain if xp.is_float(item)]
+        floats = [(item, found.get(id(item))) for item in plain if xp.is_float(item)]
+        gradients = [torch.zeros_like(item) if gradient is None else gradient for item, gradient in floats]
         rest, structure = private.pytree.tree_flatten((outcome.extra, buffers))
         results[:] = rest, structure
         value = sites[0].x[0].new_zeros(()) if outcome.value is None else outcome.value

@@ -41,6 +41,7 @@ class Parameters:
         self.takes_params = not (self.owner is critic_fn or (self.owner and _is_forward(critic_fn)))
         if not self.takes_params and isinstance(params, Mapping):
             params = dict(params)
+        self.structure: Any
         self._leaves, self.structure = ([], None) if params is None else pytree.tree_flatten(params)
         self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
         self.modules = submodules(self.roots)

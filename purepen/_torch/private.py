@@ -25,10 +25,10 @@ is_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_
 function_modes_off = torch._C.DisableTorchFunction
 
 # Autograd numbers its nodes in order of creation, which tells a critic's activations from older tensors.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 # Whether the running backward pass has retain_graph=True.
-keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 # The first-order kernels behind softmax and the linear pooling ops.
 softmax_backward = torch.ops.aten._softmax_backward_data
@@ -69,7 +69,7 @@ def will_run(node: Node) -> bool:
     if node is None:
         return False
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf that autograd.grad was asked for
         return True
 

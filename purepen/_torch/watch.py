@@ -111,16 +111,18 @@ class Watch(TorchFunctionMode):
         self.saw_batch_norm |= bool(training) and flag == "training"
         per_sample = private.is_batched(args[0] if args else kwargs["input"])
         for position, name in enumerate(("running_mean", "running_var"), first):
-            holder: Any
-            holder, at = (args, position) if len(args) > position else (kwargs, name)
-            statistic = holder[at] if holder is args else kwargs.get(name)
+            statistic = args[position] if len(args) > position else kwargs.get(name)
             if statistic is None:
                 continue
             self.saw_statistics |= bool(training)
             if not training:
-                holder[at] = statistic.detach()
+                statistic = statistic.detach()
             elif id(statistic) not in self.buffer_ids or (per_sample and not private.is_batched(statistic)):
-                holder[at] = None
+                statistic = None
+            if len(args) > position:
+                args[position] = statistic
+            else:
+                kwargs[name] = statistic
         return tuple(args), kwargs
 
 

@@ -172,7 +172,7 @@ def _setting(call: Call, piece: Piece, given: list[Tensor], differentiates: bool
     device, job = call.device, call.job
     first: dict[int, int] = {}
     return (
-        job.plan._replace(loss=callable(job.plan.loss) or job.plan.loss),
+        job.plan._replace(loss="function" if callable(job.plan.loss) else job.plan.loss),
         call.request.method,
         differentiates,
         call.sources.tracks,

@@ -43,7 +43,8 @@ def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> t
 class PurepenGroupNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, eps: float) -> Tensor:
-        y, mean, r = torch.native_group_norm(x, weight, bias, *x.shape, groups, eps)
+        samples, channels, positions = x.shape
+        y, mean, r = torch.native_group_norm(x, weight, bias, samples, channels, positions, groups, eps)
         ctx.reference = functools.partial(spelled_out, groups=groups, eps=eps)
         ctx.save_for_backward(x, weight, mean, r)
         ctx.set_materialize_grads(False)

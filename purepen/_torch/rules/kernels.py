@@ -67,7 +67,7 @@ class Convolution:
             for n, m, k, s, p, d in sizes
         ]
         flipped = dataclasses.replace(self, transposed=not self.transposed, output_padding=unread)
-        return flipped.forward(g, weight, None)[(..., *map(slice, x.shape[2:]))]
+        return flipped.forward(g, weight, None)[tuple(map(slice, (None, None, *x.shape[2:])))]
 
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return self._backward(g, x, weight, 1)

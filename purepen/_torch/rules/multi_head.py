@@ -47,11 +47,11 @@ def self_attention(
     ):
         return NotImplemented
     length, batch, _ = query.shape
-    masks = {
+    masks: dict[Any, tuple[int, ...]] = {
         (length, length): (1, 1, length, length),
         (batch * heads, length, length): (batch, heads, length, length),
     }
-    bias = None
+    bias, shapes = None, masks
     for mask, shapes in ((attn_mask, masks), (key_padding_mask, {(batch, length): (batch, 1, 1, length)})):
         if mask is not None:
             if mask.shape not in shapes or mask.dtype not in (torch.bool, query.dtype):
