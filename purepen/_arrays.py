@@ -34,6 +34,9 @@ class Arrays(Protocol):
         """Half precision as float32; anything else unchanged."""
 
     def wide_dtype(self, array: Array, /) -> Any: ...
+    def copy(self, value: Any, /) -> Any:
+        """What a critic may change in place without harm. Anything but a mutable array is itself."""
+
     def constant(self, array: Array, /) -> Array:
         """The same values, with no gradient."""
 

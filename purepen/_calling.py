@@ -35,7 +35,7 @@ class Caller:
     ) -> Scores:
         rows = x[0].shape[0]
         args, kwargs = self.arguments.filled(xp, arrays)
-        output = critic(xp.unflatten(self.structure, x), *args, **kwargs)
+        output = critic(xp.unflatten(self.structure, [xp.copy(leaf) for leaf in x]), *args, **kwargs)
         if self.score is not None:
             output = self.score(output)
         if is_array(output):

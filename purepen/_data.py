@@ -31,7 +31,7 @@ class Arguments(NamedTuple):
         leaves = list(self.leaves)
         for slot, array in zip(self.slots, arrays, strict=True):
             leaves[slot] = array
-        return xp.unflatten(self.structure, leaves)
+        return xp.unflatten(self.structure, [xp.copy(leaf) for leaf in leaves])
 
 
 def checked_data(xp: Arrays, name: str, tree: Tree, device: Any, pack: int) -> Data:

@@ -82,6 +82,10 @@ def wide_dtype(array: Array) -> Any:
     return jnp.promote_types(array.dtype, jnp.float32)
 
 
+def copy(value: Any) -> Any:
+    return value
+
+
 def word(value: int, like: Array) -> Array:
     return jnp.asarray(np.uint32(value))
 

@@ -12,7 +12,7 @@ from purepen._errors import interacting
 from purepen._jax import arrays as xp
 from purepen._jax import batch_norm, compiled, probe
 from purepen._jax.chunks import in_chunks
-from purepen._jax.critics import JaxCritic, insist_on_path
+from purepen._jax.critics import JaxCritic
 from purepen._jax.parameters import Parameters
 from purepen._objective import reduce
 from purepen._pieces import by_sample
@@ -72,14 +72,6 @@ class Run:
             critic.forward, job.sites[0], job.plan.visits[0].samples, request.chunk_size
         ):
             raise interacting(independence_for)
-        if job.plan.kind is not None and job.plan.kind.term == "difference":
-            caller, site = job.callers[0], job.sites[0]
-            insist_on_path(
-                lambda given: JaxCritic(
-                    parameters.bind(given[0], parameters.state), caller, request.method
-                ).scores(given[1], site.arrays),
-                [parameters.arrays, site.x],
-            )
         return Run(request, parameters, job)
 
     def perform(self, fn: Callable[..., Any]) -> Any:

@@ -44,6 +44,7 @@ class JaxCritic:
         return self._by_method(self.forward, x, arrays)
 
     def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
+        jax.eval_shape(lambda: gradient_of_sum(self.scores, x, arrays, None))  # raises if there is no path
         return self.scores(x, arrays), self.scores(other, arrays)
 
     def gradients(
@@ -70,11 +71,6 @@ class JaxCritic:
         if self.caller.squeezed and samples > 1:
             jax.eval_shape(lambda: self.forward(x, arrays))
         return jax.tree.map(rejoined, result)
-
-
-def insist_on_path(scores_of: Callable[[Any], Scores], inputs: Any) -> None:
-    """Raise if the scores depend differentiably on none of `inputs`. Nothing is computed."""
-    jax.eval_shape(lambda: gradient_of_sum(lambda inputs, _: scores_of(inputs), inputs, [], None))
 
 
 @jax.custom_jvp

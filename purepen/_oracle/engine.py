@@ -64,14 +64,12 @@ class RecordingCritic(FuncCritic):
         super().__init__(call.sandbox, caller, call.request.method, buffers)
         self.inputs = inputs
         self.runs: list[Replayed] = []
-        self.connected = False
 
     def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
-        replayed, scores, self.connected = self.inputs.recorded(
+        replayed, scores, connected = self.inputs.recorded(
             lambda x: self.by_method(self.forward, x, arrays), x
         )
-        trainable = any(self.inputs.tensors[number].requires_grad for number in replayed.captured)
-        if self.sandbox.sources.leaves and not (self.connected or trainable):  # type: ignore[union-attr]
+        if not connected:
             raise no_path()
         self.runs.append(replayed)
         return scores
@@ -79,10 +77,7 @@ class RecordingCritic(FuncCritic):
     def gradients(
         self, x: list[Tensor], arrays: list[Tensor], seeds: Seeds | None
     ) -> tuple[Scores, list[Tensor]]:
-        scores = self.scores(x, arrays)
-        if not self.connected:
-            raise no_path()
-        return scores, x
+        return self.scores(x, arrays), x
 
 
 def solve(call: Call, piece: Piece, differentiates: bool) -> Solution:

@@ -93,6 +93,10 @@ def wide_dtype(array: Tensor) -> torch.dtype:
     return torch.float32 if array.dtype in HALF else array.dtype
 
 
+def copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 def constant(array: Tensor) -> Tensor:
     return array.detach()
 

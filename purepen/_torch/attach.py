@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from purepen._torch import private
+from purepen._torch.arrays import SMALL
 from purepen._untraced import untraced
 
 Pull = Callable[[Tensor | None, bool], list[Tensor | None]]
@@ -24,9 +25,18 @@ def stored(gradients: list[Tensor | None]) -> Pull:
 
     def pull(cotangent: Tensor | None, again: bool) -> list[Tensor | None]:
         scaled = list(gradients) if again else gradients
-        for index, gradient in enumerate(scaled):  # one at a time, so that each old one is freed
-            if gradient is not None and cotangent is not None:
+        if cotangent is None:
+            return scaled
+        small = []
+        for index, gradient in enumerate(scaled):
+            if gradient is not None and gradient.numel() < SMALL and gradient.device == cotangent.device:
+                small.append(index)
+            elif gradient is not None:  # one at a time, so that each old one is freed
                 scaled[index] = gradient * cotangent.to(gradient.device)
+        if small:
+            products = private.multiply_all([scaled[index] for index in small], cotangent)  # type: ignore[misc]
+            for index, product in zip(small, products, strict=True):
+                scaled[index] = product
         return scaled
 
     return pull

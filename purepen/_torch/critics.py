@@ -68,9 +68,9 @@ class FuncCritic:
         return self.by_method(gradient, x, arrays)
 
     def forward(self, x: list[Tensor], arrays: list[Tensor], *, twice: bool = False) -> Scores:
-        """The critic gets copies, which it may change in place. `twice`: for a second derivative."""
+        """`twice`: whether the scores will be differentiated twice."""
         critic = functools.partial(self.sandbox.run, self.buffers, twice)
-        return self.caller(xp, critic, [leaf.clone() for leaf in x], [array.clone() for array in arrays])
+        return self.caller(xp, critic, x, arrays)
 
     def by_method(self, fn: Callable[..., Any], x: list[Tensor], arrays: list[Tensor]) -> Any:
         if self.method == "batch":

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from purepen._calling import Caller, Scores, each
 from purepen._errors import no_path
@@ -59,7 +60,8 @@ class Tape:
                 if self.cuts:
                     return float16.pull(value, cotangent, self.cuts, sources.leaves)
                 merge.prepare(self.merges, value, cotangent)
-                return list(torch.autograd.grad(value, sources.leaves, cotangent, again, allow_unused=True))
+                start = torch.ones_like(value) if cotangent is None else cotangent
+                return private.gradients([value], sources.leaves, [start], keep=again, record=False)
         except RuntimeError as error:
             if explained := graph.missing_derivative(error):
                 raise explained from error
@@ -76,16 +78,15 @@ class EagerCritic(FuncCritic):
         self._leaves: list[Tensor] = []
 
     def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
-        if not self.tape.differentiates:
-            return super().scores(x, arrays)
-        x = self._tracked(x)
-        scores = super().scores(x, arrays)
-        if not self._inspect(each(scores)):
-            raise no_path()
-        if self.sandbox.watch.saw_float16:
+        with torch.enable_grad():
+            x = self._tracked(x)
+            scores = super().scores(x, arrays)
+            if {get_gradient_edge(leaf).node for leaf in x}.isdisjoint(self._inspect(each(scores))):
+                raise no_path()
+        if self.sandbox.watch.saw_float16 and self.tape.differentiates:
             scale = float16.inner_scale(each(scores), [torch.ones_like(array) for array in each(scores)], x)
             return float16.cut_scores(self.tape.cuts, scores, scale)
-        return scores
+        return scores if self.tape.differentiates else xp.tree_map(Tensor.detach, scores)
 
     def gradients(
         self, x: list[Tensor], arrays: list[Tensor], seeds: Seeds | None
@@ -114,9 +115,11 @@ class EagerCritic(FuncCritic):
     ) -> tuple[Scores, list[Tensor]]:
         tape = self.tape
         outputs = [array for array in each(scores) if array.requires_grad]
+        if not outputs:
+            raise no_path()
         weights = [(seeds or torch.ones_like)(array) for array in outputs]
         nodes = self._inspect(outputs)
-        custom = graph.custom_nodes(nodes)
+        custom = graph.custom_nodes(nodes) if tape.differentiates else []
         half = self.sandbox.watch.saw_float16
         if half:
             scale = float16.inner_scale(outputs, weights, x)
@@ -128,11 +131,7 @@ class EagerCritic(FuncCritic):
         if may_merge and tape.differentiates and not half:
             scores = merge.arrange(tape.merges, scores, x, nodes)
 
-        found = (
-            torch.autograd.grad(outputs, x, weights, create_graph=tape.differentiates, allow_unused=True)
-            if outputs
-            else ()
-        )
+        found = private.gradients(outputs, x, weights, keep=tape.differentiates, record=tape.differentiates)
         if all(gradient is None for gradient in found):
             raise no_path()
         gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]
@@ -145,10 +144,9 @@ class EagerCritic(FuncCritic):
         return scores, gradients
 
     def _inspect(self, tensors: Sequence[Tensor]) -> list[Node]:
-        if not self.tape.differentiates:
-            return []
         nodes = graph.nodes_behind(tensors)
-        self.tape.call.sources.adopt(nodes, self._leaves)
+        if self.tape.differentiates:
+            self.tape.call.sources.adopt(nodes, self._leaves)
         return nodes
 
     def _tracked(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Let modules run on stand-in parameters and copied buffers, and leave no trace on them."""
 
+import collections
 import contextlib
 import functools
 import threading
@@ -14,10 +15,14 @@ from purepen._plan import Job
 from purepen._torch import arrays as xp
 from purepen._torch import distributed
 from purepen._torch.parameters import Parameters, submodules
-from purepen._torch.private import BUFFERS, PARAMETERS, function_modes_off
+from purepen._torch.private import BUFFERS, CHILDREN, FORWARD_HOOKS, PARAMETERS, function_modes_off
+from purepen._torch.writes import UndoLog
 
 Buffers = dict[tuple[int, str], Tensor | None]
 """Buffers as a run left them, by their module's id and their name."""
+
+_HANDLED_OR_FIXED = frozenset(vars(nn.Module())) - set(FORWARD_HOOKS)
+_BOXES = (list, dict, set, collections.OrderedDict, collections.defaultdict)
 
 
 class Uninitialised(Exception):
@@ -28,10 +33,14 @@ class Isolation:
     """Gives each module a scratch `__dict__` for one run, and its own back afterwards."""
 
     def __init__(
-        self, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor], buffers: Buffers
+        self,
+        parameter: Callable[[Tensor], Tensor],
+        buffer: Callable[[Tensor], Tensor],
+        buffers: Buffers,
+        undo: UndoLog,
     ):
-        self._parameter, self._buffer, self._buffers = parameter, buffer, buffers
-        self._kept: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        self._parameter, self._buffer, self._buffers, self._undo = parameter, buffer, buffers, undo
+        self._kept: dict[int, tuple[nn.Module, dict[str, Any], list[Any]]] = {}
 
     def enter(self, modules: Sequence[nn.Module]) -> None:
         for module in modules:
@@ -48,13 +57,24 @@ class Isolation:
             for name, tensor in own[BUFFERS].items():
                 latest = self._buffers.get((id(module), name), tensor)
                 buffers[name] = None if latest is None else self._buffer(latest)
+            scratch[CHILDREN] = own[CHILDREN].copy()
             distributed.unwrap(module, scratch)
-            self._kept[id(module)] = module, own
+            attributes = [own[name] for name in own.keys() - _HANDLED_OR_FIXED]
+            self._undo.frozen += [value for value in attributes if isinstance(value, Tensor)]
+            self._kept[id(module)] = (
+                module,
+                own,
+                [(box, box.copy() if box else ()) for box in attributes if type(box) in _BOXES],
+            )
             object.__setattr__(module, "__dict__", scratch)
 
     def leave(self, down_to: int = 0) -> None:
         while len(self._kept) > down_to:
-            module, own = self._kept.popitem()[1]
+            module, own, boxes = self._kept.popitem()[1]
+            for box, contents in boxes:  # refilled rather than swapped, since a hook may hold them too
+                if box or contents:
+                    box.clear()
+                    (box.extend if isinstance(box, list) else box.update)(contents)
             for name, tensor in module.__dict__[BUFFERS].items():
                 self._buffers[id(module), name] = tensor
             object.__setattr__(module, "__dict__", own)
@@ -84,7 +104,7 @@ class Isolation:
 def initialise_lazy(parameters: Parameters, job: Job) -> None:
     """Run the critic as it is, in eval mode so that no statistics move."""
     leading, _ = parameters.bind(parameters.tensors)
-    x, arrays = xp.tree_map(Tensor.clone, (job.sites[0].x, job.sites[0].arrays))
+    x, arrays = job.sites[0].x, job.sites[0].arrays
     modes: dict[nn.Module, bool] = {}
 
     def to_eval(module: nn.Module, args: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from purepen._frameworks import describe, is_array
 from purepen._torch import arrays, distributed
-from purepen._torch.private import BUFFERS, CHILDREN, PARAMETERS, pytree
+from purepen._torch.private import CHILDREN, PARAMETERS, is_lazy, pytree
 
 
 def submodules(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -53,14 +53,15 @@ class Parameters:
         self._replaced = [id(tensor) for tensor in replaced]
         self._fixed = {index for index, old in enumerate(replaced) if not isinstance(old, nn.Parameter)}
 
-        own, self.lazy = {}, False
-        for module in self.modules:
-            for tensor in getattr(module, PARAMETERS).values():
-                if isinstance(tensor, nn.UninitializedParameter):
-                    self.lazy = True
-                elif tensor is not None and id(tensor) not in self._replaced:
-                    own[id(tensor)] = tensor
-            self.lazy = self.lazy or any(map(nn.parameter.is_lazy, getattr(module, BUFFERS).values()))
+        self.lazy = any(map(is_lazy, self.modules))
+        own = {
+            id(tensor): tensor
+            for module in self.modules
+            for tensor in getattr(module, PARAMETERS).values()
+            if tensor is not None and not (self.lazy and nn.parameter.is_lazy(tensor))
+        }
+        for replaced_id in self._replaced:
+            own.pop(replaced_id, None)
         self.own: list[Tensor] = list(own.values())
         found = [self._leaves[slot] for slot in self._slots] + self.own
         self.device = next((tensor.device for tensor in found if isinstance(tensor, Tensor)), None)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,9 @@ adaptive_avg_pool_backward = {
 # TransformerEncoder asks this before it declines its fast path, and vmap cannot answer.
 mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 
+# One kernel launch for a whole list of gradients.
+multiply_all = torch._foreach_mul
+
 # The class between autograd.Function.apply and C++: the one place that sees every call to apply.
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 
@@ -62,6 +65,14 @@ def is_view_made_without_grad(tensor: Tensor) -> bool:
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], starts: Sequence[Tensor], *, keep: bool, record: bool
+) -> list[Tensor | None]:
+    """`autograd.grad(allow_unused=True)` without its checks, which are a tenth of a small critic's call."""
+    run = torch.autograd.graph._engine_run_backward
+    return list(run(tuple(outputs), tuple(starts), keep, record, tuple(inputs), True, accumulate_grad=False))
 
 
 def will_run(node: Node) -> bool:
@@ -121,6 +132,11 @@ def hooks_muted(leaves: list[Tensor]) -> Iterator[None]:
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
+
+def is_lazy(module: torch.nn.Module) -> bool:
+    """Whether its next call will change the module for good, even if a checkpoint gave it its parameters."""
+    return "_initialize_hook" in module.__dict__
 
 
 def global_hooks() -> list[Any]:

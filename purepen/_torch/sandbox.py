@@ -43,7 +43,7 @@ class Sandbox:
         parameters = self.parameters
         self.watch.buffer_ids.clear()
         self.watch.rules = self._rules.twice if twice else self._rules.once
-        isolation = Isolation(self._parameter, self._buffer, buffers)
+        isolation = Isolation(self._parameter, self._buffer, buffers, self.undo)
         self._prepare_scripted(parameters.modules)
         try:
             isolation.enter(parameters.modules)
@@ -112,9 +112,7 @@ class Sandbox:
 
     def _met(self, modules: list[nn.Module]) -> None:
         """Modules that the critic closes over are about to run."""
-        lazy = nn.modules.lazy.LazyModuleMixin
-        waiting = any(isinstance(module, lazy) and module.has_uninitialized_params() for module in modules)
-        if waiting and not self.parameters.initialised:
+        if any(map(private.is_lazy, modules)) and not self.parameters.initialised:
             raise Uninitialised
         distributed.refuse_sharded(modules)
         self.wrappers.add(modules)
