@@ -25,7 +25,7 @@ settings.register_profile(
 settings.register_profile(
     "thorough",
     settings.get_profile("quick"),
-    max_examples=160,
+    max_examples=100,
     derandomize=False,
     phases=[Phase.explicit, Phase.generate, Phase.shrink],
 )

@@ -3,6 +3,7 @@
 import jax
 import pytest
 from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from tests.properties import textbook, twins
 from tests.properties.checks import FLOAT32, assert_agree, errors, examples
@@ -18,6 +19,16 @@ DIFFERENTIAL = [name for name in NAMES if name != "approx-r1"]
 @examples(7)
 @given(problems(palette=PLAIN + STATEFUL))
 def test_penalty_equals_the_oracle(device, problem):
+    assert_agree(solve(problem, device), solve(problem, device, backend="jax"))
+
+
+@pytest.mark.parametrize("kind", ["dragan", "approx-r1", "max-gp"])
+@examples(1)
+@given(data=st.data())
+def test_the_kinds_with_array_functions_of_their_own_equal_the_oracle(device, kind, data):
+    problem = data.draw(
+        problems(each=["SiLU"], ranks=[2, 3], kinds=[kind], reduction="mean", chunk_size=None)
+    )
     assert_agree(solve(problem, device), solve(problem, device, backend="jax"))
 
 

@@ -89,6 +89,8 @@ def test_a_value_holds_one_gradient_and_no_activations(device, problem):
     """The cycle collector is off: memory that waits for it is not free in time for the next step."""
     setup = Setup(problem, device)
     parameters = list(setup.critic.parameters())
+    with Allocations():  # torch's lazy imports leave cycles that hold the caller's frames, once
+        setup.objective()
     gc.disable()
     try:
         with Allocations() as allocations:

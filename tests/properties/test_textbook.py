@@ -18,6 +18,12 @@ def test_penalty_equals_the_textbook(device, problem):
     assert_agree(solve(problem, device), textbook.solve(problem, device))
 
 
+@examples(200)
+@given(problems(each=["Tanh"], tree=False, method="batch", chunk_size=None))
+def test_every_kind_equals_the_textbook(device, problem):
+    assert_agree(solve(problem, device), textbook.solve(problem, device))
+
+
 @examples(60)
 @given(problems(losses=LOSSES, kinds=(*NAMES, None)))
 def test_critic_loss_equals_the_textbook(device, problem):
