@@ -69,3 +69,16 @@ def test_interacting_samples_are_not_split(case):
             purepen.penalty(critic, None, real, fake, chunk_size=2)
         with pytest.raises(ValueError, match=r"per_sample_grads.*interact"):
             purepen.per_sample_grads(critic, None, real, fake)
+
+
+@those(lambda case: True)
+def test_a_dict_of_other_tensors_replaces_the_module_s_own(case):
+    critic, (real, fake, alpha) = case.critic(), case.data()
+    params = {name: tensor.detach().clone() for name, tensor in critic.named_parameters()}
+    for tensor in critic.parameters():
+        tensor.data.add_(1)
+    with unchanged(critic, params), case.expected_warnings():
+        value, grads = purepen.value_and_grad(
+            critic, params, real, fake, alpha=alpha, args=case.args, score=case.score
+        )
+    assert_same([value, *grads.values()], reference(case, "batch"))
