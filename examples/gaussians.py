@@ -105,11 +105,13 @@ def shares(points: Any, radius: float = 3 * SIGMA) -> Any:
     return (np.linalg.norm(np.asarray(points)[:, None] - CENTRES, axis=2) < radius).mean(0)
 
 
-def main(path: Path, methods: dict[str, Method] = METHODS) -> None:
+def main(path: Path, methods: dict[str, Method] = METHODS, seeds: int = 3) -> list[Any]:
+    samples = []
     figure = Figure(figsize=(8, 5.6), layout="constrained")
-    panels = figure.subplots(len(methods), 3, sharex=True, sharey=True).flat
-    for axes, (name, seed) in zip(panels, itertools.product(methods, range(3)), strict=True):
+    panels = figure.subplots(len(methods), seeds, sharex=True, sharey=True, squeeze=False).flat
+    for axes, (name, seed) in zip(panels, itertools.product(methods, range(seeds)), strict=True):
         points = np.asarray(train(methods[name], seed))
+        samples.append(points)
         tight, loose = shares(points), shares(points, 0.1)
         modes = (tight >= 0.01).sum()
         print(
@@ -122,6 +124,7 @@ def main(path: Path, methods: dict[str, Method] = METHODS) -> None:
         axes.set(title=f"{name}, seed {seed}: {modes} modes", xlim=(-2, 2), ylim=(-2, 2), aspect="equal")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
+    return samples
 
 
 if __name__ == "__main__":

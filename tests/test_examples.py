@@ -49,11 +49,13 @@ def test_gaussians_are_counted_by_mode():
 
 
 @pytest.mark.parametrize(("name", "steps"), [("WGAN-GP", 600), ("R3GAN", 1500)])
-def test_a_short_run_gathers_points_at_all_eight_gaussians(name, steps):
-    points = gaussians.train(gaussians.METHODS[name]._replace(steps=steps), 0)
+def test_a_short_run_gathers_points_at_all_eight_gaussians(name, steps, tmp_path):
+    methods = {name: gaussians.METHODS[name]._replace(steps=steps)}
+    (points,) = gaussians.main(tmp_path / "gaussians.png", methods, seeds=1)
     shares = gaussians.shares(points, radius=0.3)
     assert shares.min() > 0.04
     assert shares.sum() > 0.6
+    assert (tmp_path / "gaussians.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("example", [torch_loop, flax_optax, dp_clipping], ids=lambda module: module.__name__)

@@ -1,6 +1,7 @@
 """The process that runs the user's code. It appends each stage's result to a file, as a line of JSON."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,3 +48,4 @@ def main(subject: Subject, journal: Path) -> None:
 
 if __name__ == "__main__":
     main(Subject(*json.loads(sys.argv[1])), Path(sys.argv[2]))
+    os._exit(0)  # without waiting for threads that the user's code started
