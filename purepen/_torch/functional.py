@@ -1,5 +1,6 @@
 """The computation as a plain function of the parameters, for use inside `torch.func` transforms."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,6 +81,8 @@ def per_sample_gradients(
         )
         return evaluate(bind(tensors), job._replace(plan=plan, sites=alone), "batch", None)[0].value
 
-    with refusals_explained():
+    with refusals_explained(), warnings.catch_warnings():
+        # vmap loops over some ops in torch's own double backward formulas, which no caller can help.
+        warnings.filterwarnings("ignore", "There is a performance drop")
         gradients, _ = torch.vmap(gradient_of(value, tensors, wanted), randomness="different")(arrays)
     return spread(gradients, wanted, [None] * len(wanted))

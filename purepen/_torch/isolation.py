@@ -15,7 +15,14 @@ from purepen._plan import Job
 from purepen._torch import arrays as xp
 from purepen._torch import distributed
 from purepen._torch.parameters import Parameters, submodules
-from purepen._torch.private import BUFFERS, CHILDREN, FORWARD_HOOKS, PARAMETERS, function_modes_off
+from purepen._torch.private import (
+    BUFFERS,
+    CHILDREN,
+    FORWARD_HOOKS,
+    PARAMETERS,
+    forget_optimised_script,
+    function_modes_off,
+)
 from purepen._torch.writes import UndoLog
 
 Buffers = dict[tuple[int, str], Tensor | None]
@@ -44,7 +51,10 @@ class Isolation:
 
     def enter(self, modules: Sequence[nn.Module]) -> None:
         for module in modules:
-            if isinstance(module, torch.jit.ScriptModule) or id(module) in self._kept:
+            if id(module) in self._kept:
+                continue
+            if isinstance(module, torch.jit.ScriptModule):
+                self._enter_scripted(module)
                 continue
             own = module.__dict__
             scratch = own.copy()
@@ -55,8 +65,7 @@ class Isolation:
                 }
             scratch[BUFFERS] = buffers = {}
             for name, tensor in own[BUFFERS].items():
-                latest = self._buffers.get((id(module), name), tensor)
-                buffers[name] = None if latest is None else self._buffer(latest)
+                buffers[name] = self._fresh_buffer(module, name, tensor)
             scratch[CHILDREN] = own[CHILDREN].copy()
             distributed.unwrap(module, scratch)
             attributes = [own[name] for name in own.keys() - _HANDLED_OR_FIXED]
@@ -75,9 +84,27 @@ class Isolation:
                 if box or contents:
                     box.clear()
                     (box.extend if isinstance(box, list) else box.update)(contents)
-            for name, tensor in module.__dict__[BUFFERS].items():
+            for name, tensor in getattr(module, BUFFERS).items():
                 self._buffers[id(module), name] = tensor
-            object.__setattr__(module, "__dict__", own)
+            if isinstance(module, torch.jit.ScriptModule):
+                for name, tensor in own.items():
+                    setattr(module, name, tensor)
+            else:
+                object.__setattr__(module, "__dict__", own)
+
+    def _enter_scripted(self, module: nn.Module) -> None:
+        """TorchScript keeps its tensors in C++, so they are swapped one by one."""
+        forget_optimised_script(module)
+        parameters, buffers = (dict(getattr(module, table).items()) for table in (PARAMETERS, BUFFERS))
+        self._kept[id(module)] = module, parameters | buffers, []
+        for name, tensor in parameters.items():
+            setattr(module, name, None if tensor is None else self._parameter(tensor))
+        for name, tensor in buffers.items():
+            setattr(module, name, self._fresh_buffer(module, name, tensor))
+
+    def _fresh_buffer(self, module: nn.Module, name: str, own: Tensor | None) -> Tensor | None:
+        latest = self._buffers.get((id(module), name), own)
+        return None if latest is None else self._buffer(latest)
 
     @contextlib.contextmanager
     def of_called_modules(self, on_sight: Callable[[list[nn.Module]], None]) -> Iterator[None]:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from purepen._torch import arrays as xp
@@ -44,7 +43,6 @@ class Sandbox:
         self.watch.buffer_ids.clear()
         self.watch.rules = self._rules.twice if twice else self._rules.once
         isolation = Isolation(self._parameter, self._buffer, buffers, self.undo)
-        self._prepare_scripted(parameters.modules)
         try:
             isolation.enter(parameters.modules)
             closures = isolation.of_called_modules(self._met) if parameters.takes_params else NO_CHANGE
@@ -116,12 +114,3 @@ class Sandbox:
             raise Uninitialised
         distributed.refuse_sharded(modules)
         self.wrappers.add(modules)
-        self._prepare_scripted(modules)
-
-    def _prepare_scripted(self, modules: Sequence[nn.Module]) -> None:
-        """TorchScript keeps its buffers where no copy can be swapped in."""
-        for module in modules:
-            if isinstance(module, torch.jit.ScriptModule):
-                private.forget_optimised_script(module)
-                for buffer in module.buffers(recurse=False):
-                    self.undo.keep_values(buffer)

@@ -39,7 +39,7 @@ class UndoLog:
             address = _address(target)
             for tensor in (*self.frozen, *(() if self._copied else self._stand_ins())) if address else ():
                 if _address(tensor) == address:
-                    self.keep_values(tensor)
+                    self._keep_values(tensor)
 
     def before_rebinding(self, target: Tensor) -> None:
         if not (self._copied and any(target is tensor for tensor in self._stand_ins())):
@@ -49,10 +49,9 @@ class UndoLog:
     def _stand_ins(self) -> list[Tensor]:
         return [*self._tensors, *(self._sources.stand_ins.values() if self._sources else ())]
 
-    def keep_values(self, tensor: Tensor) -> None:
+    def _keep_values(self, tensor: Tensor) -> None:
         if id(tensor) not in self._values:
-            with private.unobserved():
-                self._values[id(tensor)] = tensor.data, tensor.data.clone()
+            self._values[id(tensor)] = tensor.data, tensor.data.clone()
 
 
 def _address(tensor: Tensor) -> int:
