@@ -25,7 +25,7 @@ def stored(gradients: list[Tensor | None]) -> Pull:
 
     def pull(cotangent: Tensor | None, again: bool) -> list[Tensor | None]:
         scaled = list(gradients) if again else gradients
-        if cotangent is None:
+        if cotangent is None or (cotangent.is_cpu and cotangent.item() == 1):
             return scaled
         small = []
         for index, gradient in enumerate(scaled):

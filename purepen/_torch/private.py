@@ -101,6 +101,11 @@ def transforms() -> set[str]:
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
 
 
+def is_tracing() -> bool:
+    """Whether `make_fx` is recording. The compiler is better served by other spellings than eager is."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

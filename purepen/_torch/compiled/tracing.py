@@ -67,11 +67,13 @@ class Graph:
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype, device in self._layouts
         ]
+        options = {"fallback_random": True}  # draw dropout as the eager engine does
+        if examples[0].is_cpu:  # there only the forward convolutions would go channels-last
+            options["layout_optimization"] = False
         try:
             with torch.no_grad(), autocast_off(examples[0].device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about the compiler's own workings
-                # fallback_random: draw dropout as the eager engine does.
-                return private.inductor_compile(self._module, examples, {"fallback_random": True})
+                return private.inductor_compile(self._module, examples, options)
         except Exception as error:
             if "C++ compiler" in str(error):
                 raise RuntimeError(

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ class Kernels(Protocol):
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Reads only the shape and layout of `weight`."""
 
+    def gradients(self, g: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Sequence[Tensor | None]:
+        """Those of input, weight and bias that are wanted."""
+
     def bias_gradients(self, g: Tensor) -> Tensor:
         """One row for each of `g`'s."""
 
@@ -33,6 +37,13 @@ class Dense:
 
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return g.flatten(0, -2).T @ x.flatten(0, -2)
+
+    def gradients(self, g: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Sequence[Tensor | None]:
+        return (
+            self.input_gradient(g, x, weight) if wanted[0] else None,
+            self.weight_gradient(g, x, weight) if wanted[1] else None,
+            self.bias_gradients(g).sum(0) if wanted[2] else None,
+        )
 
     def bias_gradients(self, g: Tensor) -> Tensor:
         return g if g.ndim == 2 else g.flatten(1, -2).sum(1)
@@ -53,7 +64,7 @@ class Convolution:
     def input_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         if self._has_narrow_input(g, x):
             return self._input_gradient_by_phase(g, x, weight)
-        return self._backward(g, x, weight, 0)
+        return self.gradients(g, x, weight, [True, False, False])[0]
 
     def adjoint(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """The input gradient as a convolution in its own right, whose derivatives are first-order kernels."""
@@ -70,14 +81,14 @@ class Convolution:
         return flipped.forward(g, weight, None)[tuple(map(slice, (None, None, *x.shape[2:])))]
 
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        return self._backward(g, x, weight, 1)
+        return self.gradients(g, x, weight, [False, True, False])[1]
 
     def bias_gradients(self, g: Tensor) -> Tensor:
         return g.sum(tuple(range(2, g.ndim)))
 
-    def _backward(self, g: Tensor, x: Tensor, weight: Tensor, which: int) -> Tensor:
-        wanted = [index == which for index in range(3)]
-        return aten.convolution_backward.default(g, x, weight, None, *vars(self).values(), wanted)[which]
+    def gradients(self, g: Tensor, x: Tensor, weight: Tensor, wanted: list[bool]) -> Sequence[Any]:
+        found = aten.convolution_backward.default(g, x, weight, g.shape[1:2], *vars(self).values(), wanted)
+        return [gradient if want else None for gradient, want in zip(found, wanted, strict=True)]
 
     def _has_narrow_input(self, g: Tensor, x: Tensor) -> bool:
         """CPU kernels fill their vector lanes with input channels, of which an image has one or three."""

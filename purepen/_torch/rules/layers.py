@@ -40,17 +40,17 @@ class PurepenLayer(torch.autograd.Function):
         if g is None:
             return None, None, None, None
         x, weight, bias = ctx.saved_tensors
-        kernels, by_x = ctx.kernels, None
-        if needed(ctx, 0) and private.in_transform():  # where a second Function would be slow to dispatch
+        kernels, wanted = ctx.kernels, [needed(ctx, index) for index in range(3)]
+        if not (wanted[0] and torch.is_grad_enabled()):
+            return *kernels.gradients(g, x, weight, wanted), None
+        if private.in_transform():  # where a second Function would be slow to dispatch
             by_x = kernels.adjoint(g, x.detach(), weight)
-        elif needed(ctx, 0) and torch.is_grad_enabled():
+        else:
             by_x = PurepenInputGradient.apply(
                 g, weight, bias if ctx.share else None, x.detach(), kernels, ctx.share
             )
-        elif needed(ctx, 0):
-            by_x = kernels.input_gradient(g, x, weight)
-        by_weight = kernels.weight_gradient(g, x, weight) if needed(ctx, 1) else None
-        return by_x, by_weight, kernels.bias_gradients(g).sum(0) if needed(ctx, 2) else None, None
+        rest = kernels.gradients(g, x, weight, [False, *wanted[1:]])[1:] if any(wanted[1:]) else (None, None)
+        return by_x, *rest, None
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:

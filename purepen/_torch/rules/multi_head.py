@@ -60,10 +60,16 @@ def self_attention(
                 mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask, -math.inf)
             bias = mask.reshape(shapes[mask.shape]) + (0 if bias is None else bias)
 
-    packed = F.linear(query.transpose(0, 1).reshape(-1, width), in_weight, in_bias)
-    q, k, v = packed.view(batch, length, 3, heads, -1).permute(2, 0, 3, 1, 4).contiguous().unbind()
-    mixed = attention(fused_softmax, q, k, v, bias, dropout_p if training else 0.0)
-    return F.linear(mixed.permute(2, 0, 1, 3).reshape(-1, width), out_weight, out_bias).view(
+    # With tokens outermost, batch and heads merge into one axis that the products take without a copy.
+    rows = query.reshape(-1, width)
+    projections = zip(in_weight.chunk(3), [None] * 3 if in_bias is None else in_bias.chunk(3), strict=True)
+    q, k, v = (F.linear(rows, *part).view(length, batch * heads, -1).transpose(0, 1) for part in projections)
+    if bias is not None and bias.shape[:2] != (1, 1):
+        bias = bias.expand(batch, heads, -1, -1)
+    mixed = attention(
+        fused_softmax, q, k, v, None if bias is None else bias.flatten(0, 1), dropout_p if training else 0.0
+    )
+    return F.linear(mixed.transpose(0, 1).reshape(-1, width), out_weight, out_bias).view(
         length, batch, -1
     ), None
 

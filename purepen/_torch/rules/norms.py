@@ -1,7 +1,7 @@
 """Normalisation layers.
 
-Outside `torch.func` they share the closed form in `group_norm`. Inside, they are spelled out: torch's
-kernels treat the saved statistics as constants from the third derivative on, without a word, and its
+Outside `torch.func` they use the closed forms in `group_norm` and `layer_norm`. Inside, they are spelled
+out: torch's kernels silently treat the saved statistics as constants from the third derivative on, and its
 batch norm is refused there in training mode.
 """
 
@@ -17,6 +17,7 @@ from purepen._torch import arrays as xp
 from purepen._torch import private
 from purepen._torch.rules.common import fusable, laid_out_like
 from purepen._torch.rules.group_norm import PurepenGroupNorm
+from purepen._torch.rules.layer_norm import PurepenLayerNorm
 
 
 def _fits(shape: Sequence[int], x: Tensor, *affine: Tensor | None) -> bool:
@@ -72,8 +73,15 @@ def layer_norm(
     shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
     if not shape or input.shape[-len(shape) :] != shape or not _fits(shape, input, weight, bias):
         return NotImplemented
-    z = group_norm(input.reshape(-1, 1, math.prod(shape)), 1, eps=eps)
-    return z if z is NotImplemented else _affine(z.view(input.shape), weight, bias, 0, input.dtype)
+    if private.in_transform():
+        return _affine(
+            _standardised(input, tuple(range(-len(shape), 0)), eps)[0], weight, bias, 0, input.dtype
+        )
+    if not fusable(input):
+        return NotImplemented
+    x = input.contiguous().view(-1, math.prod(shape))
+    weight = x.new_ones(x.shape[1]) if weight is None else weight.flatten()
+    return PurepenLayerNorm.apply(x, weight, None if bias is None else bias.flatten(), eps).view(input.shape)
 
 
 def instance_norm(

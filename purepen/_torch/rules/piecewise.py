@@ -45,7 +45,7 @@ class PurepenRectifier(torch.autograd.Function):
 
 def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
     """Keeps the output where torch's op does, else a mask of its own, so in-place ops stay as safe."""
-    if x.numel() < SMALL:
+    if x.numel() < SMALL or private.is_tracing():
         sign = x.detach().clone()
     elif (slope == 0 or (inplace and slope > 0)) and not private.in_transform():
         return PurepenRectifier.apply(x, slope, inplace)

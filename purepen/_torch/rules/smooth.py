@@ -41,7 +41,11 @@ class PurepenSmooth(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if g is None else PurepenSmoothGradient.apply(g, *ctx.saved_tensors, ctx.smooth), None
+        if g is None:
+            return None, None
+        if torch.is_grad_enabled():
+            return PurepenSmoothGradient.apply(g, *ctx.saved_tensors, ctx.smooth), None
+        return ctx.smooth.gradient(g, *ctx.saved_tensors), None
 
 
 class PurepenSmoothGradient(torch.autograd.Function):
