@@ -7,6 +7,7 @@ import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.database import DirectoryBasedExampleDatabase
 
 # JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -27,7 +28,8 @@ settings.register_profile(
     settings.get_profile("quick"),
     max_examples=100,
     derandomize=False,
-    phases=[Phase.explicit, Phase.generate, Phase.shrink],
+    database=DirectoryBasedExampleDatabase(".hypothesis/examples"),
+    phases=[Phase.explicit, Phase.reuse, Phase.generate, Phase.shrink],
 )
 settings.load_profile("quick")
 

@@ -25,11 +25,14 @@ def test_penalty_equals_the_oracle(device, problem):
 @pytest.mark.parametrize("kind", ["dragan", "approx-r1", "max-gp"])
 @examples(1)
 @given(data=st.data())
-def test_the_kinds_with_array_functions_of_their_own_equal_the_oracle(device, kind, data):
+def test_the_kinds_with_array_functions_of_their_own_agree_everywhere(device, kind, data):
     problem = data.draw(
         problems(each=["SiLU"], ranks=[2, 3], kinds=[kind], reduction="mean", chunk_size=None)
     )
-    assert_agree(solve(problem, device), solve(problem, device, backend="jax"))
+    result = solve(problem, device)
+    assert_agree(result, solve(problem, device, backend="jax"))
+    with jax.enable_x64(True):
+        assert_agree(result, twins.solve(problem))
 
 
 @examples(4)
