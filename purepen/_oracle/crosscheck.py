@@ -37,11 +37,7 @@ def _compare(run: Run) -> Report:
             return Report(rows)
         if any(math.isnan(row.torch) or math.isnan(row.jax) for row in rows):
             return Report(rows, ("A NaN cannot be compared. Look at the data and the parameters first.",))
-
-        def agree(first: Results, second: Results) -> bool:
-            return all(row.ok for row in _rows(run, first, second))
-
-        return Report(rows, suspects.notes(lambda: _results(run, backend="torch", method="batch"), agree))
+        return Report(rows, suspects.notes(lambda: _results(run, backend="torch", method="batch")))
 
 
 def _doubled(value: object) -> object:

@@ -13,7 +13,6 @@ from purepen._errors import UnsupportedCritic
 from purepen._oracle import private, refusals
 from purepen._oracle.tracker import Tracker
 
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 _CHECKPOINT = CheckpointFunction.forward.__code__
 _NATIVE_FUNCTION = object()
 
@@ -21,14 +20,23 @@ _EXITS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Te
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
+def custom_functions() -> list[type[torch.autograd.Function]]:
+    """Every subclass of `autograd.Function` that has been defined."""
+    found = torch.autograd.Function.__subclasses__()
+    for function in found:
+        found += function.__subclasses__()
+    return found
+
+
 def function_scope() -> object:
     """Identifies the call of the outermost custom Function whose forward is running, if any."""
     if torch.is_grad_enabled() or private.is_forward_grad_enabled() or torch.is_inference_mode_enabled():
         return None
     scope: object = _NATIVE_FUNCTION
+    forwards = {getattr(function.forward, "__code__", None) for function in custom_functions()}
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _CHECKPOINT:
-        if frame.f_code is _APPLY:
+        if frame.f_code in forwards:
             scope = frame
         frame = frame.f_back
     return scope

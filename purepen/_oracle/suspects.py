@@ -1,59 +1,103 @@
 """Find the custom autograd Functions whose backward is not the derivative of their forward."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
+from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
 
+from purepen._oracle.functions import custom_functions
+from purepen._report import TOLERANCE
 from purepen._torch.graph import OURS
-from purepen._torch.private import FunctionBase
 
-T = TypeVar("T")
+Calls = dict[type[Function], tuple[Any, ...]]
+"""The arguments of each Function's last call."""
 
 
-def notes(compute: Callable[[], T], agree: Callable[[T, T], bool]) -> tuple[str, ...]:
-    """A Function is a suspect if letting autograd differentiate its forward changes `compute()`."""
-    used: dict[type[Function], None] = {}
-    with _applying(lambda function: used.setdefault(function) is not None):
-        baseline = compute()
-    found = []
-    for suspect in used:
-        try:
-            with _applying(lambda function, suspect=suspect: function is suspect):  # type: ignore[misc]
-                cleared = agree(baseline, compute())
-        except (RuntimeError, ValueError):
-            cleared = False
-        if not cleared:
-            found.append(
-                f"Suspect {suspect.__name__} ({_place(suspect)}): its backward is not the derivative of its "
-                "forward, to second order. For a straight-through estimator or a gradient reversal that "
-                "is by design, since JAX sees only the forward; otherwise the backward is wrong."
-            )
-    return tuple(found) or (
-        "No custom autograd.Function explains this. Suspect a hook that changes gradients, "
-        "randomness from outside torch, or an input that lies exactly on a kink.",
+def notes(run_critic: Callable[[], object]) -> tuple[str, ...]:
+    calls: Calls = {}
+    with _noting(calls):
+        run_critic()
+    return tuple(
+        f"Suspect {function.__name__} ({_place(function)}): its backward is not the derivative of its "
+        "forward, to second order. For a straight-through estimator or a gradient reversal that is by "
+        "design, since JAX sees only the forward; otherwise the backward is wrong."
+        for function, args in calls.items()
+        if not _is_consistent(function, args)
+    ) or (
+        "No custom autograd.Function explains this. Suspect a hook that changes gradients, randomness from "
+        "outside torch, or an input that lies exactly on a kink.",
     )
 
 
 @contextlib.contextmanager
-def _applying(inlines: Callable[[type[Function]], bool]) -> Iterator[None]:
-    def apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
-        if function.__name__.startswith(OURS) or not inlines(function):
-            return super(FunctionBase, function).apply(*args, **kwargs)
-        if function.setup_context is not Function.setup_context:
-            return function.forward(*args, **kwargs)
+def _noting(calls: Calls) -> Iterator[None]:
+    """`forward` is the place to listen: callers may hold `apply` from before."""
+
+    def noted(function: type[Function], forward: Callable[..., Any]) -> Any:
+        @functools.wraps(forward)
+        def listen(*args: Any) -> Any:
+            given = args[1:] if _takes_ctx(function) else args
+            calls[function] = tuple(_fresh(arg) for arg in given)
+            return forward(*args)
+
+        return staticmethod(listen)
+
+    theirs = [function for function in custom_functions() if not function.__name__.startswith(OURS)]
+    listeners = [(function, noted(function, function.forward)) for function in theirs]
+    with contextlib.ExitStack() as patches:
+        for function, listener in listeners:
+            patches.enter_context(mock.patch.object(function, "forward", listener))
+        yield
+
+
+def _is_consistent(function: type[Function], args: tuple[Any, ...]) -> bool:
+    def forward(*args: Any) -> Any:
+        if not _takes_ctx(function):
+            return function.forward(*args)
         ctx: Any = FunctionCtx()
         ctx.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        return function.forward(ctx, *args, **kwargs)
+        return function.forward(ctx, *args)
 
-    FunctionBase.apply = classmethod(apply)
     try:
-        yield
-    finally:
-        del FunctionBase.apply
+        claimed, true = (_two_derivatives(fn, args) for fn in (function.apply, forward))
+    except RuntimeError:
+        return False
+    return all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(claimed, true, strict=True))
+
+
+def _two_derivatives(fn: Callable[..., Any], args: tuple[Any, ...]) -> list[Tensor]:
+    """Of a fixed function of `fn`'s outputs that is curved, so that every term takes part."""
+    args = tuple(map(_fresh, args))
+    inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+    if not inputs:
+        return []
+    with torch.random.fork_rng([]):
+        outputs = fn(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
+    found = []
+    for _ in range(2):
+        tensors = [
+            item
+            for item in (outputs if isinstance(outputs, tuple) else (outputs,))
+            if isinstance(item, Tensor)
+        ]
+        total = sum((tensor + 1).sin().sum() for tensor in (*tensors, *inputs) if tensor.requires_grad)
+        outputs = torch.autograd.grad(total, inputs, create_graph=True)  # type: ignore[call-overload]
+        found += outputs
+    return found
+
+
+def _fresh(arg: Any) -> Any:
+    return arg.detach().clone().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg
+
+
+def _takes_ctx(function: type[Function]) -> bool:
+    return function.setup_context is Function.setup_context
 
 
 def _place(function: type[Function]) -> str:

@@ -19,13 +19,16 @@ Gradients = list[Tensor | None]
 
 def gradients(run: Run) -> Any:
     parameters, samples = run.parameters, run.job.plan.visits[0].samples
-    run.refuse_interaction(run.bind(parameters.tensors), "per_sample_grads")
+    sandbox = run.bind(parameters.tensors)
+    run.refuse_interaction(sandbox, "per_sample_grads")
+    # vmap(grad) has no place to scale the backward passes. The probe does not run a lone sample.
+    at_once = not sandbox.watch.saw_float16 and samples > 1
     if run.chunk is None:
-        return parameters.gradient_tree(_of_chunk(run), (samples,))
+        return parameters.gradient_tree(_of_chunk(run, at_once), (samples,))
     # Filled in place: joining the chunks would hold the result twice.
     totals: Any = None
     for start, chunk in zip(range(0, samples, run.chunk), _split(run, run.chunk), strict=True):
-        parts = _of_chunk(chunk)
+        parts = _of_chunk(chunk, at_once)
         if totals is None:
             totals = xp.tree_map(lambda part: part.new_empty((samples, *part.shape[1:])), parts)
         for total, part in zip(totals, parts, strict=True):
@@ -34,17 +37,17 @@ def gradients(run: Run) -> Any:
     return parameters.gradient_tree(totals, (samples,))
 
 
-def _of_chunk(run: Run) -> Gradients:
-    """By `vmap(grad)`, or one sample at a time for a critic that `vmap` refuses."""
+def _of_chunk(run: Run, at_once: bool) -> Gradients:
+    """By `vmap(grad)`, or one sample at a time if not `at_once` or if `vmap` refuses the critic."""
     tensors, wanted = run.parameters.tensors, run.parameters.asked_for()
     if not any(wanted):
         return [None] * len(tensors)
     inside = private.in_transform()
     with contextlib.nullcontext() if inside else contextlib.suppress(RefusedByVmap):
-        if run.request.backend == "torch":
+        if run.request.backend == "torch" and at_once:
             with torch.set_grad_enabled(inside):
                 return functional.per_sample_gradients(run.bind, tensors, wanted, run.job)
-        if not inside and not callable(run.job.plan.loss):
+        if run.request.backend == "jax" and not inside and not callable(run.job.plan.loss):
             return _by_oracle(run, wanted)
     return _stacked([alone.gradients()[1] for alone in _split(run, 1, reduction="mean")], tensors, wanted)
 

@@ -43,11 +43,7 @@ mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 # One kernel launch for a whole list of gradients.
 multiply_all = torch._foreach_mul
 
-# The class between autograd.Function.apply and C++: the one place that sees every call to apply.
-FunctionBase: Any = torch.autograd.function._SingleLevelFunction
 
-
-@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
     with (

@@ -91,3 +91,12 @@ def test_a_jax_critic_in_float16_stays_close_to_float32(norm):
     for loss in (None, "wasserstein"):
         expected = gradient(jnp.float32, loss)
         assert np.linalg.norm(gradient(jnp.float16, loss) - expected) <= 0.03 * np.linalg.norm(expected)
+
+
+def test_per_sample_gradients_do_not_underflow_in_float16():
+    real = torch.randn(4, 3, 32, 32)
+    critic = critic_with_norm(1e-4, real)
+    expected = flat(purepen.per_sample_grads(critic, None, real, kind="r1").values())
+    with torch.autocast("cpu", torch.float16):
+        found = flat(purepen.per_sample_grads(critic, None, real, kind="r1").values())
+    assert (found - expected).norm() <= 0.03 * expected.norm()
