@@ -14,6 +14,7 @@ from torch.autograd.function import Function, FunctionCtx
 from purepen._oracle.functions import custom_functions
 from purepen._report import TOLERANCE
 from purepen._torch.graph import OURS
+from purepen._torch.private import unobserved
 
 Calls = dict[type[Function], tuple[Any, ...]]
 """The arguments of each Function's last call."""
@@ -43,7 +44,8 @@ def _noting(calls: Calls) -> Iterator[None]:
         @functools.wraps(forward)
         def listen(*args: Any) -> Any:
             given = args[1:] if _takes_ctx(function) else args
-            calls[function] = tuple(_fresh(arg) for arg in given)
+            with unobserved():
+                calls[function] = tuple(map(_fresh, given))
             return forward(*args)
 
         return staticmethod(listen)

@@ -44,6 +44,7 @@ mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 multiply_all = torch._foreach_mul
 
 
+@contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
     with (
