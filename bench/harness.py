@@ -78,7 +78,7 @@ class Ratio(NamedTuple):
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
-def check_agreement(results: Mapping[str, Sequence[Any]]) -> None:
+def check_agreement(workload: str, results: Mapping[str, Sequence[Any]]) -> None:
     """Each contender's first array, and the rest as one vector, against the first contender's."""
 
     def parts(arrays: Sequence[Any]) -> list[Any]:
@@ -90,7 +90,9 @@ def check_agreement(results: Mapping[str, Sequence[Any]]) -> None:
         for ours, theirs in zip(parts(arrays), parts(reference), strict=True):
             error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
             if not error <= AGREEMENT:
-                raise SystemExit(f"{name} differs from {reference_name} by {error:.1e}; nothing was timed.")
+                raise SystemExit(
+                    f"On {workload}, {name} differs from {reference_name} by {error:.1e}; nothing was timed."
+                )
 
 
 def print_table(title: str, rows: Iterable[Mapping[str, object]]) -> None:

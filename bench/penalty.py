@@ -54,7 +54,7 @@ def run(settings: Settings) -> dict[str, dict[str, Ratio]]:
         compile_seconds = time.perf_counter() - start
         if name in jax_twins.WORKLOADS:
             steps |= {'backend="jax"': ours(work, backend="jax"), **jax_twins.steps(work)}
-        check_agreement({contender: step() for contender, step in steps.items()})
+        check_agreement(name, {contender: step() for contender, step in steps.items()})
 
         times = settings.time(steps)
         speeds[name] = speed = {

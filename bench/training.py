@@ -23,7 +23,7 @@ def critic_loss(settings: Settings) -> None:
                 "by hand": work.step(functools.partial(_step_by_hand, work, sides)),
                 "critic_loss": work.step(functools.partial(_our_step, work, kind)),
             }
-            check_agreement({contender: step() for contender, step in steps.items()})
+            check_agreement(name, {contender: step() for contender, step in steps.items()})
             times = settings.time(
                 {**steps, "no penalty": work.step(functools.partial(_step_by_hand, work, 0))}
             )
@@ -62,7 +62,7 @@ def chunks(settings: Settings) -> None:
         work, larger = (Workload.named(name, settings.device, times) for times in (1, 10))
         size = len(work.real) // 8
         steps = {"textbook": textbook(work), "chunks": ours(work, chunk_size=size)}
-        check_agreement({contender: step() for contender, step in steps.items()})
+        check_agreement(name, {contender: step() for contender, step in steps.items()})
         steps["larger"] = ours(larger, chunk_size=size)
         times = settings.time(dict(steps))
         peaks = {contender: peak_bytes(step, settings.device) for contender, step in steps.items()}
@@ -86,7 +86,7 @@ def per_sample(settings: Settings) -> None:
             "loop": functools.partial(_loop, work),
             "per_sample_grads": functools.partial(_per_sample, work),
         }
-        check_agreement({contender: step() for contender, step in steps.items()})
+        check_agreement(name, {contender: step() for contender, step in steps.items()})
         times = settings.time(dict(steps))
         rows.append(
             {"workload": name, "speed against a loop": Ratio.of(times["loop"], times["per_sample_grads"])}

@@ -26,6 +26,8 @@ def shifted(
 ) -> list[Array]:
     """The second point of a finite difference."""
     steps = _noise(xp, visit, site, shared, normal=True)
+    if site.masks:  # masking the direction masks the gradient that it probes
+        steps = [step * xp.cast(mask, step.dtype) for step, mask in zip(steps, site.masks, strict=True)]
     return [xp.cast(leaf + scale * step, leaf.dtype) for leaf, step in zip(x, steps, strict=True)]
 
 

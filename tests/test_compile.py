@@ -1,7 +1,7 @@
 """`compile=True`: what it notices, what it refuses, and what it keeps.
 
-Inductor takes seconds a graph, so most tests run the traced graph as it is. `test_inductor` and the property
-suite run the real thing.
+Inductor takes seconds a graph, so most tests run the traced graph as it is. The `test_inductor`s and the
+property suite run the real thing.
 """
 
 import gc
@@ -21,6 +21,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import purepen
+from bench.harness import Workload
+from bench.penalty import ours
 from purepen._jax import compiled as jax_compiled
 from purepen._torch import private
 from purepen._torch.compiled import engine, tracing
@@ -73,6 +75,25 @@ def assert_as_eager(critic_fn, params, trainable, batch=5, function=purepen.pena
 def test_inductor():
     critic = Critic()
     assert_as_eager(critic, None, critic.parameters(), function=purepen.critic_loss, kind="r1", weight=5.0)
+
+
+def test_inductor_on_two_transformer_blocks():
+    """With its outer-loop fusion on, Inductor gets these gradients 1% wrong."""
+    work = Workload.named("vit", torch.device("cpu"))
+    compiled, eager = (
+        torch.cat([part.flatten() for part in ours(work, compile=on)()]) for on in (True, False)
+    )
+    assert (compiled - eager).norm() <= 1e-5 * eager.norm()
+
+
+def test_miscompiled_code_is_not_used(graphs, monkeypatch):
+    def miscompile(graph, *_):
+        return lambda *inputs: [1.02 * output for output in graph(*inputs)]
+
+    monkeypatch.setattr(private, "inductor_compile", miscompile)
+    critic = Critic()
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        assert_as_eager(critic, None, critic.parameters())
 
 
 def test_new_values_keys_weights_and_twins_do_not_compile_or_run_python_again(graphs):

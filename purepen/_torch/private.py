@@ -163,10 +163,18 @@ def fsdp_groups(module: Any) -> list[Any]:
 
 
 def inductor_compile(graph: Any, examples: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
-    """`torch.compile` would trace the graph again, and guard it against changes that cannot happen."""
-    from torch._inductor import compile
+    """`torch.compile` would trace the graph again, and guard it against changes that cannot happen.
 
-    return compile(graph, examples, options)  # type: ignore[arg-type]
+    Outer-loop fusion on the CPU has no switch, and miscompiles layer norm's second derivative beside a
+    transpose, as in a transformer.
+    """
+    from unittest import mock
+
+    from torch._inductor import compile
+    from torch._inductor.codegen.cpp import CppScheduling
+
+    with mock.patch.object(CppScheduling, "can_fuse_vertical_outer_loop", lambda *nodes: False):
+        return compile(graph, examples, options)  # type: ignore[arg-type]
 
 
 def forget_optimised_script(module: Any) -> None:

@@ -129,7 +129,7 @@ def _make_entry(
         raise refused("it uses a trainable tensor by a route that cannot be followed")
     watch, wrappers = call.sandbox.watch, call.sandbox.wrappers
     entry = Entry(
-        run=compiled(graph),
+        run=graph.checked(compiled(graph), inputs),
         used=graph.used,
         captured=captured,
         escaped=escaped,

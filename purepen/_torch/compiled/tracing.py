@@ -11,12 +11,15 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
-from purepen._torch import private
+from purepen._torch import private, rng
+from purepen._torch.arrays import HALF
 from purepen._torch.compiled.state import layout, refused
 from purepen._torch.settings import autocast_off
 from purepen._torch.watch import REBIND
 
 CACHE_SIZE = 32
+# Relative. Another order of summation moves a few activations across their kinks, so it cannot be tight.
+_ALLOWED, _ALLOWED_IN_HALF = 1e-2, 0.2
 
 
 class Graph:
@@ -81,6 +84,32 @@ class Graph:
                     "it in the CXX environment variable, or leave compile off."
                 ) from error
             raise refused(f"Inductor could not compile it ({str(error).splitlines()[0]})") from error
+
+    def checked(self, code: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Callable[..., Any]:
+        """`code` if it agrees with the graph on `inputs`; else, with a warning, the graph uncompiled."""
+        arguments, results = [inputs[number] for number in self.used], []
+        for fn in (code, self._module):
+            with torch.no_grad(), autocast_off(inputs[0].device), rng.forked(arguments[0].device):
+                results.append(
+                    [output.cpu().double() for output in fn(*arguments) if output.is_floating_point()]
+                )
+        allowed = (
+            _ALLOWED_IN_HALF
+            if "float16" in self._module.code or any(a.dtype in HALF for a in arguments)
+            else _ALLOWED
+        )
+        largest = max(float(output.norm()) for output in results[1])
+        # An output far below the others may be zero but for rounding, as a bias's gradient before a norm is.
+        if not any(
+            (a - b).norm() > allowed * max(b.norm(), 1e-2 * largest) for a, b in zip(*results, strict=True)
+        ):
+            return code
+        warnings.warn(
+            "compile=True: the compiled code disagrees with the graph that it was made from, so the graph runs "
+            "uncompiled. Either Inductor is at fault, or this critic is very sensitive to rounding.",
+            stacklevel=2,
+        )
+        return self._module
 
 
 @functools.lru_cache(CACHE_SIZE)
