@@ -105,7 +105,7 @@ def make_job(xp: Arrays, request: Request, device: Any) -> Job:
     shared = Shared(
         weight=_scalar(xp, "weight", request.weight, like),
         seed=seed,
-        spreads=[xp.std(xp.widen(leaf)) for leaf in real.leaves] if "near-real" in places else [],
+        spreads=[_spread(xp, leaf, request.detach) for leaf in real.leaves if "near-real" in places],
         running_mean=_scalar(xp, "running_mean", request.running_mean, like, constant=True),
         decay=_scalar(xp, "decay", request.decay, like, constant=True),
     )
@@ -168,6 +168,11 @@ def _draw_alpha(xp: Arrays, key: Any, seed: Array | None, samples: int, like: Ar
         return alpha
     seed = _random.seed_of(xp, key, like) if seed is None else seed
     return _random.uniform(xp, seed, _random.ALPHA_STREAM, xp.count(samples, like), (), xp.wide_dtype(like))
+
+
+def _spread(xp: Arrays, real: Array, detached: bool) -> Array:
+    """Its derivative keeps the data, which the caller may change before asking for it."""
+    return xp.std(xp.widen(real if detached else xp.copy(real)))
 
 
 def _checked_noise(xp: Arrays, noise: Any, like: Array) -> Array:

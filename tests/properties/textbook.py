@@ -89,7 +89,8 @@ def _terms(setup, kind, place):
 
     if kind.term == "difference":
         sigma = kind.noise or 0.01
-        moved = jax.tree.map(lambda leaf, n: leaf + sigma * n, x, _normal(setup, place))
+        masks = iter(leaves(setup.arrays.mask) or [1] * len(leaves(x)))
+        moved = jax.tree.map(lambda leaf, n: leaf + sigma * n * next(masks), x, _normal(setup, place))
         vectors = ((totals(moved) - totals(x)) / sigma)[:, None, None]
     else:
         x = jax.tree.map(lambda leaf: leaf if leaf.requires_grad else leaf.detach().requires_grad_(), x)
