@@ -201,9 +201,10 @@ class _Patches:
         self._lock = threading.Lock()
         self._threads: list[int] = []
         self._originals: list[Any] = []
+        steps = "_checkpoint_without_reentrant_generator" + ("_impl" if torch.__version__ >= "2.14" else "")
         self._patches = [
             (vars(torch.utils.checkpoint), "CheckpointFunction", self),
-            (vars(torch.utils.checkpoint), "_checkpoint_without_reentrant_generator", self._no_steps),
+            (vars(torch.utils.checkpoint), steps, self._no_steps),
             (vars(torch.nn.modules.module), "_has_any_global_hook", bool),
         ]
 

@@ -21,14 +21,20 @@ def outcome_by_hand(formula, case, method):
     return "yes" if all(map(torch.allclose, actual, expected)) else "wrong"
 
 
+def on_this_torch(case, outcome):
+    """The table is torch 2.13's. From 2.14, torch differentiates its distances twice."""
+    (distances,) = (feature for feature in FEATURES if "cdist" in feature.name)
+    return "yes" if torch.__version__ >= "2.14" and any(case is c for c in distances.cases) else outcome
+
+
 @pytest.mark.parametrize(("case", "outcome"), cases_where("textbook"))
 def test_textbook(case, outcome):
-    assert outcome_by_hand(harness.textbook, case, "batch") == outcome
+    assert outcome_by_hand(harness.textbook, case, "batch") == on_this_torch(case, outcome)
 
 
 @pytest.mark.parametrize(("case", "outcome"), cases_where("torch.func"))
 def test_plain_torch_func(case, outcome):
-    assert outcome_by_hand(harness.plain_func, case, "vmap") in outcome.split("/")
+    assert outcome_by_hand(harness.plain_func, case, "vmap") in on_this_torch(case, outcome).split("/")
 
 
 @pytest.mark.parametrize("passing", PASSINGS)

@@ -123,14 +123,19 @@ def minimum(out: Out, x: Array, y: Array) -> Array:
     return jnp.minimum(out.cast(x), out.cast(y))
 
 
+def _sharing_ties(x: Array, other: Array) -> Array:
+    """`x`. In `fmax`, `fmin` and `clamp`, torch 2.13 gives it a tie's whole gradient, and 2.14 half."""
+    return jnp.where(x == other, x / 2 + other / 2, x) if torch.__version__ >= "2.14" else x
+
+
 @translates("fmax")
 def fmax(out: Out, x: Array, y: Array) -> Array:
-    return where(out, (x >= y) | jnp.isnan(y), x, y)
+    return where(out, (x >= y) | jnp.isnan(y), _sharing_ties(x, y), y)
 
 
 @translates("fmin")
 def fmin(out: Out, x: Array, y: Array) -> Array:
-    return where(out, (x <= y) | jnp.isnan(y), x, y)
+    return where(out, (x <= y) | jnp.isnan(y), _sharing_ties(x, y), y)
 
 
 @translates("copysign")
@@ -138,16 +143,22 @@ def copysign(out: Out, x: Array, sign: Any) -> Array:
     return magnitude(out.cast(x)) * jnp.where(jnp.signbit(out.cast(sign)), -1, 1)
 
 
+def _bounded(out: Out, x: Array, bound: Any, beyond: Callable[[Array, Array], Array]) -> Array:
+    if isinstance(bound, int | float) and torch.__version__ >= "2.14":  # a number takes the whole tie
+        x = jnp.where(x == bound, bound, x)
+    bound = out.cast(bound)
+    x = _sharing_ties(out.cast(x), bound)
+    return jnp.where(beyond(x, bound) | jnp.isnan(bound), bound, x)
+
+
 @translates("clamp_min")
 def clamp_min(out: Out, x: Array, low: Any) -> Array:
-    x, low = out.cast(x), out.cast(low)
-    return jnp.where((x < low) | jnp.isnan(low), low, x)
+    return _bounded(out, x, low, jnp.less)
 
 
 @translates("clamp_max")
 def clamp_max(out: Out, x: Array, high: Any) -> Array:
-    x, high = out.cast(x), out.cast(high)
-    return jnp.where((x > high) | jnp.isnan(high), high, x)
+    return _bounded(out, x, high, jnp.greater)
 
 
 @translates("clamp")
