@@ -14,6 +14,7 @@ from bench.critics import CRITICS
 from bench.harness import Settings
 
 OTHERS = {
+    "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "chunks": training.chunks,
     "per-sample": training.per_sample,
@@ -27,7 +28,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
     parser.add_argument("--workloads", nargs="+", choices=list(CRITICS), default=list(CRITICS))
-    parser.add_argument("--seconds", type=float, default=15, help="of timing for each row")
+    parser.add_argument("--seconds", type=float, default=10, help="of timing for each row")
     parser.add_argument("--steps", type=int, default=5000, help="of the leak section")
     parser.add_argument("--chart", type=Path, help="where to draw the penalty section's chart")
     options = parser.parse_args()

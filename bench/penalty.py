@@ -74,11 +74,19 @@ def run(settings: Settings) -> dict[str, dict[str, Ratio]]:
             }
         )
         if name in jax_twins.WORKLOADS:
-            against = {"JAX critic against by hand": Ratio.of(times["JAX by hand"], times["JAX critic"])}
-            jax_rows.append(
-                {"workload": name, **{contender: speed[contender] for contender in IN_JAX}, **against}
-            )
+            jax_rows.append({"workload": name, **{contender: speed[contender] for contender in IN_JAX}})
     print_table("Speed against the textbook", speed_rows)
     print_table("Peak memory against the textbook", memory_rows)
     print_table("JAX: speed against the textbook", jax_rows)
     return speeds
+
+
+def jax_critic(settings: Settings) -> None:
+    """Timed on their own: a difference of a few percent is lost among torch's threads and allocations."""
+    rows = []
+    for name in settings.among(*jax_twins.WORKLOADS):
+        steps: dict[str, Any] = jax_twins.steps(Workload.named(name, settings.device))
+        check_agreement(name, {contender: step() for contender, step in steps.items()})
+        times = settings.time(steps)
+        rows.append({"workload": name, "speed": Ratio.of(times["JAX by hand"], times["JAX critic"])})
+    print_table("A JAX critic against hand-written JAX, both under jit", rows)
