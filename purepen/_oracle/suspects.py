@@ -81,15 +81,15 @@ def _two_derivatives(fn: Callable[..., Any], args: tuple[Any, ...]) -> list[Tens
         return []
     with torch.random.fork_rng([]):
         outputs = fn(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
-    found = []
+    found: list[Tensor] = []
     for _ in range(2):
         tensors = [
             item
             for item in (outputs if isinstance(outputs, tuple) else (outputs,))
             if isinstance(item, Tensor)
         ]
-        total = sum((tensor + 1).sin().sum() for tensor in (*tensors, *inputs) if tensor.requires_grad)
-        outputs = torch.autograd.grad(total, inputs, create_graph=True)  # type: ignore[call-overload]
+        total: Any = sum((tensor + 1).sin().sum() for tensor in (*tensors, *inputs) if tensor.requires_grad)
+        outputs = torch.autograd.grad(total, inputs, create_graph=True)
         found += outputs
     return found
 

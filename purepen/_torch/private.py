@@ -173,7 +173,7 @@ def inductor_compile(graph: Any, examples: list[Tensor], options: dict[str, Any]
     from torch._inductor import compile
     from torch._inductor.codegen.cpp import CppScheduling
 
-    with mock.patch.object(CppScheduling, "can_fuse_vertical_outer_loop", lambda *nodes: False):
+    with mock.patch.object(CppScheduling, "can_fuse_vertical_outer_loop", return_value=False):
         return compile(graph, examples, options)  # type: ignore[arg-type]
 
 

@@ -105,8 +105,8 @@ class Graph:
         ):
             return code
         warnings.warn(
-            "compile=True: the compiled code disagrees with the graph that it was made from, so the graph runs "
-            "uncompiled. Either Inductor is at fault, or this critic is very sensitive to rounding.",
+            "compile=True: the compiled code disagrees with the graph that it was made from, so the graph "
+            "runs uncompiled. Either Inductor is at fault, or this critic is very sensitive to rounding.",
             stacklevel=2,
         )
         return self._module

@@ -51,8 +51,9 @@ def self_attention(
         (length, length): (1, 1, length, length),
         (batch * heads, length, length): (batch, heads, length, length),
     }
-    bias, shapes = None, masks
-    for mask, shapes in ((attn_mask, masks), (key_padding_mask, {(batch, length): (batch, 1, 1, length)})):
+    paddings: dict[Any, tuple[int, ...]] = {(batch, length): (batch, 1, 1, length)}
+    bias = None
+    for mask, shapes in ((attn_mask, masks), (key_padding_mask, paddings)):
         if mask is not None:
             if mask.shape not in shapes or mask.dtype not in (torch.bool, query.dtype):
                 return NotImplemented
