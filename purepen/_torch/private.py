@@ -141,6 +141,11 @@ def is_lazy(module: torch.nn.Module) -> bool:
     return "_initialize_hook" in module.__dict__
 
 
+def parametrize_cache() -> dict[Any, Any]:
+    """The weights that `parametrize.cached()` keeps for later forward passes."""
+    return torch.nn.utils.parametrize._cache
+
+
 def global_hooks() -> list[Any]:
     """The hooks that run for every module."""
     tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS)

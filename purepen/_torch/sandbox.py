@@ -43,6 +43,7 @@ class Sandbox:
         self.watch.buffer_ids.clear()
         self.watch.rules = self._rules.twice if twice else self._rules.once
         isolation = Isolation(self._parameter, self._buffer, buffers, self.undo)
+        cached = private.parametrize_cache().copy()
         try:
             isolation.enter(parameters.modules)
             closures = isolation.of_called_modules(self._met) if parameters.takes_params else NO_CHANGE
@@ -61,6 +62,8 @@ class Sandbox:
             raise
         finally:
             isolation.leave()
+            for key in private.parametrize_cache().keys() - cached:  # made from our stand-ins
+                del private.parametrize_cache()[key]
         self.wrappers.note_output(output)
         return output
 

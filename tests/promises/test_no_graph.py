@@ -119,3 +119,14 @@ def test_a_learned_weight_and_a_loss_with_its_own_parameter_get_their_gradients_
     inputs = [weight, heat, *critic.parameters()]
     assert_close(torch.autograd.grad(total, inputs), torch.autograd.grad(by_hand, inputs))
     assert not stats.loss.requires_grad
+
+
+@pytest.mark.parametrize("penalty_first", [True, False])
+def test_nothing_is_left_in_the_cache_of_parametrised_weights(penalty_first):
+    critic, (real, fake) = conv_critic(), images()
+    nn.utils.parametrizations.weight_norm(critic[0])
+    parts = [lambda: purepen.penalty(critic, None, real, fake, key=1), lambda: critic(real).mean()]
+    wanted = gradients(sum(part() for part in parts), critic)
+    with nn.utils.parametrize.cached():
+        total = sum(part() for part in (parts if penalty_first else parts[::-1]))
+    assert_close(gradients(total, critic), wanted)
