@@ -172,6 +172,11 @@ def _draw_alpha(xp: Arrays, key: Any, seed: Array | None, samples: int, like: Ar
 
 def _spread(xp: Arrays, real: Array, detached: bool) -> Array:
     """Its derivative keeps the data, which the caller may change before asking for it."""
+    if max(real.shape) == 1:
+        raise ValueError(
+            "real must hold at least two numbers for a kind that uses its standard deviation (dragan); got "
+            f"shape {tuple(real.shape)}. Use a larger batch."
+        )
     return xp.std(xp.widen(real if detached else xp.copy(real)))
 
 

@@ -252,3 +252,8 @@ def test_what_a_jax_critic_cannot_do():
     with pytest.raises((TypeError, ValueError), match=r"real.*float64.*x64"):
         purepen.penalty(setup.critic, jnp.ones(3), np.ones((5, 3)), kind="r1")
     assert setup.runs == 0
+
+
+def test_dragan_refuses_data_that_has_no_standard_deviation():
+    with pytest.raises(ValueError, match="real must hold at least two numbers"):
+        purepen.penalty(torch.nn.Linear(1, 1), None, torch.ones(1, 1), kind="dragan")

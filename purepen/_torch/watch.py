@@ -109,7 +109,10 @@ class Watch(TorchFunctionMode):
             args[flag_position] if len(args) > flag_position else kwargs.get(flag, func is F.instance_norm)
         )
         self.saw_batch_norm |= bool(training) and flag == "training"
-        per_sample = private.is_batched(args[0] if args else kwargs["input"])
+        x = args.pop(0) if args else kwargs.pop("input")
+        # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
+        args.insert(0, x.contiguous() if x.shape[:1] == (1,) else x)
+        per_sample = private.is_batched(x)
         for position, name in enumerate(("running_mean", "running_var"), first):
             statistic = args[position] if len(args) > position else kwargs.get(name)
             if statistic is None:

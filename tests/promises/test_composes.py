@@ -135,3 +135,19 @@ def test_a_draw_that_jit_would_freeze_raises(key):
         jax.jit(lambda: penalty("wgan-gp"))()
     with pytest.raises(ValueError, match="frozen"):
         jax.lax.scan(lambda carry, _: (carry, penalty("dragan")), 0, length=2)
+
+
+@pytest.mark.parametrize("method", ["batch", "vmap"])
+def test_batch_norm_on_a_lone_transposed_sample(method):
+    """torch's own kernel gets this layout's gradient wrong."""
+    first, last = torch.nn.Linear(3, 3).double(), torch.nn.Linear(4, 4).double()
+    norm, x = torch.nn.BatchNorm2d(3).double().eval(), torch.randn(3, 3, 5, 4, dtype=torch.float64)
+
+    def critic(_, x):
+        return last(norm(first(x.flatten(2).mT).tanh().mT.reshape(x.shape))).sin()
+
+    alone, together = (
+        purepen.penalty(critic, None, x, kind="r1", **options)
+        for options in ({"chunk_size": 1, "method": method}, {})
+    )
+    assert_close((alone, gradients(alone, first)), (together, gradients(together, first)))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from purepen import Kind
@@ -171,7 +172,7 @@ def problems(
     shape = (pack * pick(draw, 3, 1, 2, 4, 5), *draw(sample_shapes(ranks)))
     seed = draw(SEEDS)
     masks = (None, None, shape, shape[1:], (shape[0], 1, *shape[2:]))
-    return Problem(
+    problem = Problem(
         critic=critic_of(bodies_around(draw, shape, palette, each), shape, pick(draw, *heads), pack, seed),
         shape=shape,
         seed=seed,
@@ -191,3 +192,6 @@ def problems(
         spelling=choose("spelling", "module", "dict", "function", "module as params", "closure"),
         large=choose("large", True, False),
     )
+    # One number has no standard deviation, which tests/test_bad_input.py covers.
+    assume(max(shape) > 1 or getattr(problem.kind, "points", problem.kind) not in ("dragan", "near-real"))
+    return problem
