@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DEVICE ?= cuda
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+VERSIONS := test-oldest test-target test-newest
 
-.PHONY: demo test test-thorough test-models bench clean
+.PHONY: demo test test-thorough test-models test-versions $(VERSIONS) bench gpu-report clean
 
 demo: $(VENV)/.all
 	$(BIN)/purepen demo $(ARGS)
@@ -12,7 +15,7 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(ARGS)
 
 test-thorough: $(VENV)/.dev
 	$(BIN)/pytest tests/properties --hypothesis-profile thorough $(ARGS)
@@ -20,6 +23,18 @@ test-thorough: $(VENV)/.dev
 test-models: $(VENV)/.dev
 	$(INSTALL) transformers
 	$(BIN)/pytest -m download $(ARGS)
+
+test-versions: $(VERSIONS)
+
+# Each has an environment of its own, pinned by its file in versions/.
+$(VERSIONS): test-%: $(VENV)/.dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(if $(filter oldest,$*),3.11,3.12) $(VENV)/versions/$*
+	$(BIN)/uv pip install --quiet --python $(VENV)/versions/$* --constraint versions/$*.txt --editable ".[dev]"
+	OMP_NUM_THREADS=1 $(VENV)/versions/$*/bin/python $(PYTEST) $(ARGS)
+
+# In the active environment, since a GPU machine has its own builds and may have no network.
+gpu-report:
+	$(PYTHON) -m bench.report --device $(DEVICE) $(if $(PARTS),--parts $(PARTS)) $(ARGS)
 
 bench: $(VENV)/.all
 	$(BIN)/python -m bench $(ARGS)

@@ -1,19 +1,24 @@
 """Run the benchmark and print its tables in Markdown."""
 
 import argparse
+import functools
 import os
 import platform
 import tempfile
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import torch
 
-from bench import chart, leak, penalty, training
-from bench.critics import CRITICS
-from bench.harness import Settings
+from bench import chart, leak, penalty, sizes, training
+from bench.harness import WORKLOADS, Settings
+from purepen._torch.features import find
 
-OTHERS = {
+OTHERS: dict[str, Callable[[Settings], None]] = {
+    "float32": functools.partial(sizes.run, dtype=torch.float32),
+    "bfloat16": functools.partial(sizes.run, dtype=torch.bfloat16),
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "chunks": training.chunks,
@@ -27,9 +32,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
-    parser.add_argument("--workloads", nargs="+", choices=list(CRITICS), default=list(CRITICS))
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=10, help="of timing for each row")
     parser.add_argument("--steps", type=int, default=5000, help="of the leak section")
+    parser.add_argument(
+        "--scale", type=int, help="the large batch, in small ones (default: 64 on a GPU, else 1)"
+    )
     parser.add_argument("--chart", type=Path, help="where to draw the penalty section's chart")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -39,7 +47,11 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     torch.backends.cudnn.allow_tf32 = False
     jax.config.update("jax_default_matmul_precision", "highest")
-    settings = Settings(torch.device(options.device), options.seconds, options.workloads, options.steps)
+    warnings.filterwarnings("ignore", "The critic uses batch norm|Attempting to run cuBLAS")
+    scale = options.scale or (64 if options.device == "cuda" else 1)
+    settings = Settings(
+        torch.device(options.device), options.seconds, options.workloads, options.steps, scale
+    )
     hardware = _hardware(settings.device)
     print(f"{hardware}\nRatios: the median of the interleaved rounds, with the quartiles.", flush=True)
     if "penalty" in options.sections:
@@ -54,13 +66,13 @@ def main() -> None:
 
 
 def _hardware(device: torch.device) -> str:
-    cpu = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    cpu = find("cpu.get_capabilities", dict)().get("cpu_name", platform.machine())
     chip = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else f"{cpu}, {torch.get_num_threads()} threads"
     )
-    return f"{chip}, torch {torch.__version__}, JAX {jax.__version__}, float32"
+    return f"{chip}, torch {torch.__version__}, JAX {jax.__version__}"
 
 
 if __name__ == "__main__":

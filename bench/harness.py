@@ -1,6 +1,7 @@
 """What every section of the benchmark does: set up a workload, check agreement, time, and print."""
 
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from bench.critics import CRITICS
+from bench.published import CLASSES, PUBLISHED, Projection
 from purepen._cli.measure import Step, interleaved
 
 # float32, through two backward passes, with the odd activation rounded to the other side of its kink.
 AGREEMENT = 1e-3
+WORKLOADS = CRITICS | PUBLISHED
 
 
 @dataclasses.dataclass
@@ -22,6 +25,7 @@ class Settings:
     seconds: float
     workloads: Sequence[str]
     steps: int
+    scale: int
 
     def among(self, *names: str) -> list[str]:
         return [name for name in names if name in self.workloads]
@@ -36,14 +40,21 @@ class Workload:
     real: Tensor
     fake: Tensor
     alpha: Tensor
+    args: tuple[Tensor, ...]
 
     @staticmethod
     def named(name: str, device: torch.device, times: int = 1) -> "Workload":
         """`times` multiplies the batch."""
         torch.manual_seed(0)
-        make, (batch, *shape) = CRITICS[name]
+        make, (batch, *shape) = WORKLOADS[name]
         real, fake = torch.randn(2, batch * times, *shape, device=device)
-        return Workload(make().to(device), real, fake, torch.rand(batch * times, device=device))
+        critic, alpha = make().to(device), torch.rand(batch * times, device=device)
+        args = (torch.randint(CLASSES, alpha.shape, device=device),) if isinstance(critic, Projection) else ()
+        return Workload(critic, real, fake, alpha, args)
+
+    @functools.cached_property
+    def attends(self) -> bool:
+        return any(isinstance(module, nn.MultiheadAttention) for module in self.critic.modules())
 
     def step(self, loss: Callable[[], Tensor]) -> Callable[[], list[Tensor]]:
         """A step that gives the value and then every parameter's gradient, by `backward()`."""
@@ -78,18 +89,23 @@ class Ratio(NamedTuple):
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
+def distance(arrays: Sequence[Any], reference: Sequence[Any]) -> float:
+    """Relative, with each side's arrays as one vector."""
+    ours, theirs = (
+        np.concatenate(
+            [np.ravel(array.float().cpu() if isinstance(array, Tensor) else array) for array in side]
+        )
+        for side in (arrays, reference)
+    )
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
 def check_agreement(workload: str, results: Mapping[str, Sequence[Any]]) -> None:
     """Each contender's first array, and the rest as one vector, against the first contender's."""
-
-    def parts(arrays: Sequence[Any]) -> list[Any]:
-        flat = [np.ravel(array.cpu() if isinstance(array, Tensor) else array) for array in arrays]
-        return [flat[0], np.concatenate(flat[1:])]
-
     (reference_name, reference), *others = results.items()
     for name, arrays in others:
-        for ours, theirs in zip(parts(arrays), parts(reference), strict=True):
-            error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-            if not error <= AGREEMENT:
+        for part in (slice(1), slice(1, None)):
+            if not (error := distance(arrays[part], reference[part])) <= AGREEMENT:
                 raise SystemExit(
                     f"On {workload}, {name} differs from {reference_name} by {error:.1e}; nothing was timed."
                 )

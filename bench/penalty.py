@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import purepen
 from bench import jax_twins
+from bench.critics import CRITICS
 from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
 from purepen._cli.measure import peak_bytes, textbook_penalty
 
@@ -19,8 +20,9 @@ IN_JAX = ('backend="jax"', "JAX by hand", "JAX critic")
 
 
 def textbook(work: Workload) -> Callable[[], list[Tensor]]:
-    attends = any(isinstance(module, torch.nn.MultiheadAttention) for module in work.critic.modules())
-    return work.step(lambda: textbook_penalty(work.critic, work.real, work.fake, work.alpha, attends=attends))
+    return work.step(
+        lambda: textbook_penalty(work.critic, work.real, work.fake, work.alpha, attends=work.attends)
+    )
 
 
 def ours(work: Workload, **options: Any) -> Callable[[], list[Tensor]]:
@@ -40,7 +42,7 @@ def plain_vmap(work: Workload) -> Tensor:
 def run(settings: Settings) -> dict[str, dict[str, Ratio]]:
     """Print the tables, and return each workload's speeds."""
     speeds, speed_rows, memory_rows, jax_rows = {}, [], [], []
-    for name in settings.workloads:
+    for name in settings.among(*CRITICS):
         work = Workload.named(name, settings.device)
         steps: dict[str, Any] = {
             "textbook": textbook(work),

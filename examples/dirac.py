@@ -67,8 +67,8 @@ def main(path: Path) -> dict[float, Tensor]:
         print(
             f"gamma {gamma}: eigenvalues {found}; closed form {expected}; ends {states[-1].norm():.2g} away"
         )
-        axes.plot(*states.T, linewidth=1)
-        axes.plot(*states[0], "o", color="C1", label="start")
+        axes.plot(*states.T.tolist(), linewidth=1)
+        axes.plot(*states[0].tolist(), "o", color="C1", label="start")
         axes.plot(0, 0, "k+", label="equilibrium")
         axes.set(title=f"γ = {gamma:g}", xlabel="generator θ", aspect="equal")
     figure.axes[0].set_ylabel("critic ψ")

@@ -51,6 +51,9 @@ class Arrays(Protocol):
     def key_words(self, key: Any, like: Array, /) -> tuple[Any, Any]:
         """The low and high word of a key that is None, an array or a generator."""
 
+    def from_host(self, draw: Callable[[], Any], like: Array, /) -> Array | None:
+        """The NumPy array that `draw` makes, if sending it is cheaper than making it on the device."""
+
     def fresh_uniform(self, size: int, like: Array, /) -> Array | None:
         """Draws from the global generator, where the framework has one."""
 

@@ -26,13 +26,17 @@ def interacting(needed_by: str) -> ValueError:
     )
 
 
+def install_command(extra: str) -> str:
+    return f'pip install "purepen[{extra}]" (in a checkout: pip install ".[{extra}]")'
+
+
 def require_extra(extra: str, needed_by: str, *modules: str) -> None:
     """Raise with the install command unless all of `modules` can be imported."""
     for module in modules:
         if find_spec(module) is None:
             raise MissingExtra(
                 f"{needed_by} needs {module}, which is not installed. Install the extra: "
-                f'pip install "purepen[{extra}]" (in a checkout: pip install ".[{extra}]")',
+                + install_command(extra),
                 name=module,
             )
 

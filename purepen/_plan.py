@@ -166,8 +166,7 @@ def _check_axes(axes: Any, data: Data) -> None:
 def _draw_alpha(xp: Arrays, key: Any, seed: Array | None, samples: int, like: Array) -> Array:
     if key is None and (alpha := xp.fresh_uniform(samples, like)) is not None:
         return alpha
-    seed = _random.seed_of(xp, key, like) if seed is None else seed
-    return _random.uniform(xp, seed, _random.ALPHA_STREAM, xp.count(samples, like), (), xp.wide_dtype(like))
+    return _random.alpha(xp, _random.seed_of(xp, key, like) if seed is None else seed, samples, like)
 
 
 def _spread(xp: Arrays, real: Array, detached: bool) -> Array:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from purepen._arrays import Array, Arrays
 
 WORD = 0xFFFFFFFF
@@ -22,6 +24,10 @@ def _mix(word: Any, wrap: Callable[[Any], Any]) -> Any:
     return word ^ (word >> 15)
 
 
+def _wrap(words: Any) -> Any:
+    return words & WORD
+
+
 def words_of(key: int) -> tuple[int, int]:
     return key & WORD, (key >> 32) & WORD
 
@@ -30,19 +36,33 @@ def seed_of(xp: Arrays, key: Any, like: Array) -> Array:
     """The one word that all of a call's draws come from."""
     low, high = words_of(int(key)) if isinstance(key, Integral) else xp.key_words(key, like)
     if isinstance(low, int):
-        return xp.word(low ^ _mix(high, WORD.__and__), like)
+        return xp.word(low ^ _mix(high, _wrap), like)
     return low ^ _mix(high, xp.wrap)
 
 
+def _bits(seed: Any, stream: int, positions: Any, wrap: Callable[[Any], Any]) -> Any:
+    """24 for each position, so that a draw is exact in float32."""
+    salt = _mix(wrap(_mix(seed, wrap) + stream + 1), wrap)
+    return _mix(_mix(wrap(positions + salt), wrap) ^ salt, wrap) >> 8
+
+
 def uniform(xp: Arrays, seed: Array, stream: int, rows: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """Draws from [0, 1), of `shape` for each row number in `rows`. They have 24 bits, exact in float32."""
+    """Draws from [0, 1), of `shape` for each row number in `rows`."""
     positions = rows
     if shape:
         size = math.prod(shape)
         positions = (rows[:, None] * size + xp.count(size, rows)).reshape((-1, *shape))
-    salt = _mix(xp.wrap(_mix(seed, xp.wrap) + stream + 1), xp.wrap)
-    bits = _mix(_mix(xp.wrap(positions + salt), xp.wrap) ^ salt, xp.wrap)
-    return xp.cast(bits >> 8, dtype) * 2.0**-24
+    return xp.cast(_bits(seed, stream, positions, xp.wrap), dtype) * 2.0**-24
+
+
+def alpha(xp: Arrays, seed: Array, samples: int, like: Array) -> Array:
+    """One uniform draw a sample. The hash is 25 ops, which for so few numbers the host does sooner."""
+    if isinstance(seed, int):
+        positions = np.arange(samples, dtype=np.int64)
+        drawn = xp.from_host(lambda: _bits(seed, ALPHA_STREAM, positions, _wrap) * 2.0**-24, like)
+        if drawn is not None:
+            return drawn
+    return uniform(xp, seed, ALPHA_STREAM, xp.count(samples, like), (), xp.wide_dtype(like))
 
 
 def noise(xp: Arrays, seed: Array, stream: int, rows: Array, like: Array, *, normal: bool) -> Array:

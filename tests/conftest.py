@@ -11,6 +11,8 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 
 # JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Each program runs once on a few numbers, and timing its kernels takes longer than all the rest.
+os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 settings.register_profile(
     "quick",
@@ -59,6 +61,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if name == "cuda":
         _use_full_precision()
         config.stash[DEVICE] = torch.device("cuda", torch.cuda.current_device())
+        torch.set_default_device(config.stash[DEVICE])
     else:
         jax.config.update("jax_default_device", "cpu")
         config.stash[DEVICE] = torch.device("cpu")
@@ -86,8 +89,16 @@ def _use_full_precision() -> None:
 
 @pytest.fixture(scope="session")
 def device(pytestconfig: pytest.Config) -> torch.device:
-    """torch's device. JAX's default device is the same one."""
+    """The default device of both frameworks."""
     return pytestconfig.stash[DEVICE]
+
+
+@pytest.fixture
+def explicit_devices(device: torch.device) -> Iterator[None]:
+    """As in most programs, tensors go to the CPU unless told otherwise. A default would hide a stray one."""
+    torch.set_default_device(None)
+    yield
+    torch.set_default_device(None if device.type == "cpu" else device)
 
 
 @pytest.fixture

@@ -77,9 +77,9 @@ def test_inductor():
     assert_as_eager(critic, None, critic.parameters(), function=purepen.critic_loss, kind="r1", weight=5.0)
 
 
-def test_inductor_on_two_transformer_blocks():
+def test_inductor_on_two_transformer_blocks(device):
     """With its outer-loop fusion on, Inductor gets these gradients 1% wrong."""
-    work = Workload.named("vit", torch.device("cpu"))
+    work = Workload.named("vit", device)
     compiled, eager = (
         torch.cat([part.flatten() for part in ours(work, compile=on)()]) for on in (True, False)
     )

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import purepen
 from purepen._kinds import KINDS
-from purepen._oracle.engine import to_jax
-from purepen._torch import rng
+from purepen._oracle.devices import to_jax
 from tests.properties.modules import Attention
 
+pytestmark = pytest.mark.usefixtures("explicit_devices")
 META = torch.device("meta")
 
 
@@ -75,6 +75,7 @@ def test_every_kind_stays_on_the_device(critic, x, function, kind):
 
 OPTIONS = {
     "key": {"key": 7},
+    "key on the device": {"key": torch.empty((), dtype=torch.int64, device=META)},
     "key for noise": {"key": 7, "kind": "dragan"},
     "vmap": {"method": "vmap"},
     "chunks": {"chunk_size": 3},
@@ -165,19 +166,6 @@ def test_a_torch_critic_takes_jax_data_of_any_layout(laid_out):
     gradient = purepen.input_gradients(cubic, laid_out.new_tensor(2), data)
     assert gradient.device == laid_out.device
     assert_is_the_cubics_gradient(gradient.cpu(), laid_out)
-
-
-def test_a_key_seeds_the_devices_generator_for_the_call_only(device):
-    def draw(key):
-        with rng.seeded(key, device):
-            return torch.rand(8, device=device)
-
-    torch.manual_seed(1)
-    undisturbed = torch.rand(8, device=device)
-    torch.manual_seed(1)
-    assert torch.equal(draw(5), draw(5))
-    assert not torch.equal(draw(5), draw(6))
-    assert torch.equal(torch.rand(8, device=device), undisturbed)
 
 
 def test_both_frameworks_use_the_suites_device(device):

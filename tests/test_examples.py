@@ -17,7 +17,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def assert_learnt_the_centre(points):
     """The generators start around the origin, 2.2 away."""
-    np.testing.assert_allclose(np.asarray(points).mean(0), [2, -1], atol=0.3)
+    np.testing.assert_allclose(np.mean(points.tolist(), 0), [2, -1], atol=0.3)
 
 
 def output_of(*arguments, cwd):
@@ -66,7 +66,7 @@ def test_recipe_learns_its_data(example):
 def test_lightning_learns_its_data(tmp_path):
     # In its own process, since Lightning changes logging, signal handlers and the environment.
     output = output_of(EXAMPLES / "lightning_module.py", cwd=tmp_path)
-    assert_learnt_the_centre([[float(x) for x in re.findall(r"-?\d+\.\d+", output.splitlines()[-1])]])
+    assert_learnt_the_centre(np.array([re.findall(r"-?\d+\.\d+", output.splitlines()[-1])], float))
 
 
 def test_lazy_regularisation_learns_its_data_and_tracks_the_path_length():

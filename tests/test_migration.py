@@ -175,7 +175,7 @@ def test_studiogan_s_dragan():
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_magvit(dtype):
     model = linen.Sequential([linen.Dense(4, dtype=dtype), jnp.tanh, linen.Dense(1, dtype=dtype)])
-    real = jnp.asarray(REAL.float().numpy(), dtype)
+    real = jnp.asarray(REAL.float().numpy(force=True), dtype)
     params = jax.jit(model.init)(jax.random.key(0), real)["params"]
 
     def ours(params):

@@ -88,10 +88,11 @@ def peak_bytes(step: Step, device: torch.device | str) -> int:
     """The most that torch's allocator holds during `step`, beyond what it held before."""
     gc.collect()
     if torch.device(device).type != "cpu":
-        before = torch.accelerator.memory_allocated(device)
-        torch.accelerator.reset_peak_memory_stats(device)
+        allocator = torch.get_device_module(torch.device(device))
+        before = allocator.memory_allocated(device)
+        allocator.reset_peak_memory_stats(device)
         step()
-        return torch.accelerator.max_memory_allocated(device) - before
+        return allocator.max_memory_allocated(device) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces itself otherwise
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()

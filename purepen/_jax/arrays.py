@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from purepen._errors import MissingExtra, install_command
 from purepen._frameworks import is_instance, is_jax_key
 from purepen._random import words_of
 
@@ -41,17 +42,36 @@ def convert(argument: str, array: Any, device: Any) -> Array:
         if array.dtype.kind in "OSUMm":
             raise TypeError(f"{argument} must hold numbers; got dtype {array.dtype}. Encode it first.")
         return jnp.asarray(array)
-    return from_torch(array, copy=True)
+    if array.is_cuda:
+        return from_torch(array, copy=True)
+    # By DLPack it would be committed to the CPU, and take the critic there with it.
+    host = array.detach().resolve_conj().resolve_neg().cpu()
+    if str(host.dtype) == "torch.bfloat16":
+        return jnp.array(host.view(sys.modules["torch"].int16).numpy().view(jnp.bfloat16))
+    return jnp.array(host.numpy())
 
 
 def from_torch(tensor: Any, *, copy: bool) -> Array:
     """By DLPack, for which JAX needs dense strides, even on axes of size 1. Without `copy` it may share."""
+    if tensor.is_cuda:
+        require_cuda()
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     # On a GPU, XLA needs aligned memory; and JAX takes pinned host memory for the GPU's.
     if copy or dense.stride(0) != 1 or dense.data_ptr() % 64 or (dense.is_cpu and dense.is_pinned()):
         dense = dense.new_empty(dense.shape).copy_(dense)
     with sys.modules["torch"].cuda.device_of(dense):  # torch exports only from the current device
         return jax.dlpack.from_dlpack(dense.view(tensor.shape))
+
+
+def require_cuda() -> None:
+    try:
+        jax.devices("gpu")
+    except RuntimeError:
+        extra = f"cuda{(sys.modules['torch'].version.cuda or '13').partition('.')[0]}"
+        raise MissingExtra(
+            "The tensors are on a GPU, but this JAX has none. Move them to the CPU, or install JAX's CUDA "
+            f"build: {install_command(extra)}"
+        ) from None
 
 
 def _x64() -> bool:
@@ -118,6 +138,10 @@ def key_words(key: Any, like: Array) -> tuple[Any, Any]:
     if is_generator:
         key = sys.modules["torch"].randint(2**62, (), generator=key, device=key.device)
     return words_of(secrets.randbits(64) if key is None else int(key))
+
+
+def from_host(draw: Any, like: Array) -> None:
+    """XLA fuses the draws into one kernel."""
 
 
 def fresh_uniform(size: int, like: Array) -> None:

@@ -45,12 +45,11 @@ def _embedded(item: Any) -> Iterator[object]:
     """What a jaxpr's text may abbreviate or leave out: its literals and its inner functions' constants."""
     if isinstance(item, Literal):
         yield np.asarray(item.val).tobytes()
-    elif isinstance(item, ClosedJaxpr):
-        for const in item.consts:
+    elif isinstance(item, ClosedJaxpr | Jaxpr):  # which JAX 0.11 makes one class
+        for const in getattr(item, "consts", ()):
             yield np.asarray(jax.random.key_data(const) if is_jax_key(const) else const).tobytes()
-        yield from _embedded(item.jaxpr)
-    elif isinstance(item, Jaxpr):
-        yield from _embedded([item.outvars, *([*eqn.invars, *eqn.params.values()] for eqn in item.eqns)])
+        jaxpr = getattr(item, "jaxpr", item)
+        yield from _embedded([jaxpr.outvars, *([*eqn.invars, *eqn.params.values()] for eqn in jaxpr.eqns)])
     elif isinstance(item, list | tuple):
         for part in item:
             yield from _embedded(part)

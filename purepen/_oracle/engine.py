@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purepen._calling import Caller, Scores, each
 from purepen._errors import no_path
-from purepen._jax.arrays import from_torch
+from purepen._oracle.devices import start_jax, to_jax
 from purepen._oracle.record import record
 from purepen._oracle.solver import Problem, Replayed, solver
 from purepen._pieces import Piece, evaluate
@@ -81,6 +81,7 @@ class RecordingCritic(FuncCritic):
 
 
 def solve(call: Call, piece: Piece, differentiates: bool) -> Solution:
+    start_jax()
     plan, inputs = call.job.plan, Inputs()
     critics, buffers = critics_for(plan, call.job.callers, functools.partial(RecordingCritic, call, inputs))
     losses: list[Replayed] = []
@@ -105,7 +106,8 @@ def solve(call: Call, piece: Piece, differentiates: bool) -> Solution:
         piece_inputs=tuple(inputs.number(xp.as_tensor(leaf, call.device)) for leaf in numbers),
         wanted=tuple(n for n, tensor in enumerate(inputs.tensors) if differentiates and tensor.requires_grad),
     )
-    arrays = [to_jax(tensor) for tensor in inputs.tensors]
+    # torch lets an op mix in CPU scalars and indices; one jitted function takes one device.
+    arrays = [to_jax(tensor.to(call.device)) for tensor in inputs.tensors]
     wanted = [inputs.tensors[number] for number in problem.wanted]
     call.sources.adopt_tensors(wanted)
 
@@ -116,16 +118,10 @@ def solve(call: Call, piece: Piece, differentiates: bool) -> Solution:
         if not wanted:
             return []
         found = known if cotangent is None else _run(solver(problem, True), arrays, to_jax(cotangent))[1]
-        by_leaf = dict(zip(map(id, wanted), found, strict=True))
+        by_leaf = {id(leaf): gradient.to(leaf.device) for leaf, gradient in zip(wanted, found, strict=True)}
         return [by_leaf.get(id(leaf)) for leaf in call.sources.leaves]
 
     return Solution(outcome, pull, call.sandbox.named_buffers(buffers) if plan.goal == "critic-loss" else {})
-
-
-def to_jax(tensor: Tensor) -> jax.Array:
-    """Half precision becomes float32; float64 stays, whatever the caller's x64 setting."""
-    with jax.enable_x64(True):
-        return from_torch(xp.widen(tensor.detach()), copy=False)
 
 
 def _run(fn: Callable[..., Any], *args: Any) -> Any:

@@ -94,7 +94,7 @@ def _functional(op: OpOverload) -> OpOverload:
         return op
     name = op.overloadpacket.__name__.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    for candidate in packet.op_overloads() if packet is not None else ():
+    for candidate in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
         if not private.schema(candidate).is_mutable and _signature(candidate) == _signature(op):
             return candidate
     return op

@@ -63,9 +63,22 @@ def convert(argument: str, array: Any, device: Any) -> Tensor:
     return torch.from_dlpack(array).to(device)
 
 
-def as_tensor(value: Any, device: torch.device) -> Tensor:
+def as_tensor(value: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
     """A Python number as a tensor, so that a new value is a new input to compiled code, not new code."""
-    return value if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64, device=device)
+    if isinstance(value, Tensor):
+        return value
+    return torch.full((), value, dtype=torch.int64 if isinstance(value, int) else dtype, device=device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, so that the host can neither send nor read numbers."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def from_host(draw: Callable[[], np.ndarray], like: Tensor) -> Tensor | None:
+    if not (like.is_cpu or like.is_cuda) or is_capturing(like.device):
+        return None
+    return torch.from_numpy(draw()).to(like.device, wide_dtype(like), non_blocking=True)
 
 
 def device_of(array: Tensor) -> torch.device:
@@ -101,8 +114,9 @@ def constant(array: Tensor) -> Tensor:
     return array.detach()
 
 
-def word(value: int, like: Tensor) -> Tensor:
-    return torch.full((), value, dtype=torch.int64, device=like.device)
+def word(value: int, like: Tensor) -> int:
+    """It stays on the host, where arithmetic launches no kernel."""
+    return value
 
 
 def count(size: int, like: Tensor) -> Tensor:
@@ -115,19 +129,32 @@ def wrap(words: Tensor) -> Tensor:
 
 def key_words(key: Any, like: Tensor) -> tuple[Any, Any]:
     if key is None:
-        return torch.randint(WORD + 1, (), device=like.device), word(0, like)
-    if isinstance(key, Tensor):
+        return torch.randint(WORD + 1, (), device=like.device), 0
+    if isinstance(key, torch.Generator) and key.device.type == "cpu" and is_capturing(like.device):
+        raise ValueError(
+            "key must be an int or a tensor on the device while a CUDA graph is being captured; got a CPU "
+            "generator, whose one draw every replay would repeat. Use a tensor, and change it in place."
+        )
+    key = drawn_key(key)
+    if isinstance(key, Tensor) and (not key.is_cpu or private.is_wrapped(key)):
         key = key.to(like.device, torch.int64)
         return key & WORD, (key >> 32) & WORD
     return words_of(key_as_int(key))
 
 
+def drawn_key(key: Any) -> Any:
+    """A generator's next draw, on its own device. Any other key is itself."""
+    if not isinstance(key, torch.Generator):
+        return key
+    return torch.randint(2**62, (), generator=key, device=key.device)
+
+
 def key_as_int(key: Any) -> int:
     """A generator advances. Of the keys that `vmap` maps over, the first stands for all."""
-    if isinstance(key, torch.Generator):
-        return int(torch.randint(2**62, (), generator=key, device=key.device))
+    key = drawn_key(key)
     if isinstance(key, Tensor):
-        return int(torch.func.debug_unwrap(key).flatten()[0])
+        with private.unobserved():
+            return int(torch.func.debug_unwrap(key).flatten()[0])
     if is_jax_key(key):
         high, low = np.asarray(sys.modules["jax"].random.key_data(key))[-2:].tolist()
         return high << 32 | low
@@ -162,7 +189,7 @@ def softplus(array: Tensor) -> Tensor:
     return torch.nn.functional.softplus(array, threshold=40)
 
 
-def put_rows(whole: Tensor | None, part: Tensor, first: Tensor, size: int) -> Tensor:
+def put_rows(whole: Tensor | None, part: Tensor, first: Tensor | int, size: int) -> Tensor:
     if whole is None:
         whole = part.new_zeros((size, *part.shape[1:]))
     return whole.index_put((first + count(part.shape[0], part),), part)

@@ -34,7 +34,7 @@ def stored(gradients: list[Tensor | None]) -> Pull:
             elif gradient is not None:  # one at a time, so that each old one is freed
                 scaled[index] = gradient * cotangent.to(gradient.device)
         if small:
-            products = private.multiply_all([scaled[index] for index in small], cotangent)  # type: ignore[misc]
+            products = private.multiply_all([scaled[index] for index in small], cotangent)
             for index, product in zip(small, products, strict=True):
                 scaled[index] = product
         return scaled

@@ -16,8 +16,10 @@ from purepen._pieces import by_sample, rejoined
 from purepen._readings import Seeds, add_up
 from purepen._torch import arrays as xp
 from purepen._torch import graph, rng
+from purepen._torch.draws import DrawWatch
 from purepen._torch.isolation import Buffers
 from purepen._torch.sandbox import Sandbox
+from purepen._torch.settings import NO_CHANGE
 
 _REFUSED_BY_TRANSFORMS = re.compile(
     r"vmap|functorch|torch\.func|Batching rule|mutate a captured|have storage"
@@ -70,7 +72,8 @@ class FuncCritic:
     def forward(self, x: list[Tensor], arrays: list[Tensor], *, twice: bool = False) -> Scores:
         """`twice`: whether the scores will be differentiated twice."""
         critic = functools.partial(self.sandbox.run, self.buffers, twice)
-        return self.caller(xp, critic, x, arrays)
+        with DrawWatch() if self.caller.score and rng.is_waiting() else NO_CHANGE:
+            return self.caller(xp, critic, x, arrays)
 
     def by_method(self, fn: Callable[..., Any], x: list[Tensor], arrays: list[Tensor]) -> Any:
         if self.method == "batch":

@@ -78,7 +78,7 @@ def reshard(modules: Sequence[nn.Module]) -> bool:
             policy = group.mp_policy
             if policy.param_dtype or policy.output_dtype or "CPU" in type(group.offload_policy).__name__:
                 raise _refused("fully_shard with a mixed-precision or offload policy,")
-            if group.gradient_divide_factor is not None:
+            if private.fsdp_divide_factor(group) is not None:
                 raise _refused("fully_shard with its own gradient divide factor,")
     for module in sharded:
         module.reshard()

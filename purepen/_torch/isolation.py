@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from purepen._plan import Job
 from purepen._torch import arrays as xp
-from purepen._torch import distributed
+from purepen._torch import distributed, rng
 from purepen._torch.parameters import Parameters, submodules
 from purepen._torch.private import (
     BUFFERS,
@@ -68,6 +68,8 @@ class Isolation:
                 buffers[name] = self._fresh_buffer(module, name, tensor)
             scratch[CHILDREN] = own[CHILDREN].copy()
             distributed.unwrap(module, scratch)
+            if isinstance(module, nn.RNNBase):  # the stand-ins already lie where cuDNN put the weights
+                scratch["flatten_parameters"] = lambda: None
             attributes = [own[name] for name in own.keys() - _HANDLED_OR_FIXED]
             self._undo.frozen += [value for value in attributes if isinstance(value, Tensor)]
             self._kept[id(module)] = (
@@ -94,6 +96,7 @@ class Isolation:
 
     def _enter_scripted(self, module: nn.Module) -> None:
         """TorchScript keeps its tensors in C++, so they are swapped one by one."""
+        rng.before_draw()
         forget_optimised_script(module)
         parameters, buffers = (dict(getattr(module, table).items()) for table in (PARAMETERS, BUFFERS))
         self._kept[id(module)] = module, parameters | buffers, []

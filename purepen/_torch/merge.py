@@ -57,7 +57,10 @@ def arrange(merges: list[Merge], scores: Scores, x: Sequence[Tensor], nodes: Seq
     if not isinstance(scores, Tensor) or scores.shape[0] != rows or scores.numel() != rows:
         return scores
     live = _downstream_of(x, nodes)
-    if scores.grad_fn not in live or not all(_keeps_rows(node, live, rows) for node in live):
+    try:
+        if scores.grad_fn not in live or not all(_keeps_rows(node, live, rows) for node in live):
+            return scores
+    except AttributeError:  # this torch's nodes do not show their shapes or arguments
         return scores
     merges.append(merge := Merge(scores))
     for node in live:

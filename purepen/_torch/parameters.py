@@ -32,10 +32,12 @@ class Parameters:
         given: How many of `tensors` come from `params`.
         lazy: Whether a module has yet to create a parameter or buffer.
         initialised: Whether the critic has been run for that, so that what is still lazy is unused.
+        differentiates_inside: Whether the critic was found to take a gradient in its forward pass.
     """
 
     def __init__(self, critic_fn: Any, params: Any, *, initialised: bool = False) -> None:
         self.critic_fn, self.initialised = critic_fn, initialised
+        self.differentiates_inside = False
         owner = getattr(critic_fn, "__self__", critic_fn)
         self.owner = owner if isinstance(owner, nn.Module) else None
         self.takes_params = not (self.owner is critic_fn or (self.owner and _is_forward(critic_fn)))

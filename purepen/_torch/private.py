@@ -1,8 +1,15 @@
-"""Every private torch name that the backend uses, each with the reason it has no public substitute."""
+"""Every private torch name that the backend uses, each with the reason it has no public substitute.
+
+Where torch lacks one, its fallback gives the same results more slowly or in more memory. The few without a
+fallback are those that torch's own `Function.apply`, `Module` and `torch.func` are written in.
+"""
 
 import contextlib
+import functools
+import math
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,47 +19,69 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+from purepen._torch.features import find
+
 __all__ = ["pytree"]
 
 Node = Any
 """A node of an autograd graph."""
 
-# Whether the caller is inside torch.func, and whether a tensor belongs to one of its transforms.
+# Whether the caller is inside torch.func.
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
-is_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 # Module hooks run under our own function mode, which must not see what they copy.
 function_modes_off = torch._C.DisableTorchFunction
 
-# Autograd numbers its nodes in order of creation, which tells a critic's activations from older tensors.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+# Whether a tensor belongs to a torch.func transform.
+is_wrapped: Callable[[Tensor], bool] = find(
+    "_C._functorch.is_functorch_wrapped_tensor",
+    lambda tensor: torch.func.debug_unwrap(tensor, recurse=False) is not tensor,
+)
+
+# Each thread numbers its nodes in order of creation, which tells most activations from older tensors.
+next_node_number: Callable[[], float] = find("_C._autograd._get_sequence_nr", lambda: math.inf)
 
 # Whether the running backward pass has retain_graph=True.
-keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
-
-# The first-order kernels behind softmax and the linear pooling ops.
-softmax_backward = torch.ops.aten._softmax_backward_data
-adaptive_avg_pool_backward = {
-    2: torch.ops.aten._adaptive_avg_pool2d_backward,
-    3: torch.ops.aten._adaptive_avg_pool3d_backward,
-}
+keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 
 # TransformerEncoder asks this before it declines its fast path, and vmap cannot answer.
-mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
 
 # One kernel launch for a whole list of gradients.
-multiply_all = torch._foreach_mul
+multiply_all = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
+
+_dispatch_modes_off = find("_C._DisableTorchDispatch", contextlib.nullcontext)
+_run_backward = find("autograd.graph._engine_run_backward")
+_will_run = find("_C._will_engine_execute_node", lambda node: True)
+_transforms = find("_C._functorch.get_interpreter_stack")
+_dispatch_mode, _TRACER = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
+_is_forward_grad_enabled = find("_C._is_fwd_grad_enabled", lambda: False)
+_scripted_functions = find("jit._state._python_cu.get_functions", lambda: True)
+_knows_dual_level = find("autograd.forward_ad._current_level") is not None
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        temporarily_clear_interpreter_stack(),
-    ):
+    with function_modes_off(), _dispatch_modes_off(), temporarily_clear_interpreter_stack():
         yield
+
+
+def in_custom_function() -> bool:
+    """Whether an `autograd.Function`'s forward may be running: unlike `no_grad`, it stops forward mode."""
+    return not torch.is_grad_enabled() and not _is_forward_grad_enabled()
+
+
+def has_torchscript() -> bool:
+    """Whether this process has compiled any TorchScript, whose ops no function mode sees."""
+    return bool(_scripted_functions())
+
+
+@functools.cache
+def without_dispatch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of torch's Python functions, made to run its body where it would hand itself to a mode."""
+    scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 def is_view_made_without_grad(tensor: Tensor) -> bool:
@@ -68,8 +97,10 @@ def gradients(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], starts: Sequence[Tensor], *, keep: bool, record: bool
 ) -> list[Tensor | None]:
     """`autograd.grad(allow_unused=True)` without its checks, which are a tenth of a small critic's call."""
-    run = torch.autograd.graph._engine_run_backward
-    return list(run(tuple(outputs), tuple(starts), keep, record, tuple(inputs), True, accumulate_grad=False))
+    if _run_backward is None:
+        return list(torch.autograd.grad(outputs, inputs, starts, keep, record, allow_unused=True))
+    arguments = tuple(outputs), tuple(starts), keep, record, tuple(inputs)
+    return list(_run_backward(*arguments, True, accumulate_grad=False))
 
 
 def will_run(node: Node) -> bool:
@@ -77,7 +108,7 @@ def will_run(node: Node) -> bool:
     if node is None:
         return False
     try:
-        return torch._C._will_engine_execute_node(node)
+        return _will_run(node)
     except RuntimeError:  # its answer for a leaf that autograd.grad was asked for
         return True
 
@@ -95,25 +126,24 @@ def output_shapes(node: Node) -> list[tuple[int, ...]]:
 
 def transforms() -> set[str]:
     """The kinds of the running transforms, among "Grad", "Vmap", "Jvp" and "Functionalize"."""
-    return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
+    if _transforms is None:
+        return {"Grad"} if in_transform() else set()
+    return {level.key().name for level in _transforms() or ()}
 
 
 def is_tracing() -> bool:
     """Whether `make_fx` is recording. The compiler is better served by other spellings than eager is."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return None not in (_dispatch_mode, _TRACER) and _dispatch_mode(_TRACER) is not None
 
 
 def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-def is_batched(tensor: Tensor) -> bool:
-    """Whether `vmap` gives `tensor` a value for each sample."""
-    while is_wrapped(tensor):
-        if torch._C._functorch.is_batchedtensor(tensor):
-            return True
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return False
+    if _knows_dual_level:
+        return torch.autograd.forward_ad._current_level >= 0
+    try:
+        with torch.autograd.forward_ad.dual_level():
+            return False
+    except RuntimeError:  # levels do not nest
+        return True
 
 
 @contextlib.contextmanager
@@ -143,12 +173,12 @@ def is_lazy(module: torch.nn.Module) -> bool:
 
 def parametrize_cache() -> dict[Any, Any]:
     """The weights that `parametrize.cached()` keeps for later forward passes."""
-    return torch.nn.utils.parametrize._cache
+    return find("nn.utils.parametrize._cache", {})
 
 
 def global_hooks() -> list[Any]:
     """The hooks that run for every module."""
-    tables = (getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS)
+    tables = (find(f"nn.modules.module._global{name}", {}) for name in CALL_HOOKS)
     return [hook for table in tables for hook in table.values()]
 
 
@@ -164,7 +194,13 @@ def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:
 
 def fsdp_groups(module: Any) -> list[Any]:
     """Where a `fully_shard` module keeps its policies."""
-    return module._get_fsdp_state()._fsdp_param_groups
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group]
+
+
+def fsdp_divide_factor(group: Any) -> float | None:
+    return getattr(group, "gradient_divide_factor", getattr(group, "reduce_scatter_divide_factor", None))
 
 
 def inductor_compile(graph: Any, examples: list[Tensor], options: dict[str, Any]) -> Callable[..., Any]:
@@ -178,7 +214,7 @@ def inductor_compile(graph: Any, examples: list[Tensor], options: dict[str, Any]
     from torch._inductor import compile
     from torch._inductor.codegen.cpp import CppScheduling
 
-    with mock.patch.object(CppScheduling, "can_fuse_vertical_outer_loop", return_value=False):
+    with mock.patch.object(CppScheduling, "can_fuse_vertical_outer_loop", return_value=False, create=True):
         return compile(graph, examples, options)  # type: ignore[arg-type]
 
 
@@ -206,11 +242,16 @@ class _Patches:
         self._lock = threading.Lock()
         self._threads: list[int] = []
         self._originals: list[Any] = []
-        steps = "_checkpoint_without_reentrant_generator" + ("_impl" if torch.__version__ >= "2.14" else "")
+        steps = "_checkpoint_without_reentrant_generator"
+        if find(f"utils.checkpoint.{steps}_impl"):
+            steps += "_impl"
+        wanted = [
+            ("utils.checkpoint", "CheckpointFunction", self),
+            ("utils.checkpoint", steps, self._no_steps),
+            ("nn.modules.module", "_has_any_global_hook", bool),
+        ]
         self._patches = [
-            (vars(torch.utils.checkpoint), "CheckpointFunction", self),
-            (vars(torch.utils.checkpoint), steps, self._no_steps),
-            (vars(torch.nn.modules.module), "_has_any_global_hook", bool),
+            (vars(find(home)), name, new) for home, name, new in wanted if find(f"{home}.{name}")
         ]
 
     def __enter__(self) -> None:

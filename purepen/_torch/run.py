@@ -19,7 +19,7 @@ from purepen._torch.isolation import Buffers, Uninitialised, initialise_lazy
 from purepen._torch.parameters import Parameters
 from purepen._torch.sandbox import Sandbox
 from purepen._torch.sources import Sources
-from purepen._torch.watch import NO_RULES, RuleSet
+from purepen._torch.watch import NO_RULES, DifferentiatesInside, RuleSet
 
 
 @dataclasses.dataclass
@@ -41,16 +41,22 @@ class Run:
         job = make_job(xp, request, parameters.device)
         like = job.sites[0].x[0]
         parameters.check_against(request.data_name, like)
-        with settings.NO_CHANGE if request.key is None else rng.seeded(request.key, like.device):
-            try:
-                if parameters.lazy:
-                    raise Uninitialised
-                return task(Run(request, parameters, job))
-            except Uninitialised:
-                initialise_lazy(parameters, job)
-                return task(
-                    Run(request, Parameters(request.critic_fn, request.params, initialised=True), job)
-                )
+        # A captured graph's replays draw from the generator that it was captured with, whatever we seed.
+        key = None if xp.is_capturing(like.device) else xp.drawn_key(request.key)
+        while True:
+            with settings.NO_CHANGE if key is None else rng.forked(like.device, key):
+                try:
+                    try:
+                        if parameters.lazy and not parameters.initialised:
+                            raise Uninitialised
+                        return task(Run(request, parameters, job))
+                    except Uninitialised:
+                        rng.before_draw()
+                        initialise_lazy(parameters, job)
+                        parameters = Parameters(request.critic_fn, request.params, initialised=True)
+                        return task(Run(request, parameters, job))
+                except DifferentiatesInside:
+                    parameters.differentiates_inside = True
 
     @property
     def chunk(self) -> int | None:
@@ -156,6 +162,11 @@ class Run:
         return outcome, self._finish(sandbox, buffers)
 
     def refuse_interaction(self, sandbox: Sandbox, needed_by: str) -> None:
+        if xp.is_capturing(self.job.sites[0].x[0].device):
+            raise ValueError(
+                f"{needed_by} must read the critic's scores to check that samples do not interact, which "
+                "cannot be done while a CUDA graph is being captured. Capture the call without it."
+            )
         if probe.samples_interact(sandbox, self.job, self.request.chunk_size):
             raise interacting(needed_by)
 

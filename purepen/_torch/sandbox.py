@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from purepen._torch import arrays as xp
-from purepen._torch import distributed, private
+from purepen._torch import distributed, private, rng
 from purepen._torch.isolation import Buffers, Isolation, Uninitialised
 from purepen._torch.parameters import Parameters, dtype_mismatch
 from purepen._torch.settings import NO_CHANGE, compiled_code_off
@@ -41,7 +41,13 @@ class Sandbox:
         """The critic's output. It starts from `buffers`, else the modules' own, and updates `buffers`."""
         parameters = self.parameters
         self.watch.buffer_ids.clear()
+        twice = twice or parameters.differentiates_inside
         self.watch.rules = self._rules.twice if twice else self._rules.once
+        self.watch.put_off = {} if twice else self._rules.rewrites
+        if rng.is_waiting() and private.has_torchscript():
+            rng.before_draw()
+        if self.sources is not None:
+            self.sources.begin_pass(xp.flatten(x)[0])
         isolation = Isolation(self._parameter, self._buffer, buffers, self.undo)
         cached = private.parametrize_cache().copy()
         try:
@@ -62,6 +68,8 @@ class Sandbox:
             raise
         finally:
             isolation.leave()
+            if self.sources is not None:
+                self.sources.begin_pass([])
             for key in private.parametrize_cache().keys() - cached:  # made from our stand-ins
                 del private.parametrize_cache()[key]
         self.wrappers.note_output(output)

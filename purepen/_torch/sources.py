@@ -31,6 +31,11 @@ class Sources:
         self.stand_ins: dict[int, Tensor] = {}
         self._alive: list[Tensor] = []
         self._first_node = private.next_node_number()
+        self._computed: set[Node] = set()
+
+    def begin_pass(self, inputs: Sequence[Tensor]) -> None:
+        """Note the critic's inputs, from which its activations descend."""
+        self._computed = {tensor.grad_fn for tensor in inputs} - {None}
 
     def add(self, tensor: Tensor, wanted: bool) -> Tensor:
         """A stand-in for `tensor`, which requires a gradient if one is `wanted`."""
@@ -58,11 +63,24 @@ class Sources:
         node = tensor.grad_fn
         if (node is not None and private.node_number(node) >= self._first_node) or private.is_wrapped(tensor):
             return tensor
-        if private.is_view_made_without_grad(tensor):
+        if private.is_view_made_without_grad(tensor) or (node is not None and self._descends_from_ours(node)):
             return tensor
         with private.unobserved():
             self.stand_ins[id(tensor)] = leaf = self.add(tensor, self.tracks)
         return leaf
+
+    def _descends_from_ours(self, start: Node) -> bool:
+        """Another thread numbers its nodes apart, and an accelerator runs backward passes on its own."""
+        pending, seen = [start], {None, start}
+        for node in pending:
+            leaf = getattr(node, "variable", None)
+            if node in self._computed or (leaf is not None and self.stand_ins.get(id(leaf)) is leaf):
+                self._computed.add(start)
+                return True
+            fresh = {parent for parent, _ in node.next_functions} - seen
+            seen |= fresh
+            pending += fresh
+        return False
 
     def adopt(self, nodes: Sequence[Node], ours: Sequence[Tensor]) -> None:
         """Find trainable tensors that entered the graph unseen: through TorchScript or a custom function."""

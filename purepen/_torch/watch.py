@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
-from purepen._torch import private
+from purepen._torch import draws, private, rng
+from purepen._torch.rewrites.common import batched
 from purepen._torch.sources import Sources
 from purepen._torch.writes import UndoLog
 
@@ -17,13 +18,23 @@ Rules = Mapping[Callable[..., Any], Callable[..., Any]]
 
 
 class RuleSet(NamedTuple):
-    """The rules for a forward pass that will be differentiated once, and twice."""
+    """The rules for a forward pass that will be differentiated once, and twice.
+
+    A pass of the first sort keeps torch's fused kernels. It needs `rewrites` only inside `torch.func`, or
+    if the critic takes a gradient of its own.
+    """
 
     once: Rules
+    rewrites: Rules
     twice: Rules
 
 
-NO_RULES = RuleSet({}, {})
+class DifferentiatesInside(Exception):
+    """The critic takes a gradient through an op that was left to a kernel with one derivative."""
+
+
+NO_RULES = RuleSet({}, {}, {})
+_DIFFERENTIATORS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 REBIND = vars(Tensor.__base__)["data"].__set__
 
 # Where (running_mean, running_var, training) stand in each spelling of a norm that updates statistics.
@@ -42,6 +53,7 @@ class Watch(TorchFunctionMode):
         saw_batch_norm: A batch norm ran in training mode.
         saw_statistics: A norm had running statistics to update.
         saw_float16: An op returned float16.
+        put_off: Rules that apply only inside `torch.func`.
         freezes: Whether stand-ins for closed-over tensors are given no gradient.
         buffer_ids: The call's own copies of buffers.
     """
@@ -50,6 +62,8 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.sources, self.undo, self.freezes = sources, undo, freezes
         self.rules: Rules = {}
+        self.put_off: Rules = {}
+        self._went_without = False
         self.buffer_ids: set[int] = set()
         self.saw_batch_norm = self.saw_statistics = self.saw_float16 = False
 
@@ -57,6 +71,8 @@ class Watch(TorchFunctionMode):
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if rng.is_waiting() and draws.may_draw(func, args, kwargs):
+            rng.before_draw()
         if self.sources is not None:
             args = self._stand_ins(args)
             if kwargs:
@@ -72,11 +88,18 @@ class Watch(TorchFunctionMode):
 
         result = False if func is private.mask_is_left_aligned else NotImplemented
         rule = self.rules.get(func)
+        if func in self.put_off:
+            if private.in_transform():
+                rule = self.put_off[func]
+            else:
+                self._went_without = True
+        elif self._went_without and kwargs.get("create_graph") and self.put_off and func in _DIFFERENTIATORS:
+            raise DifferentiatesInside
         if rule is not None and "out" not in kwargs and (not types or types == (Tensor,)):
             result = rule(*args, **kwargs)
         if result is NotImplemented and func is F.multi_head_attention_forward:
             with self:  # written in Python, so the rules can apply inside it
-                result = redispatch_function(func, types, args, kwargs)
+                result = private.without_dispatch(func)(*args, **kwargs)
         elif result is NotImplemented:
             result = func(*args, **kwargs)
         if type(result) is Tensor and result.dtype is torch.float16:
@@ -112,7 +135,7 @@ class Watch(TorchFunctionMode):
         x = args.pop(0) if args else kwargs.pop("input")
         # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
         args.insert(0, x.contiguous() if x.shape[:1] == (1,) else x)
-        per_sample = private.is_batched(x)
+        per_sample = batched(x)
         for position, name in enumerate(("running_mean", "running_var"), first):
             statistic = args[position] if len(args) > position else kwargs.get(name)
             if statistic is None:
@@ -120,7 +143,7 @@ class Watch(TorchFunctionMode):
             self.saw_statistics |= bool(training)
             if not training:
                 statistic = statistic.detach()
-            elif id(statistic) not in self.buffer_ids or (per_sample and not private.is_batched(statistic)):
+            elif id(statistic) not in self.buffer_ids or (per_sample and not batched(statistic)):
                 statistic = None
             if len(args) > position:
                 args[position] = statistic

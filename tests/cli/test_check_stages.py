@@ -38,7 +38,7 @@ class WrongSquare(torch.autograd.Function):
 
 def trial(critic, shape=(8, 2), kind="wgan-gp"):
     torch.manual_seed(0)
-    return prepare(critic, shape, kind, torch.device("cpu"))
+    return prepare(critic, shape, kind, torch.get_default_device())
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,8 @@ from purepen._cli.demo.settings import OBJECTIVES, Settings
 from purepen._cli.demo.torch_gan import TorchGan
 from purepen._kinds import KINDS
 
+pytestmark = pytest.mark.usefixtures("explicit_devices")
+
 
 @pytest.fixture(scope="module")
 def digits():
@@ -33,9 +35,10 @@ def old_picture(tmp_path):
 
 
 @pytest.mark.parametrize(("backend", "kind"), [("torch", "wgan-gp"), ("jax", "R1+R2")])
-def test_training_nears_the_digits_and_writes_a_picture(backend, kind, tmp_path, capsys):
+def test_training_nears_the_digits_and_writes_a_picture(backend, kind, tmp_path, capsys, device):
     out = tmp_path / "new" / "folder"
-    assert main(["demo", "--backend", backend, "--kind", kind, "--steps", "80", "--out", str(out)]) == 0
+    options = ["--backend", backend, "--kind", kind, "--steps", "80", "--device", str(device)]
+    assert main(["demo", *options, "--out", str(out)]) == 0
     printed, progress = capsys.readouterr()
     before, after = (float(line.split()[3].rstrip(",")) for line in printed.splitlines()[1:3])
     assert after < before / 3
@@ -44,9 +47,11 @@ def test_training_nears_the_digits_and_writes_a_picture(backend, kind, tmp_path,
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_takes_a_repeatable_step(kind, digits):
+def test_every_kind_takes_a_repeatable_step(kind, digits, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
     def norms(seed):
-        settings = Settings("torch", kind, 1, seed, "cpu")
+        settings = Settings("torch", kind, 1, seed, str(device))
         return training.train(TorchGan(settings), digits.images, settings, lambda: None)[0].median
 
     assert kind in OBJECTIVES

@@ -68,7 +68,10 @@ class Case:
 
     def data(self):
         """`real`, `fake` and `alpha`."""
-        draw = {"generator": torch.Generator().manual_seed(1), "dtype": torch.float64}
+        draw = {
+            "generator": torch.Generator(torch.get_default_device()).manual_seed(1),
+            "dtype": torch.float64,
+        }
         real, fake = torch.randn(2, *self.shape, **draw)
         return self.arrange(real), self.arrange(fake), torch.rand(self.shape[0], **draw)
 

@@ -104,10 +104,10 @@ def test_a_half_precision_norm_beyond_float16_s_range(dtype, route):
 
 @ROUTES
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast_stays_within_the_format_s_precision(dtype, route):
+def test_autocast_stays_within_the_format_s_precision(dtype, route, device):
     plain, x = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(8, 4)
     critic = copy.deepcopy(plain)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(device.type, dtype):
         value = purepen.penalty(critic, None, x, x, **route)
     expected = result(textbook(plain, x, x, torch.ones(8)), plain.parameters())
     for ours, theirs in zip(result(value, critic.parameters()), expected, strict=True):

@@ -9,9 +9,7 @@ import torch
 
 from purepen._oracle.record import Recording, record
 from purepen._oracle.replay import replay
-
-# The functions are tiny, so compiling them is all that takes time.
-QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+from tests.compiling import quick_options
 
 
 def as_list(result) -> list[torch.Tensor]:
@@ -103,7 +101,7 @@ def jax_orders(recording, inputs, parameters):
 
     with jax.enable_x64():
         arrays = [[to_numpy(t) for t in group] for group in ([*inputs, *parameters], recording.captured)]
-        return jax.jit(orders, compiler_options=QUICK)(*arrays)
+        return jax.jit(orders, compiler_options=quick_options())(*arrays)
 
 
 def assert_orders_close(actual, expected, tolerance: float) -> None:

@@ -109,7 +109,14 @@ _QKV = [(1, 2, 2, 2), (1, 2, 3, 2), (1, 2, 3, 2)]
 _STAND_INS = {
     "_scaled_dot_product_flash_attention.default": (_causal_flash, _QKV, 0.0, True),
     "_scaled_dot_product_efficient_attention": (_causal_biased, [*_QKV, (2, 3)], True, 0.0, True),
-    "_scaled_dot_product_cudnn_attention": (_causal_biased, _QKV, torch.eye(2, 3).double(), True, 0.0, True),
+    "_scaled_dot_product_cudnn_attention": (
+        _causal_biased,
+        _QKV,
+        torch.eye(2, 3, device="cpu").double(),
+        True,
+        0.0,
+        True,
+    ),
     "_thnn_fused_gru_cell": (partial(_cell, torch.gru_cell), [(1, 6), (1, 6), (1, 2), (6,), (6,)]),
     "cudnn_batch_norm": (_batch_norm, [(3, 2, 2), (2,), (2,)], None, None, True, 0.1, 1e-3),
     "cudnn_grid_sampler": (_bilinear_sample, [(1, 2, 3, 4), (1, 3, 2, 2)]),

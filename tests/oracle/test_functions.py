@@ -83,7 +83,7 @@ def native_kernel(x):
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda x: torch.from_numpy(np.sin(x.detach().numpy())),
+        lambda x: torch.as_tensor(np.sin(x.detach().cpu().numpy())),
         lambda x: x * torch.tensor(x.exp().tolist()),
         lambda x: x / x.max().item(),
         native_kernel,
@@ -98,7 +98,9 @@ def test_a_value_that_leaves_torch_is_refused(forward):
 
 
 def test_a_detached_value_may_leave_torch():
-    assert_matches_torch(lambda x: x * torch.from_numpy(np.sin(x.detach().numpy())) * x[0].item(), normal(3))
+    assert_matches_torch(
+        lambda x: x * torch.as_tensor(np.sin(x.detach().cpu().numpy())) * x[0].item(), normal(3)
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

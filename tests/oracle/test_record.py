@@ -130,15 +130,15 @@ def test_dtypes_are_torchs():
     assert dtypes == [np.float32, np.float32, np.float64, np.float32, np.float64]
 
 
-def test_autocast_reaches_the_parameters_past_its_cache_and_replays_in_float32():
+def test_autocast_reaches_the_parameters_past_its_cache_and_replays_in_float32(device):
     layer, x = nn.Linear(3, 2), normal(4, 3, dtype=torch.float32)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         layer(x)
         recording = recorded(layer, x)
         assert torch.is_autocast_cache_enabled()
     assert recording.outputs[0].dtype == torch.bfloat16
     assert {id(tensor) for tensor in recording.captured} == {id(layer.weight), id(layer.bias)}
-    np.testing.assert_allclose(replayed(recording, x)[0], layer(x).detach(), atol=1e-6)
+    np.testing.assert_allclose(replayed(recording, x)[0], layer(x).numpy(force=True), atol=1e-6)
 
 
 def test_a_recording_keeps_no_activation_and_a_program_no_tensor():

@@ -36,6 +36,7 @@ def test_the_convolutions_of_other_platforms_match_torch(name):
     compare.assert_orders_close(compare.jax_orders(elsewhere, inputs, []), expected, 1e-10)
 
 
+@pytest.mark.usefixtures("explicit_devices")
 @pytest.mark.parametrize("op", KERNELS)
 def test_a_platforms_own_kernel_matches_its_plain_equivalent(op):
     recording = KERNELS[op]()
@@ -49,9 +50,10 @@ def test_nearest_resizing_rounds_as_each_of_torchs_kernels_does(mode, dtype, wid
     x = compare.normal(1, 1, 2, width, dtype=dtype)
     size = {"scale_factor": (factor, 1)} if factor < 2 else {"size": (int(2 * factor), width)}
     recording = compare.recorded(lambda x: F.interpolate(x, mode=mode, **size), x)
-    np.testing.assert_array_equal(compare.replayed(recording, x)[0], recording.outputs[0])
+    np.testing.assert_array_equal(compare.replayed(recording, x)[0], recording.outputs[0].cpu())
 
 
+@pytest.mark.usefixtures("explicit_devices")
 def test_dropout_inside_a_fused_attention_kernel_is_refused():
     with pytest.raises(UnsupportedCritic, match="sdpa_kernel"):
         with_stand_in("_scaled_dot_product_flash_attention", lambda q, *_: q * 1, [(1, 1, 2, 2)] * 3, 0.5)

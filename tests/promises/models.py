@@ -37,5 +37,7 @@ def jax_critic(params, x):
 
 
 def jax_problem():
-    w, v, real, fake = (jnp.asarray(torch.randn(shape).numpy()) for shape in [(3, 4), (4,), (5, 3), (5, 3)])
+    w, v, real, fake = (
+        jnp.asarray(torch.randn(shape).numpy(force=True)) for shape in [(3, 4), (4,), (5, 3), (5, 3)]
+    )
     return {"w": w, "v": v}, real, fake

@@ -6,13 +6,11 @@ import jax
 import pytest
 from jax._src import compiler
 
-# Compiling takes nearly all the time here, since each program runs once on a few numbers. JAX's public
-# switch, XLA_FLAGS, would apply to every other test as well.
-QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+from tests import compiling
 
 
 @pytest.fixture(autouse=True)
-def _expected_warnings():
+def _expected_warnings(explicit_devices):
     """Generated critics earn these two. Every other warning is still an error."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The critic uses batch norm in training mode")
@@ -21,12 +19,15 @@ def _expected_warnings():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _disposable_programs(device):
-    """Compile with little effort, and drop the programs afterwards: no other example will use them."""
-    options_for = compiler.get_compile_options
+def _disposable_programs():
+    """Compile with little effort, and drop the programs afterwards: no other example will use them.
+
+    JAX's public switch, XLA_FLAGS, would apply to every other test as well.
+    """
+    options_for, quick = compiler.get_compile_options, compiling.quick_options()
 
     def quick_options(*args, env_options_overrides=None, **kwargs):
-        overrides = {**(env_options_overrides or {}), **(QUICK_TO_COMPILE if device.type == "cpu" else {})}
+        overrides = {**(env_options_overrides or {}), **quick}
         return options_for(*args, env_options_overrides=overrides, **kwargs)
 
     with mock.patch.object(compiler, "get_compile_options", quick_options):

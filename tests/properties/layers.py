@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tests.properties.activations import IN_PLACE, PIECEWISE, SMOOTH
-from tests.properties.modules import Attention, Call, Encoder
+from tests.properties.modules import Attention, Call, Encoder, Warp
 
 
 class Layer(NamedTuple):
@@ -148,6 +148,11 @@ def resize(draw, shape):
     mode = pick(draw, *smooth, "nearest", "nearest-exact", "area")
     corners = pick(draw, False, True) if mode in smooth else None
     return nn.Upsample(tuple(pick(draw, 5, 2, 3) for _ in shape[2:]), mode=mode, align_corners=corners)
+
+
+@layer("pooling", lambda shape: len(shape) in (4, 5))
+def grid_sample(draw, shape):
+    return Warp(pick(draw, "bilinear", "nearest"), pick(draw, "zeros", "border", "reflection"))
 
 
 @layer("pooling", spatial)

@@ -1,5 +1,6 @@
 """The modules that generated critics are made of, beside torch's own. Each prints as it is built."""
 
+import math
 import operator
 
 import torch
@@ -19,6 +20,22 @@ class Call(nn.Module):
 
     def extra_repr(self):
         return f"{self.fn.__qualname__}, {self.args}, {self.kwargs}"
+
+
+class Warp(nn.Module):
+    """Samples at fixed points, some of them outside the image."""
+
+    def __init__(self, mode, padding):
+        super().__init__()
+        self.mode, self.padding = mode, padding
+
+    def forward(self, x):
+        shape = (*x.shape[2:], x.ndim - 2)
+        grid = 1.2 * torch.arange(1, 1 + math.prod(shape), dtype=x.dtype, device=x.device).sin().view(shape)
+        return F.grid_sample(x, grid.expand(len(x), *shape), self.mode, self.padding, align_corners=False)
+
+    def extra_repr(self):
+        return f"{self.mode}, {self.padding}"
 
 
 class Fork(nn.Module):

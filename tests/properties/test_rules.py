@@ -12,7 +12,6 @@ from torch import nn
 import purepen
 from purepen._torch import rules
 from purepen._torch.rules import kernels, piecewise
-from purepen._torch.watch import RuleSet
 from tests.properties.checks import assert_agree, examples
 from tests.properties.critics import PLAIN
 from tests.properties.layers import names_of
@@ -53,6 +52,7 @@ def test_the_generated_layers_reach_every_rule(device):
     faster = rules.rule_set(merging=False, forward_mode=False).twice
     # Batch norm's rule serves torch.func alone.
     wanted = {op for op, rule in faster.items() if rule is not plain.get(op)} - {nn.functional.batch_norm}
+    wanted -= {torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d}  # spellings of grid_sample
     assert [op.__name__ for op in wanted - reached] == []
 
 
@@ -91,8 +91,8 @@ def _noting_rules(reached):
         return noted
 
     def noted_rule_set(**options):
-        once, twice = rule_set(**options)
-        return RuleSet(once, {op: noting(op, rule) for op, rule in twice.items()})
+        found = rule_set(**options)
+        return found._replace(twice={op: noting(op, rule) for op, rule in found.twice.items()})
 
     with mock.patch.object(rules, "rule_set", noted_rule_set):
         yield

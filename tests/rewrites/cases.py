@@ -1,5 +1,6 @@
 """At least one call of every entry in the table."""
 
+import itertools
 import math
 from functools import partial
 
@@ -199,3 +200,16 @@ for name, fn in spelt(torch.sinc, Tensor.sinc, torch.special.sinc):
     CASES[name] = case(lambda x, fn=fn: fn(x / 10))
 for name, fn in spelt(torch.logit, Tensor.logit, torch.special.logit):
     CASES[name] = case(lambda x, fn=fn: fn(x, eps=0.125))
+for (rank, mode), padding, corners in itertools.product(
+    [(2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear"), (3, "nearest")],
+    ["zeros", "border", "reflection"],
+    [False, True],
+):
+    CASES[f"grid-{rank}d-{mode}-{padding}-{corners}"] = case(
+        partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=corners),
+        (2, 2, *(3, 4, 1)[:rank]),
+        (2, *(3, 2, 1)[:rank], rank),
+    )
+for name, fn in spelt(torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d):
+    shapes = [(1, 2, 3, 2, 2), (1, 2, 1, 2, 3)] if "3d" in name else [(1, 2, 3, 4), (1, 3, 2, 2)]
+    CASES[name] = case(lambda x, grid, fn=fn: fn(x, grid, 0, 1, False), *shapes)

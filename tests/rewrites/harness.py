@@ -44,7 +44,7 @@ class Case:
     on_meta: bool = True
 
     def inputs(self, *batch, seed=0, dtype=torch.float64):
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
         return tuple(torch.randn(*batch, *shape, generator=generator, dtype=dtype) for shape in self.shapes)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.func import grad, vmap
 
 from .cases import CASES
-from .harness import assert_same, case, flat, penalty_gradients, rewritten, score
+from .harness import assert_same, flat, penalty_gradients, rewritten, score
 
 
 def assert_fails_natively(check, fn, match):
@@ -30,7 +30,17 @@ def finite_at(*inputs):
 
 
 @pytest.mark.parametrize(
-    "name", ["cdist-2", "pdist-1", "bag-mean", "segments-sum", "multi-margin", "multilabel-margin", "ctc"]
+    "name",
+    [
+        "cdist-2",
+        "pdist-1",
+        "bag-mean",
+        "segments-sum",
+        "multi-margin",
+        "multilabel-margin",
+        "ctc",
+        "grid-2d-bilinear-zeros-True",
+    ],
 )
 def test_no_second_derivative(name):
     assert_fails_natively(finite_at(*CASES[name].inputs()), CASES[name].fn, "is not implemented")
@@ -111,23 +121,3 @@ def test_recurrent_layers_are_refused_by_vmap(layer):
         lambda x: module(x)[0].sum(),
         "broadcast shape",
     )
-
-
-def sampling(rank, mode, padding, corners):
-    return case(
-        lambda x, grid: F.grid_sample(x, grid, mode, padding, corners),
-        (2, 2, *(3, 4, 2)[:rank]),
-        (2, *(3, 2, 1)[:rank], rank),
-    )
-
-
-@pytest.mark.parametrize("corners", [False, True])
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.parametrize(
-    ("rank", "mode"), [(2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear"), (3, "nearest")]
-)
-def test_grid_sample_needs_no_rewrite(rank, mode, padding, corners):
-    sampler = sampling(rank, mode, padding, corners)
-    inputs = [x.requires_grad_() for x in sampler.inputs(2)]
-    gradients = vmap(grad(lambda x, grid: score(sampler.fn(x, grid)), (0, 1)))
-    assert torch.autograd.gradcheck(gradients, inputs, fast_mode=True)

@@ -241,12 +241,13 @@ def test_nan_shows_in_the_result(name):
         "logaddexp-0",
         "atan2-0",
         "lp-pool-1d",
+        "grid-2d-bilinear-border-False",
     ],
 )
 @pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
-def test_autocast_gives_the_native_dtype(name, dtype):
+def test_autocast_gives_the_native_dtype(name, dtype, device):
     fn, inputs = CASES[name].fn, [x.to(dtype) for x in CASES[name].inputs()]
-    with torch.autocast("cpu"):
+    with torch.autocast(device.type, torch.bfloat16):
         actual, expected = vmap(rewritten(fn))(*(x[None] for x in inputs))[0], fn(*inputs)
     assert actual.dtype == expected.dtype
     assert (actual - expected).norm() <= 4 * torch.finfo(torch.bfloat16).eps * expected.norm()

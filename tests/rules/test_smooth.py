@@ -69,7 +69,7 @@ def test_third_derivative_of_a_norm_matches_finite_differences(norm):
     assert torch.autograd.gradcheck(lambda weight: purepen.penalty(critic, weight, x, kind="r1"), weight)
 
 
-BLOCKED = torch.rand(5, 5, generator=torch.Generator().manual_seed(0)) < 0.3
+BLOCKED = torch.rand(5, 5, generator=torch.Generator(torch.get_default_device()).manual_seed(0)) < 0.3
 
 
 @pytest.mark.parametrize(

@@ -41,13 +41,13 @@ CALLS = {
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_autocast_gradients_stay_close_to_float32(dtype, call, norm):
+def test_autocast_gradients_stay_close_to_float32(dtype, call, norm, device):
     real, fake = torch.randn(2, 8, 3, 32, 32)
     critic = critic_with_norm(norm, real)
     expected = flat(torch.autograd.grad(CALLS[call](critic, None, real, fake), list(critic.parameters())))
 
-    scaler, optimiser = torch.amp.GradScaler("cpu"), torch.optim.SGD(critic.parameters(), 0.0)
-    with torch.autocast("cpu", dtype):
+    scaler, optimiser = torch.amp.GradScaler(device.type), torch.optim.SGD(critic.parameters(), 0.0)
+    with torch.autocast(device.type, dtype):
         value = CALLS[call](critic, None, real, fake)
     scaler.scale(value).backward()
     scaler.unscale_(optimiser)
@@ -56,12 +56,12 @@ def test_autocast_gradients_stay_close_to_float32(dtype, call, norm):
 
 
 @pytest.mark.parametrize("call", ["r1", "critic_loss"])
-def test_a_true_overflow_makes_the_scaler_skip_the_step(call):
+def test_a_true_overflow_makes_the_scaler_skip_the_step(call, device):
     real, fake = torch.randn(2, 8, 3, 32, 32)
     critic = critic_with_norm(1e9, real)
     before = flat(critic.parameters()).detach()
-    scaler, optimiser = torch.amp.GradScaler("cpu"), torch.optim.SGD(critic.parameters(), 1.0)
-    with torch.autocast("cpu", torch.float16):
+    scaler, optimiser = torch.amp.GradScaler(device.type), torch.optim.SGD(critic.parameters(), 1.0)
+    with torch.autocast(device.type, torch.float16):
         value = CALLS[call](critic, None, real, fake)
     scaler.scale(value).backward()
     scaler.step(optimiser)
@@ -93,10 +93,10 @@ def test_a_jax_critic_in_float16_stays_close_to_float32(norm):
         assert np.linalg.norm(gradient(jnp.float16, loss) - expected) <= 0.03 * np.linalg.norm(expected)
 
 
-def test_per_sample_gradients_do_not_underflow_in_float16():
+def test_per_sample_gradients_do_not_underflow_in_float16(device):
     real = torch.randn(4, 3, 32, 32)
     critic = critic_with_norm(1e-4, real)
     expected = flat(purepen.per_sample_grads(critic, None, real, kind="r1").values())
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(device.type, torch.float16):
         found = flat(purepen.per_sample_grads(critic, None, real, kind="r1").values())
     assert (found - expected).norm() <= 0.03 * expected.norm()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from purepen._cli.check.results import STAGES, Result, Subject, as_json, as_text, has_findings
 from purepen._cli.usage import CommandError, add_kind, whole_number
+from purepen._errors import require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +51,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 def _run(options: argparse.Namespace) -> int:
     subject = Subject(options.target, parse_shape(" ".join(options.shape)), options.kind, options.device)
+    require_extra("demo", "purepen check", "torch")
     try:
         results = _examine(subject, options.seconds)
     except CommandError as error:

@@ -33,7 +33,8 @@ def _run(options: argparse.Namespace) -> int:
     needs = ["matplotlib", "sklearn", "tqdm", "psutil"]
     if options.backend == "jax":
         require_extra("all", "the JAX demo", "jax", "optax", *needs)
-    require_extra("demo", "the demo", *needs)
+    else:
+        require_extra("demo", "the demo", "torch", *needs)
     path = options.out.expanduser() / "demo.png"
     check_writable(path)
 

@@ -89,4 +89,5 @@ class TorchGan:
         return self.generator(torch.as_tensor(latents, device=self.device)).cpu().numpy()
 
     def device_bytes(self) -> int | None:
-        return None if self.device.type == "cpu" else torch.accelerator.memory_allocated(self.device)
+        allocated = getattr(torch.get_device_module(self.device), "memory_allocated", None)
+        return allocated(self.device) if allocated else None

@@ -15,7 +15,7 @@ from purepen._torch.call import Call, Solution
 from purepen._torch.compiled.reads import Reads
 from purepen._torch.compiled.state import State, layout, refused
 from purepen._torch.compiled.tracing import CACHE_SIZE, Graph, compiled
-from purepen._torch.settings import autocast_off
+from purepen._torch.settings import NO_CHANGE, autocast_off
 
 
 @dataclasses.dataclass
@@ -32,6 +32,7 @@ class Entry:
     wrappers: list[int]
     reached: list[int]
     saw: tuple[bool, bool]
+    draws: bool
 
 
 _reads: collections.OrderedDict[Hashable, Reads] = collections.OrderedDict()
@@ -39,7 +40,11 @@ _entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
 
 
 def solve(call: Call, piece: Piece, differentiates: bool) -> Solution:
-    piece = piece._replace(shared=xp.tree_map(lambda value: xp.as_tensor(value, call.device), piece.shared))
+    # Not float64 unless the call is in it: some devices have none.
+    double = any(t.dtype == torch.float64 for t in (*call.sandbox.tensors, *call.job.sites[0].x))
+    dtype = torch.float64 if double else torch.float32
+    shared, first = xp.tree_map(lambda n: xp.as_tensor(n, call.device, dtype), (piece.shared, piece.first))
+    piece = piece._replace(shared=shared, first=first)
     given = [*call.sandbox.tensors, *_tensors_in(piece)]
     if differentiates and call.job.plan.reduction == "none":  # the last input is then the cotangent
         x = piece.sites[0].x[0]  # type: ignore[union-attr]
@@ -63,14 +68,18 @@ def _run(call: Call, entry: Entry, state: State, given: list[Tensor], differenti
     sandbox.wrappers.add([state.wrappers[number] for number in entry.wrappers])
     sandbox.wrappers.reached.update(id(inputs[number]) for number in entry.reached)
     leaves = [id(inputs[number]) for number in entry.leaves]
+    draws = rng.Fork(call.device)
     if deferred:
-        draws, inputs = rng.State(call.device), [tensor.detach().clone() for tensor in inputs]
+        inputs = [tensor.detach().clone() for tensor in inputs]
 
     def run() -> list[Tensor]:
+        if entry.draws:
+            rng.before_draw()
         with torch.no_grad(), autocast_off(call.device):
             return list(entry.run(*[inputs[number] for number in entry.used]))
 
-    outputs = run()
+    with draws.listening() if deferred else NO_CHANGE:
+        outputs = run()
     gradients, rest = outputs[: len(leaves)], iter(outputs[len(leaves) :])
 
     def pull(cotangent: Tensor | None, again: bool) -> list[Tensor | None]:
@@ -78,7 +87,9 @@ def _run(call: Call, entry: Entry, state: State, given: list[Tensor], differenti
         if cotangent is not None:
             inputs[len(given) - 1] = cotangent.contiguous()
             with rng.forked(call.device):
-                draws.restore()
+                if entry.draws:
+                    rng.before_draw()
+                draws.rewind()
                 found = run()
         by_leaf = dict(zip(leaves, found, strict=False))
         return [by_leaf.get(id(leaf)) for leaf in call.sources.leaves]
@@ -94,10 +105,11 @@ def _make_entry(
     seen: dict[str, Any] = {}
 
     def compute() -> list[Tensor]:
-        with rng.forked(call.device):
+        with rng.forked(call.device) as fork:
             outcome, pull, buffers = eager.solve(call, piece, differentiates)
             found = pull(cotangent, False) if differentiates else []
         pairs = [(leaf, g) for leaf, g in zip(call.sources.leaves, found, strict=False) if g is not None]
+        seen["draws"] = fork.state is not None
         seen.update(
             leaves=[leaf for leaf, _ in pairs], layout=xp.tree_map(lambda _: 0, outcome), names=list(buffers)
         )
@@ -139,6 +151,7 @@ def _make_entry(
         wrappers=[number for number, wrapper in enumerate(state.wrappers) if wrapper in wrappers.found],
         reached=[numbers[leaf] for leaf in wrappers.reached if leaf in numbers],
         saw=(watch.saw_batch_norm, watch.saw_statistics),
+        draws=seen["draws"],
     )
     return entry, after
 
@@ -174,6 +187,7 @@ def _setting(call: Call, piece: Piece, given: list[Tensor], differentiates: bool
     return (
         job.plan._replace(loss="function" if callable(job.plan.loss) else job.plan.loss),
         call.request.method,
+        call.sandbox.parameters.differentiates_inside,
         differentiates,
         call.sources.tracks,
         piece.last,

@@ -19,6 +19,7 @@ from . import (
     quantization,
     recurrent,
     resampling,
+    sampling,
     segments,
     singularities,
     spread,
@@ -39,7 +40,11 @@ REWRITES: Table = {
     **quantization.REWRITES,
     **recurrent.REWRITES,
     **resampling.REWRITES,
+    **sampling.REWRITES,
     **segments.REWRITES,
     **singularities.REWRITES,
     **spread.REWRITES,
 }
+
+FIRST_ORDER: Table = {**embeddings.FIRST_ORDER, **recurrent.FIRST_ORDER, **resampling.FIRST_ORDER}
+"""What a pass needs that is differentiated only once."""

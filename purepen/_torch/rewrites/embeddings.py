@@ -1,6 +1,7 @@
 """Embeddings that write to their weight or give it a sparse gradient, and bags of embeddings."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -160,6 +161,11 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     return input.gather(dim, index) if sparse_grad else NotImplemented
 
 
+def _first_order_bag(*args: Any, **kwargs: Any) -> Tensor:
+    plain = kwargs["max_norm"] is None and not kwargs["sparse"] and not kwargs["scale_grad_by_freq"]
+    return NotImplemented if plain else embedding_bag(*args, **kwargs)
+
+
 REWRITES: Table = {
     F.embedding: embedding,
     torch.embedding: builtin(_torch_embedding),
@@ -168,3 +174,4 @@ REWRITES: Table = {
     torch.gather: builtin(gather),
     Tensor.gather: builtin(gather),
 }
+FIRST_ORDER: Table = {**REWRITES, F.embedding_bag: _first_order_bag}

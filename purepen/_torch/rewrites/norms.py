@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..features import find
 from .common import Table, autocast_to_float32, builtin, widened
 
 Dims = int | Sequence[int] | None
@@ -171,5 +172,5 @@ REWRITES: Table = {
     torch.renorm: builtin(renorm),
     Tensor.renorm: builtin(renorm),
     Tensor.renorm_: builtin(_renorm_),
-    torch._weight_norm: builtin(weight_norm),
+    find("_weight_norm"): builtin(weight_norm),
 }

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..features import find
 from .common import Table, batched, builtin, transformed
 
 
@@ -71,7 +72,7 @@ def pad_sequence(
 
 
 REWRITES: Table = {
-    torch._pack_padded_sequence: builtin(pack_padded_sequence),
-    torch._pad_packed_sequence: builtin(pad_packed_sequence),
-    torch._C._nn.pad_sequence: builtin(pad_sequence),
+    find("_pack_padded_sequence"): builtin(pack_padded_sequence),
+    find("_pad_packed_sequence"): builtin(pad_packed_sequence),
+    find("_C._nn.pad_sequence"): builtin(pad_sequence),
 }

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..features import find
 from .common import Table, builtin, with_derivatives_of
 
 
@@ -47,6 +48,6 @@ def per_channel(
 
 
 REWRITES: Table = {
-    torch._fake_quantize_learnable_per_tensor_affine: builtin(per_tensor),
-    torch._fake_quantize_learnable_per_channel_affine: builtin(per_channel),
+    find("_fake_quantize_learnable_per_tensor_affine"): builtin(per_tensor),
+    find("_fake_quantize_learnable_per_channel_affine"): builtin(per_channel),
 }

@@ -4,7 +4,8 @@ cuDNN's layers have no second derivative, the CPU's add in place where ``vmap`` 
 a packed sequence's batch sizes under ``torch.func``.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..private import is_tracing
 from .cells import Cell, State, gru, initial_state, linear, lstm, relu, tanh
 from .common import Table, autocasting, transformed
 from .packing import host_counts
@@ -152,9 +154,27 @@ def _layers(cell: Cell, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return (_packed_layers if packed else _padded_layers)(cell, *args, **kwargs)
 
 
+def _first_order(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """The native op, made fit for a backward pass."""
+    if is_tracing():  # Inductor cannot compile the fused layers
+        return REWRITES[op](*args, **kwargs)
+    if kwargs or not args[0].is_cuda:
+        return NotImplemented
+    at = 3 if getattr(args[1], "dtype", None) == torch.int64 else 2
+    weights, has_biases, num_layers, dropout, train = args[at : at + 5]
+    # cuDNN has a backward pass only in training mode, which without dropout is the same function.
+    args = (*args[:at], weights, has_biases, num_layers, dropout if train else 0.0, True, *args[at + 5 :])
+    if len({weight.untyped_storage().data_ptr() for weight in weights}) == 1:
+        return op(*args)
+    with warnings.catch_warnings():  # it packs copies of the weights itself, and no caller can help that
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+        return op(*args)
+
+
 REWRITES: Table = {
     torch.rnn_tanh: partial(_layers, tanh),
     torch.rnn_relu: partial(_layers, relu),
     torch.gru: partial(_layers, gru),
     torch.lstm: partial(_layers, lstm),
 }
+FIRST_ORDER: Table = {op: partial(_first_order, op) for op in REWRITES}

@@ -110,3 +110,4 @@ REWRITES: Table = {
     F.max_unpool3d: partial(max_unpool, 3),
     torch.native_channel_shuffle: builtin(native_channel_shuffle),
 }
+FIRST_ORDER: Table = {torch.native_channel_shuffle: REWRITES[torch.native_channel_shuffle]}

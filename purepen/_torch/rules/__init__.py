@@ -6,24 +6,29 @@ signature. A replacement returns `NotImplemented` for what it does not cover, wh
 
 import functools
 
-from purepen._torch.rewrites import REWRITES
-from purepen._torch.rules import attention, layers, multi_head, norms, piecewise, pooling, smooth
+from purepen._torch.features import needing
+from purepen._torch.rewrites import FIRST_ORDER, REWRITES
+from purepen._torch.rules import attention, layers, multi_head, norms, piecewise, pooling, sampling, smooth
 from purepen._torch.watch import RuleSet
 
 
 @functools.cache
 def rule_set(*, merging: bool, forward_mode: bool) -> RuleSet:
     """`merging` adds what `purepen._torch.merge` needs. Our Functions have no forward-mode derivative."""
-    needed = {**REWRITES, **attention.RULES, **norms.SPELLED_OUT, **layers.UNDER_VMAP}
+    in_transforms = {**norms.SPELLED_OUT, **layers.UNDER_VMAP}
+    rewrites = {**REWRITES, **attention.RULES}
+    needed = {**rewrites, **in_transforms}
     if forward_mode:
-        return RuleSet(needed, needed)
+        return RuleSet(needed, {}, needed)
     faster = {
-        **piecewise.RULES,
+        **needing(piecewise.RULES, "threshold_backward", "leaky_relu_backward"),
         **pooling.RULES,
-        **layers.RULES,
+        **needing(layers.RULES, "convolution_backward"),
         **smooth.RULES,
-        **norms.RULES,
+        **needing(norms.RULES, "native_group_norm_backward", "native_layer_norm_backward"),
+        **needing(sampling.RULES, "grid_sampler_2d_backward", "grid_sampler_3d_backward"),
         **attention.FUSED,
         **multi_head.RULES,
     }
-    return RuleSet(needed, {**needed, **faster, **(layers.FOR_MERGING if merging else {})})
+    twice = {**needed, **faster, **(layers.FOR_MERGING if merging else {})}
+    return RuleSet({**FIRST_ORDER, **in_transforms}, rewrites, twice)

@@ -19,6 +19,8 @@ from torch import Tensor
 from purepen._torch.rules.common import backward_of_gradient, needed
 
 aten = torch.ops.aten
+MOST_GROUPS = 65_535
+"""CUDA's kernel has the groups on an axis of its launch grid that is no longer than this."""
 
 
 def spelled_out(x: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
@@ -32,6 +34,11 @@ def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> t
     The kernel would add those sums over the batch, so it is shown the batch as one sample's channels.
     """
     samples, channels, positions = x.shape
+    if mean.numel() > MOST_GROUPS and samples > 1:
+        parts = (tensor.split(max(1, MOST_GROUPS // mean.shape[1])) for tensor in (g, x, mean, r))
+        slabs = [_project(g, x, weight, mean, r) for g, x, mean, r in zip(*parts, strict=True)]
+        by_x, gz, g_sums = map(torch.cat, zip(*slabs, strict=True))
+        return by_x, gz, g_sums
     g, x = (tensor.view(1, -1, positions) for tensor in (g, x))
     sizes = (1, samples * channels, positions, mean.numel())
     found = aten.native_group_norm_backward.default(

@@ -51,7 +51,8 @@ def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
         return PurepenRectifier.apply(x, slope, inplace)
     else:
         # As bytes, which the kernel reads several times faster than bools. NaN must pass a ReLU.
-        sign = (x.gt(0) if slope else x.le(0).logical_not()).view(torch.uint8)
+        passes = x.gt(0) if slope else x.le(0).logical_not()
+        sign = passes.to(torch.uint8) if private.in_transform() else passes.view(torch.uint8)
     return _result(x, _masked(x, sign, slope), inplace)
 
 

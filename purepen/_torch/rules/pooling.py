@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from purepen._torch import arrays as xp
-from purepen._torch import private
+from purepen._torch.features import needing
 from purepen._torch.rules.common import laid_out_like, per_axis, tracked
 
 aten = torch.ops.aten
@@ -85,9 +85,9 @@ def adaptive_avg_pool(axes: int, input: Tensor, output_size: Any) -> Any:
         return NotImplemented
     if axes == 1:
         return adaptive_avg_pool(2, input.unsqueeze(2), [1, *sizes]).squeeze(2)
-    op = getattr(F, f"adaptive_avg_pool{axes}d")
+    op = f"adaptive_avg_pool{axes}d"
     return PurepenLinearMap.apply(
-        input, LinearMap(op, (sizes,), private.adaptive_avg_pool_backward[axes], ())
+        input, LinearMap(getattr(F, op), (sizes,), getattr(aten, f"_{op}_backward"), ())
     )
 
 
@@ -108,10 +108,13 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     return PurepenLinearMap.apply(input, LinearMap(F.pad, (list(pad), mode), adjoint, (list(pad),)))
 
 
-RULES: dict[Any, Any] = {F.pad: pad}
+RULES: dict[Any, Any] = needing(
+    {F.pad: pad}, *(f"{name}_pad{axes}d_backward" for name in ("reflection", "replication") for axes in "123")
+)
 for _axes in (1, 2, 3):
-    RULES[getattr(F, f"avg_pool{_axes}d")] = functools.partial(avg_pool, _axes)
-    RULES[getattr(F, f"adaptive_avg_pool{_axes}d")] = functools.partial(adaptive_avg_pool, _axes)
+    for _average, _kernel in ((avg_pool, "avg_pool"), (adaptive_avg_pool, "_adaptive_avg_pool")):
+        _entry = {getattr(F, f"{_average.__name__}{_axes}d"): functools.partial(_average, _axes)}
+        RULES |= needing(_entry, f"{_kernel}{max(_axes, 2)}d_backward")
     for _name in (f"max_pool{_axes}d", f"adaptive_max_pool{_axes}d"):
         _rule = functools.partial(max_pool, _axes, getattr(F, f"{_name}_with_indices"))
         RULES[getattr(F, _name)] = _rule

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from purepen._torch import private
+from purepen._torch.features import find, needing
 from purepen._torch.rules.common import backward_of_gradient, fusable, needed
 
 aten = torch.ops.aten
@@ -94,9 +94,10 @@ def _tanh_gelu_curvature(v: Tensor, g: Tensor, x: Tensor) -> Tensor:
     return aten.tanh_backward.grad_input(factor, t, grad_input=factor)
 
 
-_SILU = Smooth(F.silu, aten.silu_backward.default, _silu_curvature)
+_SILU = Smooth(F.silu, lambda g, x: aten.silu_backward.default(g, x), _silu_curvature)
+_softmax_backward = find("ops.aten._softmax_backward_data.default")
 _GELU = {
-    "none": Smooth(F.gelu, aten.gelu_backward.default, _gelu_curvature),
+    "none": Smooth(F.gelu, lambda g, x: aten.gelu_backward.default(g, x), _gelu_curvature),
     "tanh": Smooth(
         lambda x: F.gelu(x, approximate="tanh"),
         lambda g, x: aten.gelu_backward.default(g, x, approximate="tanh"),
@@ -122,7 +123,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Any:
 
 
 def softmax(input: Tensor, dim: Any = None, dtype: Any = None) -> Any:
-    if not fusable(input) or not isinstance(dim, int) or dtype not in (None, input.dtype):
+    if not (_softmax_backward and fusable(input) and isinstance(dim, int) and dtype in (None, input.dtype)):
         return NotImplemented
 
     def curvature(v: Tensor, g: Tensor, y: Tensor) -> Tensor:
@@ -132,7 +133,7 @@ def softmax(input: Tensor, dim: Any = None, dtype: Any = None) -> Any:
         return torch.sub(g, g_dot, out=scratch).mul_(v).addcmul_(g, v_dot, value=-1)
 
     def gradient(g: Tensor, y: Tensor) -> Tensor:
-        return private.softmax_backward.default(g, y, dim, y.dtype)
+        return _softmax_backward(g, y, dim, y.dtype)
 
     return PurepenSmooth.apply(
         input, Smooth(lambda x: x.softmax(dim), gradient, curvature, keeps_output=True)
@@ -144,8 +145,8 @@ def _functional_softmax(input: Tensor, dim: Any = None, _stacklevel: int = 3, dt
 
 
 RULES: dict[Any, Any] = {
-    F.silu: silu,
-    F.gelu: gelu,
+    **needing({F.silu: silu}, "silu_backward", "sigmoid_backward"),
+    **needing({F.gelu: gelu}, "gelu_backward", "tanh_backward"),
     F.softmax: _functional_softmax,
     torch.softmax: lambda input, dim=None, dtype=None, axis=None: softmax(input, dim, dtype),
     Tensor.softmax: lambda input, dim=None, dtype=None, axis=None: softmax(input, dim, dtype),

@@ -1,0 +1,41 @@
+"""`make gpu-report`."""
+
+import os
+import sys
+
+import pytest
+
+from bench import report
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["report", "--out", str(tmp_path / "out"), *arguments])
+        return report.main(), (tmp_path / "out" / "gpu-report.md").read_text()
+
+    return run
+
+
+def test_it_fails_without_a_gpu(run, monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(os.environ, "CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(SystemExit, match="2"):
+        run()
+    assert "torch sees no GPU" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_part_that_fails_or_hangs_is_reported_and_the_next_still_runs(run, monkeypatch):
+    parts = {
+        "hangs": report.Part("Hangs", [["timeit", "import time; print('begun'); time.sleep(99)"]], 0),
+        "fails": report.Part("Fails", [["this"], ["absent"]], 0.3),
+        "passes": report.Part("Passes", [["this"]], 0.3),
+    }
+    monkeypatch.setattr(report, "parts", lambda *_: parts)
+    monkeypatch.setattr(report, "DESCRIBE", "print('a chip')")
+    monkeypatch.setattr(report, "GRACE", 1)
+    status, page = run("--minutes", "0.2")
+    verdicts = [line.split(" after")[0] for line in page.splitlines() if line.startswith("**")]
+    assert (status, verdicts) == (1, ["**OUT OF TIME", "**FAILED", "**passed"])
+    assert "begun" in page
+    assert run("--parts", "passes")[0] == 0
