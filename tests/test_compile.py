@@ -176,6 +176,13 @@ def test_what_no_graph_can_stand_for_is_refused(critic, reason, graphs):
         purepen.penalty(critic, torch.ones(3, requires_grad=True), torch.randn(4, 3), kind="r1", compile=True)
 
 
+def test_approx_r1_is_compiled_only_if_both_points_get_the_same_critic(graphs):
+    critic = Critic()
+    with pytest.raises(ValueError, match=r"compile=True.*same draws"):
+        assert_as_eager(critic, None, critic.parameters(), kind="approx-r1")
+    assert_as_eager(critic.eval(), None, critic.parameters(), kind="approx-r1")
+
+
 def test_the_cache_is_bounded_and_keeps_no_critic_alive(graphs):
     critic = nn.Linear(3, 1)
     for batch in range(1, tracing.CACHE_SIZE + 3):

@@ -18,7 +18,9 @@ def run(fn: Callable[..., Any], *args: Any) -> Any:
     if xp.is_staging():
         return fn(*args)
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    results = _compiled(_Program(traced.jaxpr))(traced.consts, *jax.tree.leaves(args))
+    # What the critic closes over is an argument, so that new values are neither stale nor a new program.
+    jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
+    results = _compiled(_Program(jaxpr))(*traced.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -38,7 +40,7 @@ class _Program:
 
 @functools.lru_cache(CACHE_SIZE)
 def _compiled(program: _Program) -> Callable[..., Any]:
-    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr, []))
 
 
 def _embedded(item: Any) -> Iterator[object]:

@@ -211,9 +211,10 @@ def inductor_compile(graph: Any, examples: list[Tensor], options: dict[str, Any]
     """
     from unittest import mock
 
-    from torch._inductor import compile
+    from torch._inductor import compile, list_options
     from torch._inductor.codegen.cpp import CppScheduling
 
+    options = {name: value for name, value in options.items() if name in list_options()}
     with mock.patch.object(CppScheduling, "can_fuse_vertical_outer_loop", return_value=False, create=True):
         return compile(graph, examples, options)  # type: ignore[arg-type]
 

@@ -69,12 +69,12 @@ def before_draw() -> None:
 
 
 @contextlib.contextmanager
-def forked(device: torch.device, key: Any = None) -> Iterator[Fork]:
+def forked(device: torch.device, key: Any = None) -> Iterator[None]:
     """The block's draws, made from `key` if there is one, leave the generators as they were."""
     fork = Fork(device, key)
     try:
         with fork.listening():
-            yield fork
+            yield
     finally:
         fork.rewind()
 

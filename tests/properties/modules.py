@@ -30,6 +30,14 @@ class Warp(nn.Module):
         self.mode, self.padding = mode, padding
 
     def forward(self, x):
+        return self.sample(x)
+
+    def as_matrix(self, x):
+        """The same map, which every torch can differentiate twice."""
+        pixels = torch.eye(x[0, 0].numel(), dtype=x.dtype, device=x.device).view(1, -1, *x.shape[2:])
+        return (x.flatten(2) @ self.sample(pixels)[0].flatten(1)).view(x.shape)
+
+    def sample(self, x):
         shape = (*x.shape[2:], x.ndim - 2)
         grid = 1.2 * torch.arange(1, 1 + math.prod(shape), dtype=x.dtype, device=x.device).sin().view(shape)
         return F.grid_sample(x, grid.expand(len(x), *shape), self.mode, self.padding, align_corners=False)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import purepen
-from tests.properties import twins
+from tests.properties import textbook, twins
 from tests.properties.checks import assert_agree, examples
 from tests.properties.critics import PLAIN, STATEFUL
 from tests.properties.problems import NAMED_LOSSES, problems
@@ -113,7 +113,7 @@ def test_path_length_equals_stylegan2(device, backend, count):
             ours.critic.bodies[0], None, ours.arrays.real, old_mean, decay=decay, noise=noise, backend=backend
         )
 
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        with textbook.twice_differentiable():
             projected = (theirs.critic.bodies[0](theirs.arrays.real) * noise).sum()
         (g,) = torch.autograd.grad(
             projected / math.sqrt(math.prod(images.shape[2:])), theirs.arrays.real, create_graph=True

@@ -4,6 +4,9 @@ Both backends use one statement of the formulas, so their agreement says nothing
 draws are purepen's: they are read off the points at which it calls a critic.
 """
 
+import contextlib
+from unittest import mock
+
 import jax
 import torch
 from torch.nn import functional as F
@@ -11,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import purepen
 from purepen import Kind
+from tests.properties.modules import Warp
 from tests.properties.problems import described
 from tests.properties.running import Setup
 
@@ -24,9 +28,15 @@ LOSSES = {
 leaves = jax.tree.leaves
 
 
+@contextlib.contextmanager
+def twice_differentiable():
+    with sdpa_kernel(SDPBackend.MATH), mock.patch.object(Warp, "forward", Warp.as_matrix):
+        yield
+
+
 def solve(problem, device):
     setup = Setup(problem, device)
-    with sdpa_kernel(SDPBackend.MATH):
+    with twice_differentiable():
         loss, penalty = _loss(setup), _penalty(setup)
     result = setup.differentiated(loss + setup.weight * penalty)
     if problem.loss is not None:

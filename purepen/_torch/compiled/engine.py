@@ -105,11 +105,10 @@ def _make_entry(
     seen: dict[str, Any] = {}
 
     def compute() -> list[Tensor]:
-        with rng.forked(call.device) as fork:
+        with rng.forked(call.device):
             outcome, pull, buffers = eager.solve(call, piece, differentiates)
             found = pull(cotangent, False) if differentiates else []
         pairs = [(leaf, g) for leaf, g in zip(call.sources.leaves, found, strict=False) if g is not None]
-        seen["draws"] = fork.state is not None
         seen.update(
             leaves=[leaf for leaf, _ in pairs], layout=xp.tree_map(lambda _: 0, outcome), names=list(buffers)
         )
@@ -136,6 +135,8 @@ def _make_entry(
         if graph != first or list(map(id, after.tensors)) != list(map(id, state.tensors)):
             raise refused("its forward pass changes Python state that it depends on")
 
+    if graph.draws and call.job.plan.kind and call.job.plan.kind.term == "difference":
+        raise refused("it draws at random, and approx-r1 needs the same draws at both of its points")
     numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
     if any(id(leaf) not in numbers for leaf in seen["leaves"]):
         raise refused("it uses a trainable tensor by a route that cannot be followed")
@@ -151,7 +152,7 @@ def _make_entry(
         wrappers=[number for number, wrapper in enumerate(state.wrappers) if wrapper in wrappers.found],
         reached=[numbers[leaf] for leaf in wrappers.reached if leaf in numbers],
         saw=(watch.saw_batch_norm, watch.saw_statistics),
-        draws=seen["draws"],
+        draws=graph.draws,
     )
     return entry, after
 

@@ -27,6 +27,7 @@ class Graph:
 
     Attributes:
         used: The numbers of the inputs that it reads, which are the compiled code's arguments.
+        draws: Whether it draws from the global generators.
     """
 
     def __init__(self, fn: Callable[[], list[Tensor]], inputs: Sequence[Tensor]) -> None:
@@ -41,6 +42,7 @@ class Graph:
         graph.eliminate_dead_code()
         placeholders = graph.find_nodes(op="placeholder")
         self.used = [number for number, node in enumerate(placeholders) if node.users]
+        self.draws = any(map(_draws, graph.nodes))
         for node in graph.nodes:
             node.meta.clear()  # it may hold the tensors that were traced
             if node.op == "placeholder" and not node.users:
@@ -71,6 +73,8 @@ class Graph:
             for shape, strides, dtype, device in self._layouts
         ]
         options = {"fallback_random": True}  # draw dropout as the eager engine does
+        if self.draws:  # and in the same order, which older compilers do not keep by themselves
+            options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
         if examples[0].is_cpu:  # there only the forward convolutions would go channels-last
             options["layout_optimization"] = False
         try:
@@ -111,6 +115,13 @@ class Graph:
             stacklevel=2,
         )
         return self._module
+
+
+def _draws(node: torch.fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    # A fused attention kernel's only positional float is its dropout rate.
+    return "attention" not in str(node.target) or any(type(arg) is float and arg for arg in node.args)
 
 
 @functools.lru_cache(CACHE_SIZE)
