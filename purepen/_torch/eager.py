@@ -129,7 +129,8 @@ class EagerCritic(FuncCritic):
             weights = self._tracked(weights)
             for node in custom:
                 graph.insist_on_second_derivative(node)
-        if may_merge and tape.differentiates and not half:
+        # A hook would see the penalty's cotangents, and never the loss's.
+        if may_merge and tape.differentiates and not half and not self.sandbox.watch.saw_hook:
             scores = merge.arrange(tape.merges, scores, x, nodes)
 
         found = private.gradients(outputs, x, weights, keep=tape.differentiates, record=tape.differentiates)

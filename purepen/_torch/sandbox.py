@@ -41,9 +41,8 @@ class Sandbox:
         """The critic's output. It starts from `buffers`, else the modules' own, and updates `buffers`."""
         parameters = self.parameters
         self.watch.buffer_ids.clear()
-        twice = twice or parameters.differentiates_inside
-        self.watch.rules = self._rules.twice if twice else self._rules.once
-        self.watch.put_off = {} if twice else self._rules.rewrites
+        order = self._rules.twice if twice else self._rules.once
+        self.watch.rules, self.watch.put_off = self._rules.more if parameters.differentiates_inside else order
         if rng.is_waiting() and private.has_torchscript():
             rng.before_draw()
         if self.sources is not None:

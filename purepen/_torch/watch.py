@@ -17,30 +17,38 @@ Rules = Mapping[Callable[..., Any], Callable[..., Any]]
 """From a torch function to one that takes its arguments and gives its result, or NotImplemented."""
 
 
-class RuleSet(NamedTuple):
-    """The rules for a forward pass that will be differentiated once, and twice.
+class Order(NamedTuple):
+    """The `rules` for a pass, and those that only a higher derivative needs.
 
-    A pass of the first sort keeps torch's fused kernels. It needs `rewrites` only inside `torch.func`, or
-    if the critic takes a gradient of its own.
+    The latter are `put_off`: they apply inside `torch.func`, where no one knows how many are to come.
     """
 
-    once: Rules
-    rewrites: Rules
-    twice: Rules
+    rules: Rules
+    put_off: Rules
+
+
+class RuleSet(NamedTuple):
+    """For a pass that is differentiated once, twice, and by a critic that takes a gradient of its own."""
+
+    once: Order
+    twice: Order
+    more: Order
 
 
 class DifferentiatesInside(Exception):
-    """The critic takes a gradient through an op that was left to a kernel with one derivative."""
+    """The critic takes a gradient through an op that was left to a kernel with too few derivatives."""
 
 
-NO_RULES = RuleSet({}, {}, {})
+NO_RULES = RuleSet(*[Order({}, {})] * 3)
 _DIFFERENTIATORS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 REBIND = vars(Tensor.__base__)["data"].__set__
+_HOOKING = {Tensor.register_hook, vars(Tensor.__base__)["grad_fn"].__get__}
 
 # Where (running_mean, running_var, training) stand in each spelling of a norm that updates statistics.
 _NORMS: dict[Any, tuple[int, int, str]] = {
     F.batch_norm: (1, 5, "training"),
     torch.batch_norm: (3, 5, "training"),
+    torch.native_batch_norm: (3, 5, "training"),
     F.instance_norm: (1, 5, "use_input_stats"),
     torch.instance_norm: (3, 5, "use_input_stats"),
 }
@@ -53,6 +61,7 @@ class Watch(TorchFunctionMode):
         saw_batch_norm: A batch norm ran in training mode.
         saw_statistics: A norm had running statistics to update.
         saw_float16: An op returned float16.
+        saw_hook: The critic may have put a hook on its graph.
         put_off: Rules that apply only inside `torch.func`.
         freezes: Whether stand-ins for closed-over tensors are given no gradient.
         buffer_ids: The call's own copies of buffers.
@@ -65,7 +74,7 @@ class Watch(TorchFunctionMode):
         self.put_off: Rules = {}
         self._went_without = False
         self.buffer_ids: set[int] = set()
-        self.saw_batch_norm = self.saw_statistics = self.saw_float16 = False
+        self.saw_batch_norm = self.saw_statistics = self.saw_float16 = self.saw_hook = False
 
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -79,6 +88,8 @@ class Watch(TorchFunctionMode):
                 kwargs = dict(zip(kwargs, self._stand_ins(tuple(kwargs.values())), strict=True))
         if func in _NORMS:
             args, kwargs = self._guard_statistics(func, list(args), dict(kwargs))
+        elif func in _HOOKING:
+            self.saw_hook = True
         elif func == REBIND:
             if private.in_transform():  # torch would crash
                 raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")

@@ -48,10 +48,9 @@ def test_the_generated_layers_reach_every_rule(device):
 
     with _noting_rules(reached):
         run()
-    plain = rules.rule_set(merging=False, forward_mode=True).twice
-    faster = rules.rule_set(merging=False, forward_mode=False).twice
-    # Batch norm's rule serves torch.func alone.
-    wanted = {op for op, rule in faster.items() if rule is not plain.get(op)} - {nn.functional.batch_norm}
+    plain = rules.rule_set(merging=False, forward_mode=True).twice.rules
+    faster = rules.rule_set(merging=False, forward_mode=False).twice.rules
+    wanted = {op for op, rule in faster.items() if rule is not plain.get(op)}
     wanted -= {torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d}  # spellings of grid_sample
     assert [op.__name__ for op in wanted - reached] == []
 
@@ -92,7 +91,8 @@ def _noting_rules(reached):
 
     def noted_rule_set(**options):
         found = rule_set(**options)
-        return found._replace(twice={op: noting(op, rule) for op, rule in found.twice.items()})
+        noted = {op: noting(op, rule) for op, rule in found.twice.rules.items()}
+        return found._replace(twice=found.twice._replace(rules=noted))
 
     with mock.patch.object(rules, "rule_set", noted_rule_set):
         yield

@@ -213,3 +213,7 @@ for (rank, mode), padding, corners in itertools.product(
 for name, fn in spelt(torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d):
     shapes = [(1, 2, 3, 2, 2), (1, 2, 1, 2, 3)] if "3d" in name else [(1, 2, 3, 4), (1, 3, 2, 2)]
     CASES[name] = case(lambda x, grid, fn=fn: fn(x, grid, 0, 1, False), *shapes)
+for name, fn in spelt(torch.logcumsumexp, Tensor.logcumsumexp):
+    CASES[name] = case(lambda x, fn=fn: fn(x, 1)[:, :4], (2, 5))
+for size, (name, fn) in enumerate(spelt(torch.det, Tensor.det, linalg.det), 2):
+    CASES[name] = case(lambda x, fn=fn: fn(x + torch.eye(x.shape[-1], device=x.device)), (2, size, size))

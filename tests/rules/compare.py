@@ -25,8 +25,10 @@ def under_rules(*, merging=False):
         return noted
 
     watch = Watch(None, UndoLog([], None))
-    rules = rule_set(merging=merging, forward_mode=False).twice
-    watch.rules = {func: noting(func, rule) for func, rule in rules.items()}
+    watch.rules, watch.put_off = (
+        {func: noting(func, rule) for func, rule in rules.items()}
+        for rules in rule_set(merging=merging, forward_mode=False).twice
+    )
     with watch:
         yield accepted
 

@@ -76,7 +76,18 @@ def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
     return (logaddexp(widened(input) * math.log(2), widened(other) * math.log(2)) / math.log(2)).to(dtype)
 
 
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """The native backward takes the cotangent's logarithm, so an unused entry makes its derivative NaN."""
+    if not input.is_floating_point() or not -input.ndim <= dim < input.ndim:
+        return NotImplemented
+    sums = widened(input).movedim(dim, 0).clone()
+    for step in (2**power for power in range(max(len(sums) - 1, 0).bit_length())):
+        sums = torch.cat([sums[:step], logaddexp(sums[step:], sums[:-step])])
+    return sums.movedim(0, dim).to(input.dtype)
+
+
 REWRITES: Table = {
+    **dict.fromkeys([torch.logcumsumexp, Tensor.logcumsumexp], builtin(logcumsumexp)),
     F.hardsigmoid: hardsigmoid,
     F.mish: mish,
     F.rrelu: rrelu,

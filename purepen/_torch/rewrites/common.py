@@ -18,6 +18,7 @@ _NUMPY_NAMES = {
     "keepdims": "keepdim",
     "x": "input",
     "a": "input",
+    "A": "input",
     "x1": "input",
     "x2": "other",
 }

@@ -7,19 +7,19 @@ signature. A replacement returns `NotImplemented` for what it does not cover, wh
 import functools
 
 from purepen._torch.features import needing
-from purepen._torch.rewrites import FIRST_ORDER, REWRITES
+from purepen._torch.rewrites import FIRST_ORDER, REWRITES, normalisation
 from purepen._torch.rules import attention, layers, multi_head, norms, piecewise, pooling, sampling, smooth
-from purepen._torch.watch import RuleSet
+from purepen._torch.watch import Order, RuleSet
 
 
 @functools.cache
 def rule_set(*, merging: bool, forward_mode: bool) -> RuleSet:
     """`merging` adds what `purepen._torch.merge` needs. Our Functions have no forward-mode derivative."""
-    in_transforms = {**norms.SPELLED_OUT, **layers.UNDER_VMAP}
-    rewrites = {**REWRITES, **attention.RULES}
-    needed = {**rewrites, **in_transforms}
+    second, third = {**REWRITES, **attention.RULES}, normalisation.REWRITES
+    needed = {**second, **layers.UNDER_VMAP}
     if forward_mode:
-        return RuleSet(needed, {}, needed)
+        everything = Order({**needed, **third}, {})
+        return RuleSet(everything, everything, everything)
     faster = {
         **needing(piecewise.RULES, "threshold_backward", "leaky_relu_backward"),
         **pooling.RULES,
@@ -31,4 +31,8 @@ def rule_set(*, merging: bool, forward_mode: bool) -> RuleSet:
         **multi_head.RULES,
     }
     twice = {**needed, **faster, **(layers.FOR_MERGING if merging else {})}
-    return RuleSet({**FIRST_ORDER, **in_transforms}, rewrites, twice)
+    return RuleSet(
+        once=Order({**FIRST_ORDER, **layers.UNDER_VMAP}, {**second, **third}),
+        twice=Order(twice, third),
+        more=Order({**twice, **third}, {}),
+    )
