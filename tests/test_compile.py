@@ -4,6 +4,7 @@ Inductor takes seconds a graph, so most tests run the traced graph as it is. The
 property suite run the real thing.
 """
 
+import dataclasses
 import gc
 import os
 import random
@@ -134,6 +135,24 @@ def test_python_state_is_noticed(change, graphs, monkeypatch):
     assert_as_eager(critic, None, critic.parameters())
     CHANGES[change](critic, monkeypatch)
     assert_as_eager(critic, None, [parameter for parameter in critic.parameters() if parameter.requires_grad])
+
+
+@dataclasses.dataclass
+class Gains:
+    first_gain: float = 1.0
+
+
+def test_state_that_no_name_in_the_critic_leads_to_is_noticed(graphs, monkeypatch):
+    config, gains, w = types.ModuleType("settings_of_a_user"), Gains(), torch.randn(3, requires_grad=True)
+    monkeypatch.setitem(sys.modules, config.__name__, config)
+
+    def critic(w, x):
+        from settings_of_a_user import FADE
+
+        return x @ w * FADE * dataclasses.astuple(gains)[0]
+
+    for config.FADE, gains.first_gain in [(1.0, 1.0), (0.5, 1.0), (0.5, 3.0)]:
+        assert_as_eager(critic, w, [w])
 
 
 def test_a_new_closure_at_each_step_is_noticed_but_compiled_once(graphs):

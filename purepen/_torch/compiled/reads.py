@@ -73,3 +73,13 @@ class Reads:
             scope = frame.f_globals
             read = scope if "globals" in code.co_names else code.co_names
             self.scopes.setdefault(id(scope), (scope, {}))[1].update(dict.fromkeys(read))
+            for imported in _modules_named(names, scope.get("__package__") or ""):
+                self.scopes.setdefault(id(imported), (imported, {}))[1].update(dict.fromkeys(names))
+
+
+def _modules_named(names: list[str], package: str) -> list[dict[str, Any]]:
+    """The namespaces of the user's modules that code with these names may import as it runs."""
+    parts = package.split(".")
+    prefixes = ["", *(".".join(parts[:depth]) + "." for depth in range(1, len(parts) + 1))]
+    found = ((prefix + name).rstrip(".") for prefix in prefixes for name in names)
+    return [vars(sys.modules[name]) for name in found if sys.modules.get(name) and not is_library(name)]

@@ -6,6 +6,7 @@ layout and listed, so that their values can be the graph's inputs. State that ca
 
 import collections
 import contextvars
+import dataclasses
 import datetime
 import enum
 import functools
@@ -157,7 +158,9 @@ class State:
             attributes = {name: getattr(value, name) for name in slots if hasattr(value, name)}
             if not slots:
                 self._parts.append(repr(value))
-        self._add_attributes(attributes, attributes if self._reads.any_name else self._reads.names)
+        # `astuple`, `asdict` and `replace` read a dataclass's fields by names that stand in no code.
+        any_name = self._reads.any_name or dataclasses.is_dataclass(value)
+        self._add_attributes(attributes, attributes if any_name else self._reads.names)
         if not is_library(type(value).__module__):
             self._add(type(value))
 
