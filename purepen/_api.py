@@ -1,9 +1,10 @@
 """The public functions. Each checks its request and hands it to the backend of the critic's framework."""
 
 import dataclasses
-import sys
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal, TypeAlias
 
 from purepen._arrays import Array, Tree
@@ -320,5 +321,10 @@ def crosscheck(
 
 def _perform(function: str, options: dict[str, Any]) -> Any:
     request = Request(**options)
-    name = f"purepen._{request.framework}.backend"
-    return getattr(sys.modules.get(name) or import_module(name), function)(request)
+    return getattr(_backend(request.framework), function)(request)
+
+
+@functools.cache
+def _backend(framework: str) -> ModuleType:
+    """Not from `sys.modules`, where a module that another thread is still importing already stands."""
+    return import_module(f"purepen._{framework}.backend")

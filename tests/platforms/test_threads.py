@@ -1,5 +1,7 @@
 """Parts of a forward pass that run on other threads, as on an accelerator they do unasked."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,3 +38,18 @@ def test_activations_from_another_thread_are_not_taken_for_constants(run, device
     expected = result(textbook(critic, real, fake, alpha), critic.parameters())
     value, grads = purepen.value_and_grad(critic, None, real, fake, alpha=alpha)
     assert_same([value, *grads.values()], expected)
+
+
+FIRST_CALLS = """
+from concurrent.futures import ThreadPoolExecutor
+import purepen, torch
+
+def call(_):
+    return purepen.penalty(lambda w, x: x @ w, torch.ones(2), torch.ones(3, 2), kind="r1").item()
+
+print(*ThreadPoolExecutor(4).map(call, range(4)))
+"""
+
+
+def test_threads_may_make_the_first_call_together():
+    assert subprocess.check_output([sys.executable, "-c", FIRST_CALLS]).split() == [b"2.0"] * 4
