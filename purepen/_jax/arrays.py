@@ -86,6 +86,11 @@ def is_float(array: Any) -> bool:
     return isinstance(array, Array | np.ndarray | np.generic) and jnp.issubdtype(array.dtype, jnp.floating)
 
 
+def is_inexact(value: Any) -> bool:
+    """Whether it can have a gradient."""
+    return isinstance(value, Array | np.ndarray | np.generic) and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
 def autocasts(array: Array) -> bool:
     return False
 

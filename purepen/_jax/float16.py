@@ -18,8 +18,8 @@ def in_range(scaled: Callable[[list[Array], Array], Any], x: list[Array], trial:
     scale = jnp.exp2(jnp.clip(size.clip(*WINDOW) - size, *FACTOR))
     closed = jax.make_jaxpr(lambda x, scale: jax.tree.map(xp.widen, scaled(x, scale)), return_shape=True)
     traced, shapes = closed(x, scale)
-    floats = [index for index, const in enumerate(traced.consts) if xp.is_float(const)]
-    others = [const for const in traced.consts if not xp.is_float(const)]
+    floats = [index for index, const in enumerate(traced.consts) if xp.is_inexact(const)]
+    others = [const for const in traced.consts if not xp.is_inexact(const)]
 
     def plain(x: list[Array], captured: list[Array], others: list[Array], scale: Array) -> Any:
         parts = iter(others), iter(captured)

@@ -13,7 +13,7 @@ from purepen._jax import arrays as xp
 
 
 class Parameters:
-    """`arrays` holds the floating-point leaves of `params`; everything else is constant.
+    """`arrays` holds the floating-point and complex leaves of `params`; everything else is constant.
 
     Of a Flax NNX model those are its `nnx.Param`s. The rest is `state`, and each run gets a new model.
     """
@@ -34,7 +34,7 @@ class Parameters:
         self._slots = [
             slot
             for slot, leaf in enumerate(self._leaves)
-            if xp.is_float(leaf) or (numbers and isinstance(leaf, float))
+            if xp.is_inexact(leaf) or (numbers and isinstance(leaf, float | complex))
         ]
         self.arrays = [self._leaves[slot] for slot in self._slots]
 
@@ -54,7 +54,9 @@ class Parameters:
     def gradient_tree(self, gradients: Sequence[Array], batch: tuple[int, ...] = ()) -> Any:
         """With the structure of `params`: zeros for other arrays, None for what is not a number array."""
         leaves = [
-            jnp.zeros((*batch, *leaf.shape), leaf.dtype) if is_array(leaf) and not xp.is_float(leaf) else None
+            jnp.zeros((*batch, *leaf.shape), leaf.dtype)
+            if is_array(leaf) and not xp.is_inexact(leaf)
+            else None
             for leaf in self._leaves
         ]
         return self._tree(leaves, gradients)

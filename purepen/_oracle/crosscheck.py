@@ -105,9 +105,13 @@ def _rows(run: Run, ours: Results, theirs: Results) -> tuple[Row, ...]:
     )
 
 
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def _row(name: str, ours: Tensor | None, theirs: Tensor | None, floor: float) -> Row:
     a, b = np.broadcast_arrays(
-        *(0.0 if side is None else side.detach().cpu().numpy() for side in (ours, theirs))
+        *(0.0 if side is None else _real(side).numpy(force=True) for side in (ours, theirs))
     )
     if not a.size:
         return Row(name, 0.0, (), 0.0, 0.0)

@@ -16,6 +16,7 @@ from purepen._oracle.private import OpOverload
 from purepen._oracle.program import TENSOR, Layout
 from purepen._oracle.tracker import Tracker
 from purepen._oracle.translations import Translation
+from purepen._torch.arrays import is_inexact
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -32,10 +33,6 @@ def _tensors(items: Iterable[Any]) -> list[Tensor]:
 
 def _results(returned: Any) -> Sequence[Any]:
     return returned if isinstance(returned, (list, tuple)) else (returned,)
-
-
-def _is_inexact(result: Any) -> bool:
-    return isinstance(result, Tensor) and (result.is_floating_point() or result.is_complex())
 
 
 class Recorder(private.TorchDispatchMode):
@@ -85,12 +82,12 @@ class Recorder(private.TorchDispatchMode):
         results = _results(returned)
 
         values: dict[int, Value] = {}
-        if live and not op.constant and any(map(_is_inexact, results)):
+        if live and not op.constant and any(map(is_inexact, results)):
             traced = zip(results, self._trace(op, before, kwargs, results), strict=True)
-            values = {id(result): value for result, value in traced if _is_inexact(result)}
+            values = {id(result): value for result, value in traced if is_inexact(result)}
         for tensor in written:
             value = values.pop(id(tensor), None)
-            if value is None and live and op.translation is None and _is_inexact(tensor):
+            if value is None and live and op.translation is None and is_inexact(tensor):
                 value = self._overwritten(op, tensor)
             tracker.after_write(tensor, value)
         for result in results:
@@ -156,7 +153,7 @@ class Recorder(private.TorchDispatchMode):
         frozen = tuple([self._freeze(arg, reads, device) for arg in args])
         if translation.recorded is not None:
             reads.append(self._tracker.constant(results[translation.recorded]))
-        specs = tuple([(tuple(r.shape), r.dtype) if _is_inexact(r) else None for r in results])
+        specs = tuple([(tuple(r.shape), r.dtype) if is_inexact(r) else None for r in results])
         node = self._tracker.graph.step(key, frozen, reads, specs)
         return [(node, index) for index in range(len(results))]
 

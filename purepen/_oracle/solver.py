@@ -74,7 +74,7 @@ def solver(problem: Problem, differentiates: bool) -> Callable[..., tuple[Outcom
         if not differentiates:
             return _outcome(problem, inputs), []
         gradients, outcome = jax.grad(of_wanted, has_aux=True)([inputs[number] for number in problem.wanted])
-        return outcome, gradients
+        return outcome, [gradient.conj() for gradient in gradients]  # torch's convention for complex ones
 
     return jax.jit(solve)
 

@@ -89,6 +89,11 @@ def is_float(array: Tensor) -> bool:
     return isinstance(array, Tensor) and array.is_floating_point()
 
 
+def is_inexact(value: Any) -> bool:
+    """Whether it can have a gradient."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def autocasts(array: Tensor) -> bool:
     kind = array.device.type
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

@@ -71,5 +71,6 @@ def no_second_derivative(culprit: str) -> UnsupportedCritic:
 
 def missing_derivative(error: Any) -> UnsupportedCritic | None:
     """Our account of torch's complaint about a derivative that it does not implement."""
-    found = re.search(r"derivative for '?([\w:. ]+?)'? is not implemented", str(error))
-    return no_second_derivative(found[1]) if found else None
+    native = r"derivative for '?([\w:. ]+?)'? is not implemented"
+    found = re.search(rf"{native}|backward through (\S+) but no autograd formula", str(error))
+    return no_second_derivative(found[1] or found[2]) if found else None

@@ -30,18 +30,18 @@ def evaluate(run: "Run", tensors: Sequence[Tensor]) -> tuple[Outcome, dict[str, 
 
     def solve(*inputs: Any) -> tuple[Tensor, ...]:
         """On plain tensors: the value, a gradient for each floating-point input, then the rest."""
-        plain = [item.detach().requires_grad_() if xp.is_float(item) else item for item in inputs]
+        plain = [item.detach().requires_grad_() if xp.is_inexact(item) else item for item in inputs]
         parameters = copy.copy(run.parameters)
         parameters.tensors, sites, shared = private.pytree.tree_unflatten(plain, layout)
         request = dataclasses.replace(run.request, detach=False)
         inner = type(run)(request, parameters, job._replace(sites=sites, shared=shared))
         scalar = job.plan.reduction == "mean" and job.plan.goal != "input-gradients"
-        call = inner.open([scalar and xp.is_float(tensor) for tensor in parameters.tensors], tracks=scalar)
+        call = inner.open([scalar and xp.is_inexact(tensor) for tensor in parameters.tensors], tracks=scalar)
         outcome, pull, buffers = inner.solve(call, scalar)
         found = dict(zip(map(id, call.sources.originals), pull(None, False) if scalar else (), strict=False))
         if any(original.requires_grad for original in call.sources.originals if not _among(original, plain)):
             raise _closed_over()
-        floats = [(item, found.get(id(item))) for item in plain if xp.is_float(item)]
+        floats = [(item, found.get(id(item))) for item in plain if xp.is_inexact(item)]
         gradients = [torch.zeros_like(item) if gradient is None else gradient for item, gradient in floats]
         rest, structure = private.pytree.tree_flatten((outcome.extra, buffers))
         results[:] = rest, structure
@@ -49,7 +49,7 @@ def evaluate(run: "Run", tensors: Sequence[Tensor]) -> tuple[Outcome, dict[str, 
         return value, *gradients, *(item for item in rest if isinstance(item, Tensor))
 
     value, *outputs = PurepenOpaque.apply(solve, *inputs)
-    remaining = iter(outputs[sum(map(xp.is_float, inputs)) :])
+    remaining = iter(outputs[sum(map(xp.is_inexact, inputs)) :])
     rest = [next(remaining).detach() if isinstance(item, Tensor) else item for item in results[0]]
     extra, buffers = private.pytree.tree_unflatten(rest, results[1])
     return Outcome(value, extra), buffers
@@ -73,8 +73,8 @@ class PurepenOpaque(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        floats = [item for item in inputs if xp.is_float(item)]
-        ctx.is_float = [xp.is_float(item) for item in inputs]
+        floats = [item for item in inputs if xp.is_inexact(item)]
+        ctx.is_float = [xp.is_inexact(item) for item in inputs]
         ctx.mark_non_differentiable(*output[1:])
         ctx.save_for_backward(*floats, *output[1 : 1 + len(floats)])
 

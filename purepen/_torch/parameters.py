@@ -94,7 +94,7 @@ class Parameters:
     def asked_for(self) -> list[bool]:
         """Which of `tensors` have their gradient returned by `value_and_grad`."""
         given = [
-            tensor.is_floating_point() and index not in self._fixed
+            arrays.is_inexact(tensor) and index not in self._fixed
             for index, tensor in enumerate(self.tensors[: self.given])
         ]
         whole_modules = self.takes_params or not self.given
