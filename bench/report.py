@@ -71,6 +71,7 @@ def run(command: list[str], log: Path, seconds: float, environment: dict[str, st
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too
+            process.wait()
 
 
 def excerpt(log: Path, part: Part) -> str:

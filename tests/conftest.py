@@ -96,9 +96,11 @@ def device(pytestconfig: pytest.Config) -> torch.device:
 @pytest.fixture
 def explicit_devices(device: torch.device) -> Iterator[None]:
     """As in most programs, tensors go to the CPU unless told otherwise. A default would hide a stray one."""
-    torch.set_default_device(None)
+    if device.type != "cpu":
+        torch.set_default_device(None)
     yield
-    torch.set_default_device(None if device.type == "cpu" else device)
+    if device.type != "cpu":
+        torch.set_default_device(device)
 
 
 @pytest.fixture

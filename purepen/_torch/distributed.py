@@ -1,5 +1,6 @@
 """DistributedDataParallel and FSDP2, whose hooks expect the real parameters in a real graph."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -105,7 +106,11 @@ def gathered(parameters: Sequence[Any], *, sharded: bool) -> list[Tensor]:
             *replicas, shard = parameter.placements
             if not sharded or not shard.is_shard() or not all(part.is_replicate() for part in replicas):
                 raise _refused("a tensor-parallel layout,")
-            parameter = parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
+            mesh = parameter.device_mesh
+            # Summed and divided here: asked for an average, some versions of gloo silently give the sum.
+            parameter = parameter.full_tensor(grad_placements=[Partial("sum")] * mesh.ndim)
+            if parameter.requires_grad:
+                parameter.register_hook(functools.partial(torch.div, other=mesh.size()))
         whole.append(parameter)
     return whole
 

@@ -81,11 +81,11 @@ def test_quality_tells_digits_from_noise_and_from_collapse(digits):
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
-@pytest.mark.parametrize("device", ["cuda:99", "abacus", "meta"])
-def test_a_missing_device_gets_one_line(backend, device, old_picture, capsys):
-    assert main(["demo", "--backend", backend, "--device", device, "--out", str(old_picture.parent)]) == 2
+@pytest.mark.parametrize("name", ["cuda:99", "abacus", "meta"])
+def test_a_missing_device_gets_one_line(backend, name, old_picture, capsys):
+    assert main(["demo", "--backend", backend, "--device", name, "--out", str(old_picture.parent)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"cannot use the device {device!r}" in line
+    assert f"cannot use the device {name!r}" in line
 
 
 @pytest.mark.parametrize(

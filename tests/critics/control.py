@@ -40,21 +40,25 @@ def normalised(name, layer):
     return Case(name, lambda: around(op, layer=layer()), shape=TOKENS, interacts=True, batch_norm=True)
 
 
-def recurrent(cls):
-    def build():
-        layer = cls(4, 2, batch_first=True, bidirectional=True)
-        return around(lambda hidden, layer: layer(hidden)[0], layer=layer)
+def without_cudnn(hidden, layer):
+    with torch.backends.cudnn.flags(enabled=False):
+        return layer(hidden)[0]
 
-    return Case(cls.__name__, build, shape=(3, 3, 4))
+
+def recurrent(cls):
+    def build(op):
+        return lambda: around(op, layer=cls(4, 2, batch_first=True, bidirectional=True))
+
+    return Case(cls.__name__, build(lambda hidden, layer: layer(hidden)[0]), build(without_cudnn), (3, 3, 4))
 
 
 def packed(hidden, lengths, layer):
-    sequence = rnn.pack_padded_sequence(hidden, lengths, batch_first=True, enforce_sorted=False)
+    sequence = rnn.pack_padded_sequence(hidden, lengths.cpu(), batch_first=True, enforce_sorted=False)
     return rnn.pad_packed_sequence(layer(sequence)[0], batch_first=True, total_length=5)[0]
 
 
 def padded(hidden, lengths, layer):
-    return layer(hidden)[0] * (torch.arange(5) < lengths[:, None])[..., None]
+    return without_cudnn(hidden, layer) * (torch.arange(5) < lengths[:, None])[..., None]
 
 
 def branch(hidden):

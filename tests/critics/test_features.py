@@ -21,10 +21,25 @@ def outcome_by_hand(formula, case, method):
     return "yes" if all(map(torch.allclose, actual, expected)) else "wrong"
 
 
+CHANGING = {
+    "`cdist`, `pdist`": lambda x: torch.cdist(x, x + 1),
+    "`grid_sample`": lambda x: torch.grid_sampler(x, x, 0, 0, True),
+}
+
+
 def on_this_torch(case, outcome):
-    """The table is torch 2.13's. From 2.14, torch differentiates its distances twice."""
-    (distances,) = (feature for feature in FEATURES if "cdist" in feature.name)
-    return "yes" if torch.__version__ >= "2.14" and any(case is c for c in distances.cases) else outcome
+    """The table is torch 2.13's, on a CPU. Its ops have gained second derivatives over the versions."""
+    if torch.get_default_device().type != "cpu":
+        pytest.skip("these two columns describe torch's CPU kernels")
+    (name,) = (feature.name for feature in FEATURES if any(case is known for known in feature.cases))
+    if name not in CHANGING:
+        return outcome
+    x = torch.rand(1, 2, 2, 2, requires_grad=True)
+    try:
+        torch.autograd.grad(CHANGING[name](x).sin().sum(), x, create_graph=True)[0].sum().backward()
+    except RuntimeError:
+        return "raises"
+    return "yes"
 
 
 @pytest.mark.parametrize(("case", "outcome"), cases_where("textbook"))

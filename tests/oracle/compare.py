@@ -54,7 +54,8 @@ def _gradients(scalar, leaves):
 def torch_orders(fn, inputs, parameters):
     torch.manual_seed(1)
     leaves = [*inputs, *parameters]
-    outputs = as_list(fn(*inputs))
+    with torch.backends.cudnn.flags(enabled=False):  # its RNNs and its sampler have one derivative
+        outputs = as_list(fn(*inputs))
     first = _gradients(_probe(outputs, torch.sin), leaves)
     return outputs, first, _gradients(_probe(first, torch.sin), leaves)
 

@@ -159,10 +159,11 @@ def test_a_recording_keeps_no_activation_and_a_program_no_tensor():
 
 
 def test_the_critics_own_exception_comes_through_and_ends_the_recording():
+    before = torch._C._len_torch_function_stack()  # a default device is such a mode
     with pytest.raises(RuntimeError, match="size of tensor a"):
         recorded(lambda x: x + torch.ones(2), normal(3))
     assert torch.is_autocast_cache_enabled()
-    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() - before == 0
 
 
 def test_cudnn_is_off_for_a_recurrent_layer_only():

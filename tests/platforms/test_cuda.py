@@ -7,9 +7,12 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import purepen
@@ -75,6 +78,21 @@ def test_data_parallel(replicas):
     critic, (real, fake, alpha) = convolutional().double(), batch(4, 3, 8, 8, dtype=torch.float64)
     wrapped = nn.DataParallel(copy.deepcopy(critic), [n % torch.cuda.device_count() for n in range(replicas)])
     found = result(purepen.penalty(wrapped, None, real, fake, alpha=alpha), wrapped.parameters())
+    assert distance(found, result(textbook(critic, real, fake, alpha), critic.parameters())) < 1e-12
+
+
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard], ids=["ddp", "fsdp"])
+def test_one_rank_under_nccl(wrap, monkeypatch):
+    """Two ranks would need two GPUs; `tests/scale` has them on the CPU."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    critic, (real, fake, alpha) = convolutional().double(), batch(4, 3, 8, 8, dtype=torch.float64)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=real.device)
+    try:
+        wrapped = wrap(copy.deepcopy(critic))
+        found = result(purepen.penalty(wrapped, None, real, fake, alpha=alpha), wrapped.parameters())
+        found = [getattr(part, "to_local", part.clone)() for part in found]
+    finally:
+        dist.destroy_process_group()
     assert distance(found, result(textbook(critic, real, fake, alpha), critic.parameters())) < 1e-12
 
 

@@ -54,10 +54,11 @@ def test_a_pass_with_one_derivative_runs_the_users_kernels(name, call, device):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("name", ["attention", "lstm"])
-def test_the_loss_through_fused_kernels_is_the_hand_written_one(name, compile, device):
-    critic, (real, fake) = FUSED[name]().to(device), torch.randn(2, 2, 3, 16, device=device)
-    twin = copy.deepcopy(critic)
+def test_the_loss_through_fused_kernels_is_the_hand_written_one(compile, device):
+    lstm = nn.LSTM(16, 16, batch_first=True)
+    critic = Net(lambda net, x: attending(net, net.lstm(x)[0]), lstm=lstm, layer=nn.Linear(16, 48)).to(device)
+    real, fake = torch.randn(2, 2, 2, 16, device=device)
+    twin = copy.deepcopy(critic).to(device)  # which packs its weights for cuDNN again
     total, _ = purepen.critic_loss(critic.eval(), None, real, fake, kind=None, compile=compile)
     expected = result(twin(fake).mean() - twin(real).mean(), twin.parameters())
     assert_close(result(total, critic.parameters()), expected)

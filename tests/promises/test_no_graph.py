@@ -130,3 +130,12 @@ def test_nothing_is_left_in_the_cache_of_parametrised_weights(penalty_first):
     with nn.utils.parametrize.cached():
         total = sum(part() for part in (parts if penalty_first else parts[::-1]))
     assert_close(gradients(total, critic), wanted)
+
+
+def test_an_activation_in_place_on_a_view_keeps_nothing():
+    """A linear layer's output is a view when its input has tokens."""
+    critic = nn.Sequential(nn.Linear(4, 256), nn.LeakyReLU(0.2, inplace=True), nn.Linear(256, 1))
+    x, outputs = torch.randn(8, 32, 4), []
+    critic[1].register_forward_hook(lambda *call: outputs.append(weakref.ref(call[2].untyped_storage())))
+    purepen.penalty(critic, None, x, kind="r1").backward()
+    assert [output() for output in outputs] == [None]

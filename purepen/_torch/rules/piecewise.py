@@ -34,7 +34,7 @@ class PurepenRectifier(torch.autograd.Function):
         if inplace:
             ctx.mark_dirty(x)
         ctx.slope = slope
-        ctx.save_for_backward(y)
+        ctx.save_for_backward(y.detach())  # a view changed in place would hold this node in a cycle
         ctx.set_materialize_grads(False)
         return y
 
