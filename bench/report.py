@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -78,7 +79,7 @@ def excerpt(log: Path, part: Part) -> str:
     lines = log.read_text(errors="replace").splitlines()
     if part.prints_markdown:
         return "\n".join(lines)
-    shown = [line[:200] for line in lines if line.strip() and "step/s" not in line and "%]" not in line]
+    shown = [line[:200] for line in lines if line.strip() and not re.search(r"%[]|]", line)]
     return "\n".join(["```text", *shown[-40:], "```"])
 
 
