@@ -15,6 +15,9 @@ ROOT = Path(__file__).parent.parent
 GRACE = 5
 """Seconds that an interrupted part has to say how far it got."""
 
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+"""For each test worker."""
+
 DESCRIBE = """
 import platform, sys, jax, torch
 device = sys.argv[1]
@@ -113,7 +116,7 @@ def main() -> int:
         start, log = time.monotonic(), out / f"{name}.log"
         end = deadline - seconds * sum(later.reserve for later in chosen.values())
         log.write_text("")
-        threads = {"OMP_NUM_THREADS": "1"} if part.commands[0][0] == "pytest" else {}
+        threads = ONE_THREAD if part.commands[0][0] == "pytest" else {}
         with report.open("a") as page:
             print(f"\n## {part.title}\n", file=page, flush=True)
             ends = {

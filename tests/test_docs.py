@@ -13,6 +13,7 @@ BLOCKS = {
 }
 
 
+@pytest.mark.usefixtures("explicit_devices")
 @pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks or name == "README.md"])
 def test_examples_run(page):
     assert BLOCKS[page]

@@ -1,5 +1,6 @@
 """One request for a torch critic: choose its route and its engine, and shape the result."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,20 +44,28 @@ class Run:
         parameters.check_against(request.data_name, like)
         # A captured graph's replays draw from the generator that it was captured with, whatever we seed.
         key = None if xp.is_capturing(like.device) else xp.drawn_key(request.key)
-        while True:
+
+        def attempt() -> Any:
             with settings.NO_CHANGE if key is None else rng.forked(like.device, key):
-                try:
-                    try:
-                        if parameters.lazy and not parameters.initialised:
-                            raise Uninitialised
-                        return task(Run(request, parameters, job))
-                    except Uninitialised:
-                        rng.before_draw()
-                        initialise_lazy(parameters, job)
-                        parameters = Parameters(request.critic_fn, request.params, initialised=True)
-                        return task(Run(request, parameters, job))
-                except DifferentiatesInside:
-                    parameters.differentiates_inside = True
+                return run._once_initialised(task)
+
+        run = Run(request, parameters, job)
+        try:
+            return attempt()
+        except DifferentiatesInside:
+            run.parameters.differentiates_inside = True
+            return attempt()
+
+    def _once_initialised(self, task: Callable[["Run"], Any]) -> Any:
+        if self.parameters.initialised or not self.parameters.lazy:
+            with contextlib.suppress(Uninitialised):
+                return task(self)
+        rng.before_draw()
+        initialise_lazy(self.parameters, self.job)
+        inside = self.parameters.differentiates_inside
+        self.parameters = Parameters(self.request.critic_fn, self.request.params, initialised=True)
+        self.parameters.differentiates_inside = inside
+        return task(self)
 
     @property
     def chunk(self) -> int | None:
