@@ -76,8 +76,9 @@ def reshard(modules: Sequence[nn.Module]) -> bool:
         if isinstance(module, first):
             raise _refused("FullyShardedDataParallel, the first FSDP,")
         for group in private.fsdp_groups(module):
-            policy = group.mp_policy
-            if policy.param_dtype or policy.output_dtype or "CPU" in type(group.offload_policy).__name__:
+            policies = [parameter.mp_policy for parameter in group.fsdp_params]
+            casts = any(policy.param_dtype or policy.output_dtype for policy in policies)
+            if casts or "CPU" in type(group.offload_policy).__name__:
                 raise _refused("fully_shard with a mixed-precision or offload policy,")
             if private.fsdp_divide_factor(group) is not None:
                 raise _refused("fully_shard with its own gradient divide factor,")

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from purepen._plan import Job
 from purepen._torch import arrays as xp
 from purepen._torch import distributed, rng
+from purepen._torch.features import find
 from purepen._torch.parameters import Parameters, submodules
 from purepen._torch.private import (
     BUFFERS,
@@ -29,6 +30,7 @@ Buffers = dict[tuple[int, str], Tensor | None]
 """Buffers as a run left them, by their module's id and their name."""
 
 _HANDLED_OR_FIXED = frozenset(vars(nn.Module())) - set(FORWARD_HOOKS)
+_SCRIPTED = find("jit.ScriptModule", ())
 _BOXES = (list, dict, set, collections.OrderedDict, collections.defaultdict)
 
 
@@ -53,7 +55,7 @@ class Isolation:
         for module in modules:
             if id(module) in self._kept:
                 continue
-            if isinstance(module, torch.jit.ScriptModule):
+            if isinstance(module, _SCRIPTED):
                 self._enter_scripted(module)
                 continue
             own = module.__dict__
@@ -88,7 +90,7 @@ class Isolation:
                     (box.extend if isinstance(box, list) else box.update)(contents)
             for name, tensor in getattr(module, BUFFERS).items():
                 self._buffers[id(module), name] = tensor
-            if isinstance(module, torch.jit.ScriptModule):
+            if isinstance(module, _SCRIPTED):
                 for name, tensor in own.items():
                     setattr(module, name, tensor)
             else:

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from tests.critics.harness import USE_BATCH, Case, Feature, around, op_case, quietly
+from tests.critics.harness import USE_BATCH, Case, Feature, around, op_case, quietly, torchscript
 
 TOKENS = (3, 5, 4)
 LENGTHS = torch.tensor([5, 2, 4])
@@ -78,12 +78,12 @@ def warmed_up(module):
 
 def scripted():
     with quietly():
-        return warmed_up(torch.jit.script(block()))
+        return warmed_up(torchscript().script(block()))
 
 
 def traced():
     with quietly():
-        return warmed_up(torch.jit.trace(block(), torch.zeros(2, 4), check_trace=False))
+        return warmed_up(torchscript().trace(block(), torch.zeros(2, 4), check_trace=False))
 
 
 def compiled_in_place():

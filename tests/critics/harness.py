@@ -108,6 +108,12 @@ def quietly():
         yield
 
 
+def torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit
+
+
 def mix(real, fake, alpha):
     alpha = alpha.reshape(-1, *[1] * (real.ndim - 1))
     return alpha * real + (1 - alpha) * fake

@@ -19,6 +19,7 @@ from tests.critics.harness import (
     quietly,
     result,
     textbook,
+    torchscript,
 )
 
 REAL, FAKE, ALPHA = Case("data", nn.Identity).data()
@@ -140,7 +141,7 @@ def test_a_scripted_function_is_right_or_refused(method):
         return x.tanh() * (2 * x).sigmoid()
 
     with quietly(), float64_by_default():
-        case = op_case("gate", warmed_up(torch.jit.script(gate)), gate)
+        case = op_case("gate", warmed_up(torchscript().script(gate)), gate)
     try:
         check(case, "yes", method=method)
     except ValueError as error:

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import purepen
 from purepen._torch import rng
-from tests.critics.harness import quietly
+from tests.critics.harness import quietly, torchscript
 from tests.platforms.spy import Spy
 
 
@@ -106,7 +106,7 @@ def test_draws_in_torchscript_follow_the_key(device, monkeypatch):
 
     monkeypatch.undo()
     with quietly():
-        compiled, x = torch.jit.script(noisy), torch.randn(4, 8, device=device)
+        compiled, x = torchscript().script(noisy), torch.randn(4, 8, device=device)
     assert_follows_the_key(
         lambda key: purepen.input_gradients(lambda _, x: compiled(x), None, x, key=key), device
     )

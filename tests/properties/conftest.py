@@ -11,10 +11,11 @@ from tests import compiling
 
 @pytest.fixture(autouse=True)
 def _expected_warnings(explicit_devices):
-    """Generated critics earn these two. Every other warning is still an error."""
+    """Generated critics earn the first two; the third is Inductor's doing. Every other warning is still an error."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The critic uses batch norm in training mode")
         warnings.filterwarnings("ignore", "Using padding='same' with even kernel lengths")
+        warnings.filterwarnings("ignore", "The recursion limit will not be reset")
         yield
 
 

@@ -29,6 +29,7 @@ def ranks(tmp_path_factory):
     finally:
         for process in processes:
             process.kill()
+            process.communicate()
 
 
 @pytest.mark.parametrize("step", [*two_ranks.STEPS, "value_and_grad"])
