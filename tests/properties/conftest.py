@@ -11,7 +11,7 @@ from tests import compiling
 
 @pytest.fixture(autouse=True)
 def _expected_warnings(explicit_devices):
-    """Generated critics earn the first two; the third is Inductor's doing. Every other warning is still an error."""
+    """Generated critics earn the first two, and Inductor the third. Any other is still an error."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The critic uses batch norm in training mode")
         warnings.filterwarnings("ignore", "Using padding='same' with even kernel lengths")
