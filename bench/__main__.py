@@ -1,12 +1,10 @@
 """Run the benchmark and print its tables in Markdown."""
 
 import argparse
-import functools
 import os
 import platform
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -16,22 +14,23 @@ from bench import chart, leak, penalty, sizes, training
 from bench.harness import WORKLOADS, Settings
 from purepen._torch.features import find
 
-OTHERS: dict[str, Callable[[Settings], None]] = {
-    "float32": functools.partial(sizes.run, dtype=torch.float32),
-    "bfloat16": functools.partial(sizes.run, dtype=torch.bfloat16),
+OTHERS = {
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "chunks": training.chunks,
     "per-sample": training.per_sample,
     "leak": leak.run,
 }
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def main() -> None:
-    sections = ["penalty", *OTHERS]
+    sections = ["penalty", *OTHERS, *PRECISIONS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
+    parser.add_argument(
+        "--sections", nargs="+", choices=sections, help="default: all, less the last two on a CPU"
+    )
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=10, help="of timing for each row")
     parser.add_argument("--steps", type=int, default=5000, help="of the leak section")
@@ -40,6 +39,7 @@ def main() -> None:
     )
     parser.add_argument("--chart", type=Path, help="where to draw the penalty section's chart")
     options = parser.parse_args()
+    options.sections = options.sections or (sections if options.device == "cuda" else ["penalty", *OTHERS])
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
 
@@ -63,6 +63,9 @@ def main() -> None:
     for name, section in OTHERS.items():
         if name in options.sections:
             section(settings)
+    for name, dtype in PRECISIONS.items():
+        if name in options.sections:
+            sizes.run(settings, dtype)
 
 
 def _hardware(device: torch.device) -> str:

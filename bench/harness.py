@@ -112,9 +112,14 @@ def check_agreement(workload: str, results: Mapping[str, Sequence[Any]]) -> None
 
 
 def print_table(title: str, rows: Iterable[Mapping[str, object]]) -> None:
-    """In Markdown, as `docs/performance.md` holds it."""
-    rows = list(rows)
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    if rows:
-        lines = [columns, ["---"] * len(columns), *([str(row.get(c, "")) for c in columns] for row in rows)]
-        print(f"\n### {title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+    """In Markdown, as the manual holds it. Each row is printed as soon as it is known."""
+
+    def print_line(cells: Iterable[object]) -> None:
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+    for number, row in enumerate(rows):
+        if not number:
+            print(f"\n### {title}\n")
+            print_line(row)
+            print_line("---" for _ in row)
+        print_line(row.values())

@@ -43,7 +43,7 @@ def parts(device: str, out: Path) -> dict[str, Part]:
     workers = str(min(os.cpu_count() or 1, 16))
     pytest = ["pytest", "--device", device, "-q", "-n", workers, "--dist", "loadgroup", "--tb", "short"]
     pytest += ["--show-capture", "no"]
-    bench = ["bench", "--device", device, "--seconds", "0.5", "--sections", "float32", "bfloat16"]
+    bench = ["bench", "--device", device, "--seconds", "0.3", "--sections", "float32", "bfloat16"]
     demo = ["purepen", "demo", "--device", device, "--steps", "300", "--backend"]
     return {
         "properties": Part("torch against JAX, by Hypothesis", [[*pytest, "tests/properties"]], 0),

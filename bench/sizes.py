@@ -57,17 +57,18 @@ JOBS: dict[str, tuple[Job, Job]] = {
 
 
 def run(settings: Settings, dtype: torch.dtype) -> None:
-    rows = []
+    title = "bfloat16 autocast" if dtype == torch.bfloat16 else "float32"
+    print_table(f"Training settings: {title}", _rows(settings, dtype))
+
+
+def _rows(settings: Settings, dtype: torch.dtype) -> Iterator[dict[str, object]]:
     for name in settings.workloads:
         for job in ("R1", "step") if name in PUBLISHED else ("WGAN-GP",):
             row: dict[str, object] = {"workload": name, "job": job}
             for times in dict.fromkeys((1, settings.scale)):
-                cells = _measure(settings, name, times, JOBS[job], dtype)
-                row |= {
-                    column + ("" if times == 1 else f", ×{times}"): cell for column, cell in cells.items()
-                }
-            rows.append(row)
-    print_table(f"Training settings: {'bfloat16 autocast' if dtype == torch.bfloat16 else 'float32'}", rows)
+                cells, suffix = _measure(settings, name, times, JOBS[job], dtype), f", ×{times}" * (times > 1)
+                row |= {column + suffix: cell for column, cell in cells.items()}
+            yield row
 
 
 def _measure(
