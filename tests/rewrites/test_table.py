@@ -94,8 +94,6 @@ def test_zeros_keep_the_native_gradient_and_a_finite_second_derivative(name, zer
     value, gradients = value_and_gradients(fn, inputs)
     native_value, native_gradients = value_and_gradients(case.fn, inputs)
     assert_same(value, native_value)
-    if "atan2" in name or "arctan2" in name:  # at the origin it is zero, and was NaN before torch 2.8
-        native_gradients = tuple(gradient.nan_to_num() for gradient in native_gradients)
     if name not in TIED_SEGMENTS:
         assert_same(gradients, native_gradients)
     assert flat(*penalty_gradients(fn, inputs)).isfinite().all()
