@@ -92,14 +92,13 @@ class EagerCritic(FuncCritic):
         self, x: list[Tensor], arrays: list[Tensor], seeds: Seeds | None
     ) -> tuple[Scores, list[Tensor]]:
         if self.method == "vmap" and seeds is None:
-            before, buffers = rng.Fork(x[0].device), dict(self.buffers)
-            with before.listening():
-                scores, gradients = super().gradients(x, arrays, seeds)
+            before, buffers = rng.State(x[0].device), dict(self.buffers)
+            scores, gradients = super().gradients(x, arrays, seeds)
             if not self.sandbox.watch.saw_float16:
                 self._inspect([*each(scores), *gradients])
                 return scores, gradients
             # Float16 needs a trial pass through the graph, so differentiate the vmapped critic instead.
-            before.rewind()
+            before.restore()
             self.buffers.clear()
             self.buffers.update(buffers)
         may_merge = merge.wanted(self.method, self.tape.call.job.plan) and not any(

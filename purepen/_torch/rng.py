@@ -1,17 +1,16 @@
-"""Control of the global generators, from which a critic's dropout draws.
-
-Seeding and saving are put off until the critic is about to draw. For one that never does, a call neither
-touches the generators nor reads a key from the device, so it can be captured in a CUDA graph.
-"""
+"""Control of the global generators, from which a critic's dropout draws."""
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from purepen._torch import arrays as xp
+
+T = TypeVar("T")
 
 
 class State:
@@ -28,62 +27,56 @@ class State:
             _module(self._device).set_rng_state(self._accelerator, self._device)
 
 
-class Fork:
-    """A point in the generators' streams to come back to. With a `key`, they are seeded from it there."""
-
-    def __init__(self, device: torch.device, key: Any = None) -> None:
-        self.device, self.key = device, key
-        self.state: State | None = None
-
-    def start(self) -> None:
-        if self.state is None:
-            self.state = State(self.device)
-            if self.key is not None:
-                _seed(self.key, self.device)
-
-    def rewind(self) -> None:
-        if self.state is not None:
-            self.state.restore()
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        token = _forks.set((*_forks.get(), self))
-        try:
-            yield
-        finally:
-            _forks.reset(token)
+@contextlib.contextmanager
+def forked(device: torch.device) -> Iterator[None]:
+    state = State(device)
+    try:
+        yield
+    finally:
+        state.restore()
 
 
-_forks: contextvars.ContextVar[tuple[Fork, ...]] = contextvars.ContextVar("forks", default=())
+class _AboutToDraw(BaseException):
+    """Not an `Exception`, which the critic might catch."""
 
 
-def is_waiting() -> bool:
-    """Whether `before_draw` has anything to do."""
-    forks = _forks.get()
-    return bool(forks) and forks[-1].state is None
+_unseeded = contextvars.ContextVar("unseeded", default=False)
+is_waiting = _unseeded.get
+"""Whether a call is running unseeded, and must be told before anything draws."""
 
 
 def before_draw() -> None:
-    for fork in _forks.get():
-        fork.start()
+    if is_waiting():
+        raise _AboutToDraw
 
 
-@contextlib.contextmanager
-def forked(device: torch.device, key: Any = None) -> Iterator[None]:
-    """The block's draws, made from `key` if there is one, leave the generators as they were."""
-    fork = Fork(device, key)
-    try:
-        with fork.listening():
-            yield
-    finally:
-        fork.rewind()
+def run_seeded(fn: Callable[[], T], key: Any, device: torch.device) -> T:
+    """`fn()`, with the generators seeded from `key` and put back afterwards.
+
+    Reading a key from the device waits for it, so that is left until `fn` is about to draw. `fn` then starts
+    again: to seed at that moment would be too late for a critic that saves or seeds the generators itself.
+    """
+    if key is None or xp.is_capturing(device):  # replays draw from the generator that was captured
+        return fn()
+    if _is_on_device(key):
+        token = _unseeded.set(True)
+        try:
+            with contextlib.suppress(_AboutToDraw), forked(device):
+                return fn()
+        finally:
+            _unseeded.reset(token)
+    with forked(device):
+        if not (isinstance(key, Tensor) and key.is_meta):
+            _seed(xp.key_as_int(key) % 2**64, device)
+        return fn()
 
 
-def _seed(key: Any, device: torch.device) -> None:
+def _is_on_device(key: Any) -> bool:
+    return isinstance(key, Tensor) and not key.is_cpu
+
+
+def _seed(seed: int, device: torch.device) -> None:
     """`torch.manual_seed` would also touch every other device."""
-    if device.type == "meta":
-        return
-    seed = xp.key_as_int(key) % 2**64
     seed ^= seed >> 32  # the host's generator reads only the low half
     torch.default_generator.manual_seed(seed)
     if _has_generator(device):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,14 +43,9 @@ class Run:
         job = make_job(xp, request, parameters.device)
         like = job.sites[0].x[0]
         parameters.check_against(request.data_name, like)
-        # A captured graph's replays draw from the generator that it was captured with, whatever we seed.
-        key = None if xp.is_capturing(like.device) else xp.drawn_key(request.key)
-
-        def attempt() -> Any:
-            with settings.NO_CHANGE if key is None else rng.forked(like.device, key):
-                return run._once_initialised(task)
-
         run = Run(request, parameters, job)
+        key = xp.drawn_key(request.key)
+        attempt = functools.partial(rng.run_seeded, lambda: run._once_initialised(task), key, like.device)
         try:
             return attempt()
         except DifferentiatesInside:

@@ -35,7 +35,7 @@ class RuleSet(NamedTuple):
     more: Order
 
 
-class DifferentiatesInside(Exception):
+class DifferentiatesInside(BaseException):
     """The critic takes a gradient through an op that was left to a kernel with too few derivatives."""
 
 

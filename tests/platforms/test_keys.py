@@ -1,4 +1,4 @@
-"""A key is cheap, and seeds the global generators only for a critic that draws from them."""
+"""A key is cheap, and one on the device is read only for a critic that draws."""
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import purepen
-from purepen._torch import rng
+from purepen._torch import private, rng
+from purepen._torch.private import has_torchscript
 from tests.critics.harness import quietly, torchscript
 from tests.platforms.spy import Spy
 
@@ -31,7 +32,14 @@ def with_noisy_gradient(x):
     return x * 1
 
 
+def within_a_fork(x):
+    with torch.random.fork_rng([x.device] if x.is_cuda else []):
+        first = F.dropout(x)
+    return first * torch.rand_like(x)
+
+
 DRAWS = {
+    "within a fork": within_a_fork,
     "dropout": F.dropout,
     "torch.dropout": lambda x: torch.dropout(x, 0.5, True),
     "channel dropout": F.dropout1d,
@@ -73,9 +81,10 @@ def assert_follows_the_key(draw, device):
 
 
 @pytest.fixture(autouse=True)
-def _no_earlier_torchscript(monkeypatch):
-    """Any in the process, from another test, would have every call seeded."""
-    monkeypatch.setattr("purepen._torch.private.has_torchscript", lambda: False)
+def _tensor_keys_wait_for_a_draw(monkeypatch):
+    """As they do on a GPU, unless another test has left TorchScript in the process."""
+    monkeypatch.setattr(rng, "_is_on_device", torch.is_tensor)
+    monkeypatch.setattr(private, "has_torchscript", lambda: False)
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -104,7 +113,7 @@ def test_draws_in_torchscript_follow_the_key(device, monkeypatch):
     def noisy(x):
         return x * torch.rand_like(x)
 
-    monkeypatch.undo()
+    monkeypatch.setattr(private, "has_torchscript", has_torchscript)
     with quietly():
         compiled, x = torchscript().script(noisy), torch.randn(4, 8, device=device)
     assert_follows_the_key(
@@ -113,11 +122,24 @@ def test_draws_in_torchscript_follow_the_key(device, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["wgan-gp", "approx-r1"])
-def test_a_critic_that_does_not_draw_leaves_the_generators_alone(kind, device, monkeypatch):
+def test_a_critic_that_does_not_draw_is_not_seeded(kind, device, monkeypatch):
     critic = nn.Sequential(LAYERS["attention layer"]().eval(), nn.Dropout(0), nn.Linear(8, 1)).to(device)
     x = torch.randn(4, 2, 8, device=device)
-    monkeypatch.setattr(rng, "State", lambda _: pytest.fail("the generators were read"))
-    assert purepen.penalty(critic, None, x, -x, kind=kind, key=3).isfinite()
+    monkeypatch.setattr(rng, "_seed", lambda *_: pytest.fail("the key was read"))
+    assert purepen.penalty(critic, None, x, -x, kind=kind, key=torch.tensor(3, device=device)).isfinite()
+
+
+@pytest.mark.parametrize("convert", [int, torch.tensor])
+def test_a_critic_that_seeds_itself_keeps_its_own_draws(convert, device):
+    def critic(_, x):
+        torch.manual_seed(4)
+        return x * torch.rand_like(x)
+
+    x = torch.ones(2, 3, device=device)
+    expected = critic(None, x)
+    before = states(device)
+    torch.testing.assert_close(purepen.input_gradients(critic, None, x, key=convert(1)), expected)
+    torch.testing.assert_close(states(device), before)
 
 
 def test_an_int_key_adds_no_more_kernels_than_a_fresh_draw(device):

@@ -15,7 +15,7 @@ from purepen._torch.call import Call, Solution
 from purepen._torch.compiled.reads import Reads
 from purepen._torch.compiled.state import State, layout, refused
 from purepen._torch.compiled.tracing import CACHE_SIZE, Graph, compiled
-from purepen._torch.settings import NO_CHANGE, autocast_off
+from purepen._torch.settings import autocast_off
 
 
 @dataclasses.dataclass
@@ -68,18 +68,16 @@ def _run(call: Call, entry: Entry, state: State, given: list[Tensor], differenti
     sandbox.wrappers.add([state.wrappers[number] for number in entry.wrappers])
     sandbox.wrappers.reached.update(id(inputs[number]) for number in entry.reached)
     leaves = [id(inputs[number]) for number in entry.leaves]
-    draws = rng.Fork(call.device)
+    if entry.draws:
+        rng.before_draw()
     if deferred:
-        inputs = [tensor.detach().clone() for tensor in inputs]
+        draws, inputs = rng.State(call.device), [tensor.detach().clone() for tensor in inputs]
 
     def run() -> list[Tensor]:
-        if entry.draws:
-            rng.before_draw()
         with torch.no_grad(), autocast_off(call.device):
             return list(entry.run(*[inputs[number] for number in entry.used]))
 
-    with draws.listening() if deferred else NO_CHANGE:
-        outputs = run()
+    outputs = run()
     gradients, rest = outputs[: len(leaves)], iter(outputs[len(leaves) :])
 
     def pull(cotangent: Tensor | None, again: bool) -> list[Tensor | None]:
@@ -87,9 +85,7 @@ def _run(call: Call, entry: Entry, state: State, given: list[Tensor], differenti
         if cotangent is not None:
             inputs[len(given) - 1] = cotangent.contiguous()
             with rng.forked(call.device):
-                if entry.draws:
-                    rng.before_draw()
-                draws.rewind()
+                draws.restore()
                 found = run()
         by_leaf = dict(zip(leaves, found, strict=False))
         return [by_leaf.get(id(leaf)) for leaf in call.sources.leaves]

@@ -94,7 +94,6 @@ class Graph:
         arguments, results = [inputs[number] for number in self.used], []
         for fn in (code, self._module):
             with torch.no_grad(), autocast_off(inputs[0].device), rng.forked(arguments[0].device):
-                rng.before_draw()
                 results.append(
                     [output.cpu().double() for output in fn(*arguments) if output.is_floating_point()]
                 )

@@ -1,7 +1,5 @@
-"""``grid_sample`` by indexing. Its kernels have no second derivative before torch 2.13, nor has cuDNN's."""
+"""``grid_sample`` by indexing. Its kernels have no second derivative in torch 2.11 and before."""
 
-import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -64,12 +62,12 @@ def by_indexing(input: Tensor, grid: Tensor, mode: str, padding: str, align_corn
     axes = [
         _taps(points[..., -1 - axis], size, mode, padding, align_corners) for axis, size in enumerate(sizes)
     ]
-    flat, total = widened(input).flatten(2), 0
-    for corner in itertools.product(*axes):
-        index = sum(pixel * math.prod(sizes[axis + 1 :]) for axis, (pixel, _) in enumerate(corner))
-        values = flat.gather(2, index.expand(-1, flat.shape[1], -1))  # type: ignore[union-attr]
-        total = total + values * math.prod(weight for _, weight in corner)  # type: ignore[assignment]
-    return total.unflatten(2, grid.shape[1:-1]).to(input.dtype)  # type: ignore[attr-defined]
+    corners = axes[0]
+    for size, taps in zip(sizes[1:], axes[1:], strict=True):
+        corners = [(at * size + pixel, share * weight) for at, share in corners for pixel, weight in taps]
+    flat = widened(input).flatten(2)
+    first, *rest = (flat.gather(2, at.expand(-1, flat.shape[1], -1)) * share for at, share in corners)
+    return sum(rest, first).unflatten(2, grid.shape[1:-1]).to(input.dtype)
 
 
 def spellings(sample: Callable[[Tensor, Tensor, str, str, bool], Tensor]) -> Table:
