@@ -22,7 +22,7 @@ from purepen._torch.sandbox import Sandbox
 from purepen._torch.settings import NO_CHANGE
 
 _REFUSED_BY_TRANSFORMS = re.compile(
-    r"vmap|functorch|torch\.func|Batching rule|mutate a captured|have storage|unsupported for Sparse"
+    r"vmap|functorch|torch\.func|Batching rule|mutate a captured|have storage|[Ss]parse"
 )
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import purepen
 from tests.critics import harness
@@ -22,21 +23,22 @@ def outcome_by_hand(formula, case, method):
 
 
 CHANGING = {
+    "grouped heads": lambda x: F.scaled_dot_product_attention(x, x[:, :1], x[:, :1], enable_gqa=True),
     "`cdist`, `pdist`": lambda x: torch.cdist(x, x + 1),
     "`grid_sample`": lambda x: torch.grid_sampler(x, x, 0, 0, True),
 }
 
 
 def on_this_torch(case, outcome):
-    """The table is torch 2.13's, on a CPU. Its ops have gained second derivatives over the versions."""
+    """The table is torch 2.13's, on a CPU. Its ops gain and lose second derivatives over the versions."""
     if torch.get_default_device().type != "cpu":
         pytest.skip("these two columns describe torch's CPU kernels")
     (name,) = (feature.name for feature in FEATURES if any(case is known for known in feature.cases))
-    if name not in CHANGING:
+    if (op := CHANGING.get(case.name) or CHANGING.get(name)) is None:
         return outcome
     x = torch.rand(1, 2, 2, 2, requires_grad=True)
     try:
-        torch.autograd.grad(CHANGING[name](x).sin().sum(), x, create_graph=True)[0].sum().backward()
+        torch.autograd.grad(op(x).sin().sum(), x, create_graph=True)[0].sum().backward()
     except RuntimeError:
         return "raises"
     return "yes"

@@ -94,6 +94,9 @@ def test_zeros_keep_the_native_gradient_and_a_finite_second_derivative(name, zer
     value, gradients = value_and_gradients(fn, inputs)
     native_value, native_gradients = value_and_gradients(case.fn, inputs)
     assert_same(value, native_value)
+    if "tan2" in name:  # torch 2.8's own is NaN at the origin
+        pairs = zip(native_gradients, gradients, strict=True)
+        native_gradients = tuple(torch.where(native.isnan(), ours, native) for native, ours in pairs)
     if name not in TIED_SEGMENTS:
         assert_same(gradients, native_gradients)
     assert flat(*penalty_gradients(fn, inputs)).isfinite().all()

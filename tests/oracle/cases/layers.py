@@ -32,7 +32,9 @@ def weight_norm(v, g):
 def _attend(q, k, v, bias):
     hidden_row = torch.tensor([[True, False, True, True], [False] * 4, [True] * 4])
     options = {"is_causal": True}, {"attn_mask": hidden_row}, {"attn_mask": bias.detach(), "scale": 0.3}
-    return rows(*(F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **each) for each in options))
+    grouped = [F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **each) for each in options]
+    # torch 2.8 has no fused kernel for grouped heads.
+    return rows(*grouped, F.scaled_dot_product_attention(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)))
 
 
 def _attend_by_math(*inputs):
