@@ -24,7 +24,8 @@ def _mix(word: Any, wrap: Callable[[Any], Any]) -> Any:
     return word ^ (word >> 15)
 
 
-def _wrap(words: Any) -> Any:
+def masked(words: Any) -> Any:
+    """Modulo 2**32, for integers that are wider."""
     return words & WORD
 
 
@@ -36,7 +37,7 @@ def seed_of(xp: Arrays, key: Any, like: Array) -> Array:
     """The one word that all of a call's draws come from."""
     low, high = words_of(int(key)) if isinstance(key, Integral) else xp.key_words(key, like)
     if isinstance(low, int):
-        return xp.word(low ^ _mix(high, _wrap), like)
+        return xp.word(low ^ _mix(high, masked), like)
     return low ^ _mix(high, xp.wrap)
 
 
@@ -59,7 +60,7 @@ def alpha(xp: Arrays, seed: Array, samples: int, like: Array) -> Array:
     """One uniform draw a sample. The hash is 25 ops, which for so few numbers the host does sooner."""
     if isinstance(seed, int):
         positions = np.arange(samples, dtype=np.int64)
-        drawn = xp.from_host(lambda: _bits(seed, ALPHA_STREAM, positions, _wrap) * 2.0**-24, like)
+        drawn = xp.from_host(lambda: _bits(seed, ALPHA_STREAM, positions, masked) * 2.0**-24, like)
         if drawn is not None:
             return drawn
     return uniform(xp, seed, ALPHA_STREAM, xp.count(samples, like), (), xp.wide_dtype(like))

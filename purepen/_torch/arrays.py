@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from purepen._frameworks import is_jax_key
-from purepen._random import WORD, words_of
+from purepen._random import WORD, masked, words_of
 from purepen._torch import private
 from purepen._torch.private import pytree
 
@@ -26,6 +26,7 @@ relu = torch.relu
 sqrt = torch.sqrt
 std = torch.std
 where = torch.where
+wrap = masked
 zeros_like = torch.zeros_like
 
 
@@ -128,10 +129,6 @@ def count(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, device=like.device)
 
 
-def wrap(words: Tensor) -> Tensor:
-    return words & WORD
-
-
 def key_words(key: Any, like: Tensor) -> tuple[Any, Any]:
     if key is None:
         return torch.randint(WORD + 1, (), device=like.device), 0
@@ -158,8 +155,7 @@ def key_as_int(key: Any) -> int:
     """A generator advances. Of the keys that `vmap` maps over, the first stands for all."""
     key = drawn_key(key)
     if isinstance(key, Tensor):
-        with private.unobserved():
-            return int(torch.func.debug_unwrap(key).flatten()[0])
+        return int(torch.func.debug_unwrap(key).flatten()[0])
     if is_jax_key(key):
         high, low = np.asarray(sys.modules["jax"].random.key_data(key))[-2:].tolist()
         return high << 32 | low

@@ -148,10 +148,13 @@ def _packed_layers(
     return _stack(cell, data, sizes, hx, params, has_biases, num_layers, dropout, train, bidirectional)
 
 
+def _is_packed(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Tell the op's two overloads apart, which differ in whether batch sizes come second."""
+    return "batch_sizes" in kwargs or (len(args) > 1 and getattr(args[1], "dtype", None) == torch.int64)
+
+
 def _layers(cell: Cell, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """Choose between the op's two overloads, which differ in whether batch sizes come second."""
-    packed = "batch_sizes" in kwargs or (len(args) > 1 and getattr(args[1], "dtype", None) == torch.int64)
-    return (_packed_layers if packed else _padded_layers)(cell, *args, **kwargs)
+    return (_packed_layers if _is_packed(args, kwargs) else _padded_layers)(cell, *args, **kwargs)
 
 
 def _first_order(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -160,7 +163,7 @@ def _first_order(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Ten
         return REWRITES[op](*args, **kwargs)
     if kwargs or not args[0].is_cuda:
         return NotImplemented
-    at = 3 if getattr(args[1], "dtype", None) == torch.int64 else 2
+    at = 3 if _is_packed(args, kwargs) else 2
     weights, has_biases, num_layers, dropout, train = args[at : at + 5]
     # cuDNN has a backward pass only in training mode, which without dropout is the same function.
     args = (*args[:at], weights, has_biases, num_layers, dropout if train else 0.0, True, *args[at + 5 :])

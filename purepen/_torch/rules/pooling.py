@@ -112,9 +112,10 @@ RULES: dict[Any, Any] = needing(
     {F.pad: pad}, *(f"{name}_pad{axes}d_backward" for name in ("reflection", "replication") for axes in "123")
 )
 for _axes in (1, 2, 3):
-    for _average, _kernel in ((avg_pool, "avg_pool"), (adaptive_avg_pool, "_adaptive_avg_pool")):
-        _entry = {getattr(F, f"{_average.__name__}{_axes}d"): functools.partial(_average, _axes)}
-        RULES |= needing(_entry, f"{_kernel}{max(_axes, 2)}d_backward")
+    _kernel = f"avg_pool{max(_axes, 2)}d_backward"  # one axis goes through the kernel for two
+    RULES |= needing({getattr(F, f"avg_pool{_axes}d"): functools.partial(avg_pool, _axes)}, _kernel)
+    _adaptive = {getattr(F, f"adaptive_avg_pool{_axes}d"): functools.partial(adaptive_avg_pool, _axes)}
+    RULES |= needing(_adaptive, f"_adaptive_{_kernel}")
     for _name in (f"max_pool{_axes}d", f"adaptive_max_pool{_axes}d"):
         _rule = functools.partial(max_pool, _axes, getattr(F, f"{_name}_with_indices"))
         RULES[getattr(F, _name)] = _rule
