@@ -12,7 +12,7 @@ import torch
 
 from bench import chart, leak, penalty, sizes, training
 from bench.harness import WORKLOADS, Settings
-from purepen._torch.features import find
+from purepen._torch.compat.features import find
 
 OTHERS = {
     "jax-critic": penalty.jax_critic,

@@ -9,10 +9,19 @@ from purepen._api import (
     per_sample_grads,
     value_and_grad,
 )
-from purepen._kinds import Kind
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.kinds import Kind
+from purepen._core.objectives import Stats
+from purepen._core.report import Report
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Kind",
+    "Report",
+    "Stats",
+    "UnsupportedCritic",
+    "__version__",
     "critic_loss",
     "crosscheck",
     "input_gradients",

@@ -1,47 +1,62 @@
-"""The public functions. Each checks its request and hands it to the backend of the critic's framework."""
+"""The public functions. Each makes an objective of its arguments, and hands it to a backend."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
-from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
-from purepen._arrays import Array, Tree
-from purepen._kinds import Kind
-from purepen._objective import Stats
-from purepen._report import Report
-from purepen._request import Loss, Request
-from purepen._untraced import untraced
+import numpy as np
 
-Backend: TypeAlias = Literal["auto", "torch", "jax"]
-Key: TypeAlias = Any
-"""None, an int (traced or not), a `torch.Generator` or a JAX key."""
+from purepen._core.arrays import Array, Tree
+from purepen._core.errors import require_extra
+from purepen._core.kinds import Kind, KindName, as_kind, check_name
+from purepen._core.losses import LOSSES, LossName
+from purepen._core.objectives import CriticLoss, InputGradients, Objective, PathLength, Penalty, Stats
+from purepen._core.options import Backend, Function, Key, Method, Options, Reduction
+from purepen._core.report import Report
+from purepen._core.untraced import untraced
+
+T = TypeVar("T")
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    A = typing_extensions.TypeVar("A", bound=Shaped, default=Any)
+else:
+    A = TypeVar("A", bound=Shaped)
+
+Data: TypeAlias = A | np.ndarray | Mapping[Tree, Tree] | Sequence[Tree]
+"""An array, whose type the results then have, or a pytree of arrays."""
 
 
 @untraced
 def penalty(
-    critic_fn: Callable[..., Any],
+    critic_fn: Function,
     params: Tree,
-    real: Tree,
+    real: Data[A],
     fake: Tree = None,
     *,
-    kind: str | Kind = "wgan-gp",
+    kind: KindName | str | Kind = "wgan-gp",
     backend: Backend = "auto",
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    fake_args: Sequence[Any] | None = None,
-    score: Callable[[Any], Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    fake_args: Sequence[object] | None = None,
+    score: Function | None = None,
     mask: Tree = None,
-    reduction: Literal["mean", "none"] = "mean",
-    method: Literal["batch", "vmap"] = "batch",
+    reduction: Reduction = "mean",
+    method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
-) -> Array:
+) -> A:
     """A gradient penalty, differentiable with respect to the critic's parameters.
 
     The call changes nothing that it is given, and a returned torch value holds no activations.
@@ -76,32 +91,36 @@ def penalty(
     >>> gp.item(), w.grad
     (16.0, tensor([4.8000, 6.4000]))
     """
-    return _perform("value", locals())[0]
+    options = Options(
+        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
+        method, chunk_size, compile, detach,
+    )  # fmt: skip
+    return _call(Penalty(as_kind(kind), reduction), options).value()[0]
 
 
 @untraced
 def value_and_grad(
-    critic_fn: Callable[..., Any],
+    critic_fn: Function,
     params: Tree,
-    real: Tree,
+    real: Data[A],
     fake: Tree = None,
     *,
-    kind: str | Kind = "wgan-gp",
+    kind: KindName | str | Kind = "wgan-gp",
     backend: Backend = "auto",
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    fake_args: Sequence[Any] | None = None,
-    score: Callable[[Any], Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    fake_args: Sequence[object] | None = None,
+    score: Function | None = None,
     mask: Tree = None,
-    reduction: Literal["mean", "none"] = "mean",
-    method: Literal["batch", "vmap"] = "batch",
+    reduction: Reduction = "mean",
+    method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
-) -> tuple[Array, Tree]:
+) -> tuple[A, Tree]:
     """`penalty` and its gradient, with no graph. The options are `penalty`'s.
 
     The gradient has the structure of `params`; for a module it is a dict of the trainable parameters.
@@ -116,26 +135,30 @@ def value_and_grad(
             'reduction must be "mean" in value_and_grad, which differentiates one number; got "none". '
             "per_sample_grads gives each sample's gradient."
         )
-    return _perform("value_and_grad", locals())
+    options = Options(
+        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
+        method, chunk_size, compile, detach,
+    )  # fmt: skip
+    return _call(Penalty(as_kind(kind), reduction), options).value_and_grad()
 
 
 @untraced
 def input_gradients(
-    critic_fn: Callable[..., Any],
+    critic_fn: Function,
     params: Tree,
-    x: Tree,
+    x: T,
     *,
-    kind: str | Kind = "wgan-gp",
+    kind: KindName | str | Kind = "wgan-gp",
     backend: Backend = "auto",
     key: Key = None,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    score: Callable[[Any], Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    score: Function | None = None,
     mask: Tree = None,
-    method: Literal["batch", "vmap"] = "batch",
+    method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
-) -> Tree:
+) -> T:
     """Each sample's gradient of its summed scores, shaped like `x`, with no graph.
 
     The options are `penalty`'s. Of `kind`, only the pack matters here.
@@ -144,31 +167,32 @@ def input_gradients(
     >>> purepen.input_gradients(lambda _, x: (x**2).sum(1), None, torch.tensor([[1.0, 2.0]]))
     tensor([[2., 4.]])
     """
-    options = dict(locals())
-    pack = (kind if isinstance(kind, Kind) else Kind.named(kind)).pack
-    options.update(real=options.pop("x"), kind=Kind(points="real", pack=pack), goal="input-gradients")
-    return _perform("value", options)[1]
+    options = Options(
+        critic_fn, params, x, backend=backend, key=key, args=args, kwargs=kwargs, score=score, mask=mask,
+        method=method, chunk_size=chunk_size, compile=compile, data_name="x",
+    )  # fmt: skip
+    return _call(InputGradients(Kind(points="real", pack=as_kind(kind).pack)), options).input_gradients()
 
 
 @untraced
 def per_sample_grads(
-    critic_fn: Callable[..., Any],
+    critic_fn: Function,
     params: Tree,
     real: Tree,
     fake: Tree = None,
     *,
-    loss: Loss | None = None,
-    kind: str | Kind | None = "wgan-gp",
+    loss: LossName | str | Function | None = None,
+    kind: KindName | str | Kind | None = "wgan-gp",
     backend: Backend = "auto",
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    fake_args: Sequence[Any] | None = None,
-    score: Callable[[Any], Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    fake_args: Sequence[object] | None = None,
+    score: Function | None = None,
     mask: Tree = None,
-    method: Literal["batch", "vmap"] = "batch",
+    method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
@@ -183,40 +207,39 @@ def per_sample_grads(
     >>> purepen.per_sample_grads(critic, torch.tensor(1.0), torch.tensor([[1.0], [2.0]]), kind="r1")
     tensor([2., 8.])
     """
-    return _perform(
-        "per_sample_grads",
-        {
-            **locals(),
-            "goal": "penalty" if loss is None and kind is not None else "critic-loss",
-            "reduction": "none",
-        },
-    )
+    options = Options(
+        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
+        method, chunk_size, compile, detach,
+    )  # fmt: skip
+    only_penalty = loss is None and kind is not None
+    objective = Penalty(as_kind(kind), "none") if only_penalty else _critic_loss(loss, kind, "none")
+    return _call(objective, options).per_sample_grads()
 
 
 @untraced
 def critic_loss(
-    critic_fn: Callable[..., Any],
+    critic_fn: Function,
     params: Tree,
-    real: Tree,
+    real: Data[A],
     fake: Tree = None,
     *,
-    loss: Loss | None = "wasserstein",
-    kind: str | Kind | None = "wgan-gp",
+    loss: LossName | str | Function | None = "wasserstein",
+    kind: KindName | str | Kind | None = "wgan-gp",
     backend: Backend = "auto",
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    fake_args: Sequence[Any] | None = None,
-    score: Callable[[Any], Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    fake_args: Sequence[object] | None = None,
+    score: Function | None = None,
     mask: Tree = None,
-    reduction: Literal["mean", "none"] = "mean",
-    method: Literal["batch", "vmap"] = "batch",
+    reduction: Reduction = "mean",
+    method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
-) -> tuple[Array, Stats]:
+) -> tuple[A, Stats[A]]:
     """The adversarial loss plus `weight` times the penalty, sharing passes where it can.
 
     `loss` is `"wasserstein"`, `"logistic"`, `"hinge"`, `"least-squares"`, `"relativistic"`, or a function
@@ -238,22 +261,28 @@ def critic_loss(
     """
     if reduction == "none" and callable(loss):
         raise ValueError('reduction="none" needs a named loss; got a function. Use reduction="mean".')
-    return _perform("value", {**locals(), "goal": "critic-loss"})
+    options = Options(
+        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
+        method, chunk_size, compile, detach,
+    )  # fmt: skip
+    return _call(_critic_loss(loss, kind, reduction), options).value()
 
 
 @untraced
 def path_length(
-    generator_fn: Callable[..., Any],
+    generator_fn: Function,
     params: Tree,
-    latents: Tree,
+    latents: Data[A],
     running_mean: float | Array,
     *,
     decay: float | Array = 0.01,
     noise: Array | None = None,
     key: Key = None,
-    args: Sequence[Any] = (),
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    score: Function | None = None,
     backend: Backend = "auto",
-) -> tuple[Array, Array]:
+) -> tuple[A, A]:
     """StyleGAN2's path length penalty (Karras et al. 2020), and the new running mean.
 
     A sample's length is the root of the mean over layers of `‖J^T noise‖² / pixels`, for latents of shape
@@ -261,41 +290,45 @@ def path_length(
     latents stay attached, so its gradient reaches a mapping network.
 
     Args:
-        generator_fn: A module, or a function `(params, latents, *args)`, that makes images.
+        generator_fn: A module, or a function `(params, latents, *args, **kwargs)`, that makes images.
         running_mean: The mean length so far; start at 0.
         decay: How far the mean moves towards this batch's.
         noise: Standard normal noise shaped like the images, instead of drawn noise. `pixels` is the product
             of their axes after the second, as for `(batch, channels, height, width)`.
+        score: Picks the images out of the generator's output, if that holds more.
 
     >>> import purepen, torch
     >>> noise = torch.tensor([[3.0, 4.0]])
     >>> purepen.path_length(lambda _, w: 2 * w, None, torch.ones(1, 2), 0.0, decay=0.5, noise=noise)
     (tensor(25.), tensor(5.))
     """
-    options = dict(locals())
-    options.update(critic_fn=options.pop("generator_fn"), real=options.pop("latents"))
-    return _perform("value", {**options, "goal": "path-length", "kind": "r1", "detach": False})
+    options = Options(
+        generator_fn, params, latents, backend=backend, key=key, args=args, kwargs=kwargs, score=score,
+        detach=False, noise=noise, constants={"running_mean": running_mean, "decay": decay},
+        data_name="latents",
+    )  # fmt: skip
+    return _call(PathLength(Kind.named("r1"), has_noise=noise is not None), options).value()
 
 
 @untraced
 def crosscheck(
-    critic_fn: Callable[..., Any],
+    critic_fn: Function,
     params: Tree,
     real: Tree,
     fake: Tree = None,
     *,
-    kind: str | Kind = "wgan-gp",
+    kind: KindName | str | Kind = "wgan-gp",
     backend: Backend = "auto",
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    fake_args: Sequence[Any] | None = None,
-    score: Callable[[Any], Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    fake_args: Sequence[object] | None = None,
+    score: Function | None = None,
     mask: Tree = None,
-    reduction: Literal["mean", "none"] = "mean",
-    method: Literal["batch", "vmap"] = "batch",
+    reduction: Reduction = "mean",
+    method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
@@ -309,22 +342,56 @@ def crosscheck(
     >>> report.ok
     True
     """
-    request = Request(**locals())
-    if request.framework == "jax":
+    options = Options(
+        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
+        method, chunk_size, compile, detach,
+    )  # fmt: skip
+    objective = Penalty(as_kind(kind), reduction)
+    if options.framework == "jax":
         raise ValueError(
             "critic_fn must be a torch critic for crosscheck, since torch cannot run a JAX one; got a JAX "
             "critic. jax.test_util.check_grads compares JAX code with finite differences."
         )
-    request = dataclasses.replace(request, backend="jax")
-    return import_module("purepen._oracle.crosscheck").crosscheck(request)
+    require_extra("jax", 'backend="jax"', "jax")
+    from purepen._bridge.crosscheck import compare
+
+    return compare(objective, options)
 
 
-def _perform(function: str, options: dict[str, Any]) -> Any:
-    request = Request(**options)
-    return getattr(_backend(request.framework), function)(request)
+def _critic_loss(loss: str | Function | None, kind: str | Kind | None, reduction: Reduction) -> Objective:
+    if kind is None and loss is None:
+        raise ValueError("loss and kind are both None, which leaves nothing to compute. Give either.")
+    if loss is not None and not callable(loss):
+        loss = check_name("loss", loss, LOSSES)
+    return CriticLoss(None if kind is None else as_kind(kind), reduction, loss)
+
+
+class Call(Protocol):
+    """What a backend can do with an objective."""
+
+    def value(self) -> tuple[Array, Tree]: ...
+    def value_and_grad(self) -> tuple[Array, Tree]: ...
+    def input_gradients(self) -> Tree: ...
+    def per_sample_grads(self) -> Tree: ...
+
+
+def _call(objective: Objective, options: Options) -> Call:
+    return _backend(options.framework, options.backend)(objective, options)
 
 
 @functools.cache
-def _backend(framework: str) -> ModuleType:
-    """Not from `sys.modules`, where a module that another thread is still importing already stands."""
-    return import_module(f"purepen._{framework}.backend")
+def _backend(framework: str, backend: str) -> Callable[[Objective, Options], Call]:
+    """Each is imported on first use, so that a call loads no framework that it does not need."""
+    match framework, backend:
+        case "torch", "torch":
+            from purepen._torch.call import TorchCall
+
+            return TorchCall
+        case "torch", "jax":
+            from purepen._bridge.torch_to_jax.call import OracleCall
+
+            return OracleCall
+        case _:
+            from purepen._jax.call import JaxCall
+
+            return JaxCall

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from purepen._cli import check, demo
 from purepen._cli.usage import CommandError, Parser
-from purepen._errors import MissingExtra
+from purepen._core.errors import MissingExtra
 
 
 def main(argv: Sequence[str] | None = None) -> int:

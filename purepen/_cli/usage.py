@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from purepen._kinds import KINDS, check_name
+from purepen._core.kinds import KINDS, check_name
 
 if TYPE_CHECKING:
     import torch

@@ -1,20 +1,22 @@
-"""`purepen._arrays.Arrays`, in JAX."""
+"""`purepen._core.arrays.Arrays`, in JAX."""
 
 import secrets
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from purepen._errors import MissingExtra, install_command
-from purepen._frameworks import is_instance, is_jax_key
-from purepen._random import words_of
+from purepen._core.arrays import Device, DType, Tree
+from purepen._core.errors import MissingExtra, install_command
+from purepen._core.frameworks import is_instance, is_jax_key
+from purepen._core.options import Key
+from purepen._core.random import words_of
 
 amax = jnp.max
 broadcast_to = jnp.broadcast_to
+concatenate = jnp.concatenate
 constant = jax.lax.stop_gradient
 cos = jnp.cos
 flatten = jax.tree.flatten
@@ -30,7 +32,7 @@ zeros_like = jnp.zeros_like
 _NEVER_ROUNDED = ("real", "fake", "x", "latents", "params")
 
 
-def convert(argument: str, array: Any, device: Any) -> Array:
+def convert(argument: str, array: Tree, device: Device) -> Array:
     if isinstance(array, Array):
         return array
     if str(array.dtype).endswith("float64") and argument in _NEVER_ROUNDED and not _x64():
@@ -51,7 +53,7 @@ def convert(argument: str, array: Any, device: Any) -> Array:
     return jnp.array(host.numpy())
 
 
-def from_torch(tensor: Any, *, copy: bool) -> Array:
+def from_torch(tensor: Tree, *, copy: bool) -> Array:
     """By DLPack, for which JAX needs dense strides, even on axes of size 1. Without `copy` it may share."""
     if tensor.is_cuda:
         require_cuda()
@@ -82,11 +84,11 @@ def device_of(array: Array) -> None:
     """JAX places and shards its arrays itself."""
 
 
-def is_float(array: Any) -> bool:
+def is_float(array: Tree) -> bool:
     return isinstance(array, Array | np.ndarray | np.generic) and jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: Tree) -> bool:
     """Whether it can have a gradient."""
     return isinstance(value, Array | np.ndarray | np.generic) and jnp.issubdtype(value.dtype, jnp.inexact)
 
@@ -95,7 +97,7 @@ def autocasts(array: Array) -> bool:
     return False
 
 
-def cast(array: Array, dtype: Any) -> Array:
+def cast(array: Array, dtype: DType) -> Array:
     return array.astype(dtype)
 
 
@@ -103,11 +105,11 @@ def widen(array: Array) -> Array:
     return array.astype(wide_dtype(array))
 
 
-def wide_dtype(array: Array) -> Any:
+def wide_dtype(array: Array) -> DType:
     return jnp.promote_types(array.dtype, jnp.float32)
 
 
-def copy(value: Any) -> Any:
+def copy(value: Tree) -> Tree:
     return value
 
 
@@ -128,7 +130,7 @@ def is_staging() -> bool:
     return isinstance(jnp.zeros(()), jax.core.Tracer)
 
 
-def key_words(key: Any, like: Array) -> tuple[Any, Any]:
+def key_words(key: Key, like: Array) -> tuple[Tree, Tree]:
     if is_jax_key(key):
         high, low = jax.random.key_data(key)[-2:]
         return low, high
@@ -145,7 +147,7 @@ def key_words(key: Any, like: Array) -> tuple[Any, Any]:
     return words_of(secrets.randbits(64) if key is None else int(key))
 
 
-def from_host(draw: Any, like: Array) -> None:
+def from_host(draw: object, like: Array) -> None:
     """XLA fuses the draws into one kernel."""
 
 
@@ -165,7 +167,9 @@ def std(array: Array) -> Array:
     return jnp.std(array, ddof=1)
 
 
-def put_rows(whole: Array | None, part: Array, first: Array, size: int) -> Array:
-    if whole is None:
-        whole = jnp.zeros((size, *part.shape[1:]), part.dtype)
-    return jax.lax.dynamic_update_slice_in_dim(whole, part, first, 0)
+def epsilon(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def anywhere(flags: Array) -> bool:
+    return bool(flags.any())

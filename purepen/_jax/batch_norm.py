@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from purepen._errors import warn_batch_norm
-from purepen._frameworks import is_instance
+from purepen._core.errors import warn_batch_norm
+from purepen._core.frameworks import is_instance
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from purepen._frameworks import is_jax_key
+from purepen._core.frameworks import is_jax_key
 from purepen._jax import arrays as xp
 
 CACHE_SIZE = 32

@@ -1,86 +1,92 @@
-"""The input gradients of a JAX critic."""
+"""A JAX critic, as the objectives see it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from purepen._calling import Caller, Scores, each
-from purepen._errors import no_path
+from purepen._core.arrays import Tree
+from purepen._core.errors import no_path
+from purepen._core.evaluate import by_sample, rejoined
+from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
+from purepen._core.options import Method
 from purepen._jax import arrays as xp
-from purepen._jax import float16
-from purepen._pieces import by_sample, rejoined
-from purepen._readings import Seeds, add_up
+from purepen._jax import definition, float16
 
+T = TypeVar("T")
 Forward = Callable[[list[Array], list[Array]], Scores]
-
-
-def gradient_of_sum(
-    forward: Forward, x: list[Array], arrays: list[Array], seeds: Seeds | None, scale: Any = 1
-) -> tuple[Scores, list[Array]]:
-    """The scores, and `scale` times the gradient of their sum."""
-
-    def total(x: list[Array]) -> tuple[Array, Scores]:
-        scores = forward(x, arrays)
-        summed = add_up(
-            [xp.widen(array if seeds is None else array * seeds(array)).sum() for array in each(scores)]
-        )
-        return _needing_a_path(summed, x) * scale, scores
-
-    gradients, scores = jax.grad(total, has_aux=True)(x)
-    return scores, gradients
+"""The scores, from the data's arrays and the other per-sample arrays."""
 
 
 class JaxCritic:
-    """`purepen._readings.Critic` for one visit: `grad` of the summed scores, or `vmap(grad)`."""
+    """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`."""
 
-    def __init__(self, critic: Callable[..., Any], caller: Caller, method: str) -> None:
-        self.critic, self.caller, self.method = critic, caller, method
+    def __init__(self, forward: Forward, evaluation: Evaluation, method: Method) -> None:
+        self.forward, self.evaluation, self.method = forward, evaluation, method
 
     def scores(self, x: list[Array], arrays: list[Array]) -> Scores:
-        return self._by_method(self.forward, x, arrays)
+        if self.method == "batch":
+            return self.forward(x, arrays)
+        return self._joined(jax.vmap(self.forward)(*self._split(x, arrays)), x, arrays)
 
     def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
-        jax.eval_shape(lambda: gradient_of_sum(self.scores, x, arrays, None))  # raises if there is no path
+        jax.eval_shape(lambda: definition.input_gradient(weighted(self.scores, None), x, arrays))
         return self.scores(x, arrays), self.scores(other, arrays)
 
-    def gradients(
-        self, x: list[Array], arrays: list[Array], seeds: Seeds | None
-    ) -> tuple[Scores, list[Array]]:
-        def scaled(x: list[Array], scale: Any) -> tuple[Scores, list[Array]]:
-            return self._by_method(
-                lambda x, arrays: gradient_of_sum(self.forward, x, arrays, seeds, scale), x, arrays
-            )
+    def differentiate(
+        self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None
+    ) -> T:
+        forward = weighted(self.forward, cotangent)
 
-        scores, gradients = scaled(x, 1)
-        if any(array.dtype == jnp.float16 for array in (*x, *each(scores))):
-            return float16.in_range(scaled, x, gradients)
-        return scores, gradients
+        def scaled(x: list[Array], scale: Array) -> tuple[list[Array], Scores]:
+            def larger(x: list[Array], arrays: list[Array]) -> Scores:
+                return jax.tree.map(lambda scores: xp.widen(scores) * scale, forward(x, arrays))
 
-    def forward(self, x: list[Array], arrays: list[Array]) -> Scores:
-        return self.caller(xp, self.critic, x, arrays)
+            return self._apply(lambda *found: found, larger, x, arrays)
 
-    def _by_method(self, fn: Callable[..., Any], x: list[Array], arrays: list[Array]) -> Any:
+        def in_range(gradients: list[Array], scores: Scores) -> T:
+            if any(array.dtype == jnp.float16 for array in (*x, *each(scores))):
+                gradients, scores = float16.in_range(scaled, x, gradients)
+            return term(gradients, scores)
+
+        return self._apply(in_range, forward, x, arrays)
+
+    def _apply(self, term: Term[T], forward: Forward, x: list[Array], arrays: list[Array]) -> T:
         if self.method == "batch":
-            return fn(x, arrays)
-        samples = x[0].shape[0] // self.caller.pack
-        result = jax.vmap(fn)(*jax.tree.map(lambda array: by_sample(array, samples), (x, arrays)))
-        if self.caller.squeezed and samples > 1:
-            jax.eval_shape(lambda: self.forward(x, arrays))
-        return jax.tree.map(rejoined, result)
+            return term(*definition.input_gradient(forward, x, arrays))
+        return definition.penalties(
+            forward, lambda *found: term(*self._joined(found, x, arrays)), *self._split(x, arrays)
+        )
+
+    def _split(self, x: list[Array], arrays: list[Array]) -> Tree:
+        return by_sample(xp, (x, arrays), len(x[0]) // self.evaluation.pack)
+
+    def _joined(self, results: Tree, x: list[Array], arrays: list[Array]) -> Tree:
+        if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:
+            jax.eval_shape(lambda: self.forward(x, arrays))  # raises if the scores were a mean
+        return rejoined(xp, results)
+
+
+def weighted(forward: Forward, cotangent: Cotangent | None) -> Forward:
+    """`forward` times the cotangent. Differentiating it raises if the scores do not depend on the data."""
+
+    def summands(x: list[Array], arrays: list[Array]) -> Scores:
+        scores = _needing_a_path(forward(x, arrays), x)
+        return scores if cotangent is None else jax.tree.map(lambda part: part * cotangent(part), scores)
+
+    return summands
 
 
 @jax.custom_jvp
-def _needing_a_path(score: Array, x: list[Array]) -> Array:
-    """`score`, but differentiating it by `x` raises if JAX can see that the result is zero."""
-    return score
+def _needing_a_path(scores: Scores, x: list[Array]) -> Scores:
+    return scores
 
 
-def _path_rule(primals: tuple[Array, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    if isinstance(tangents[0], SymbolicZero):
+def _path_rule(primals: tuple[Scores, Tree], tangents: tuple[Scores, Tree]) -> tuple[Scores, Scores]:
+    if all(isinstance(tangent, SymbolicZero) for tangent in each(tangents[0])):
         raise no_path()
     return primals[0], tangents[0]
 

@@ -1,14 +1,15 @@
 """The arrays behind `params`, as one flat list."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purepen._frameworks import is_array, is_instance
+from purepen._core.arrays import Tree
+from purepen._core.frameworks import is_array, is_instance, is_jax_key
+from purepen._core.options import Function
 from purepen._jax import arrays as xp
 
 
@@ -18,12 +19,12 @@ class Parameters:
     Of a Flax NNX model those are its `nnx.Param`s. The rest is `state`, and each run gets a new model.
     """
 
-    def __init__(self, critic_fn: Any, params: Any) -> None:
+    def __init__(self, critic_fn: Function, params: Tree) -> None:
         if _is_nnx(critic_fn):
             if params is not None:
                 raise TypeError("params must be None when critic_fn is an NNX model; pass the model alone.")
             critic_fn, params = lambda model, *args, **kwargs: model(*args, **kwargs), critic_fn
-        self._critic_fn, self._graph, self.state = critic_fn, None, None
+        self.critic_fn, self._graph, self.state = critic_fn, None, None
         if _is_nnx(params):
             nnx = sys.modules["flax.nnx"]
             self._graph, params, self.state = nnx.split(params, nnx.Param, ...)
@@ -38,20 +39,27 @@ class Parameters:
         ]
         self.arrays = [self._leaves[slot] for slot in self._slots]
 
-    def bind(self, arrays: Sequence[Array], state: Any) -> Callable[..., Any]:
-        """The critic as a function of the data alone."""
-        return lambda *args, **kwargs: self._critic_fn(self.tree(arrays, state), *args, **kwargs)
+    @property
+    def has_keys(self) -> bool:
+        return any(map(is_jax_key, jax.tree.leaves(self.state)))
 
-    def state_after(
-        self, arrays: Sequence[Array], state: Any, run: Callable[[Callable[..., Any]], object]
-    ) -> Any:
-        """An NNX model's state once `run` has been given the critic."""
-        model = self.tree([xp.constant(array) for array in arrays], state)
-        run(lambda *args, **kwargs: self._critic_fn(model, *args, **kwargs))
+    def folded(self, state: Tree, number: Array) -> Tree:
+        """`state`, with `number` folded into its random keys."""
+
+        def fold(leaf: Array) -> Array:
+            if not is_jax_key(leaf):
+                return leaf
+            if leaf.dtype == jnp.uint32 or not leaf.ndim:
+                return jax.random.fold_in(leaf, number)
+            return jax.vmap(fold)(leaf)
+
+        return jax.tree.map(fold, state)
+
+    def state_of(self, model: object) -> Tree:
         nnx = sys.modules["flax.nnx"]
         return nnx.split(model, nnx.Param, ...)[2]
 
-    def gradient_tree(self, gradients: Sequence[Array], batch: tuple[int, ...] = ()) -> Any:
+    def gradient_tree(self, gradients: Sequence[Array], batch: tuple[int, ...] = ()) -> Tree:
         """With the structure of `params`: zeros for other arrays, None for what is not a number array."""
         leaves = [
             jnp.zeros((*batch, *leaf.shape), leaf.dtype)
@@ -61,13 +69,13 @@ class Parameters:
         ]
         return self._tree(leaves, gradients)
 
-    def tree(self, arrays: Sequence[Array], state: Any) -> Any:
+    def tree(self, arrays: Sequence[Array], state: Tree) -> Tree:
         params = self._tree(list(self._leaves), arrays)
         if self._graph is None:
             return params
         return sys.modules["flax.nnx"].merge(self._graph, params, state, copy=True)
 
-    def _tree(self, leaves: list[Any], arrays: Sequence[Array]) -> Any:
+    def _tree(self, leaves: list[Tree], arrays: Sequence[Array]) -> Tree:
         for slot, array in zip(self._slots, arrays, strict=True):
             leaves[slot] = array
         return jax.tree.unflatten(self._structure, leaves)

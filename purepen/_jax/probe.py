@@ -1,57 +1,83 @@
-"""Find out whether a critic's samples interact."""
+"""Refuse a JAX critic whose batch cannot be split. The answer is needed while `jit` is still tracing."""
 
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from purepen._calling import each
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.evaluate import by_sample
+from purepen._core.evaluation import Scores, each
+from purepen._core.probe import Probe
+from purepen._core.problem import Problem
 from purepen._jax import arrays as xp
 from purepen._jax.critics import Forward
-from purepen._pieces import take
-from purepen._plan import Site
 
 
-def samples_interact(forward: Forward, site: Site, samples: int, at_most: int | None) -> bool:
-    """Put NaN in the first sample and watch the others' scores, on `at_most` samples if the critic allows.
+def refuse_interaction(forward: Forward, problem: Problem, needed_by: str) -> None:
+    """Traced values, among the data or behind `forward`, are replaced by made-up ones."""
+    traces: dict[int, ClosedJaxpr] = {}
 
-    The answer is needed while `jit` is still tracing, so traced values are replaced by made-up ones.
-    """
-    if samples < 2:
-        return False
-    count = min(max(at_most or samples, 2), samples)
-    try:
-        return _interact(forward, take(xp, site, samples, 0, count), count)
-    except (TypeError, ValueError, AssertionError):
-        if count == samples:
-            raise
-        return _interact(forward, site, samples)
+    def concretely(x: list[Array], arrays: list[Array]) -> Scores:
+        if len(x[0]) not in traces:
+            traces[len(x[0])] = jax.make_jaxpr(lambda *inputs: each(forward(*inputs)))(x, arrays)
+        traced = traces[len(x[0])]
+        return jax.core.eval_jaxpr(traced.jaxpr, list(map(_concrete, traced.consts)), *x, *arrays)
 
+    def drew() -> bool:
+        return any(_draws(traced.jaxpr) for traced in traces.values())
 
-def _interact(forward: Forward, site: Site, count: int) -> bool:
-    inputs, structure = jax.tree.flatten((site.x, site.arrays))
-    traced = jax.make_jaxpr(lambda *inputs: each(forward(*jax.tree.unflatten(structure, inputs))))(*inputs)
-
-    def others_nan(inputs: list[Any]) -> Any:
-        scores = jax.core.eval_jaxpr(traced.jaxpr, consts, *inputs)
-        return np.concatenate([np.isnan(np.asarray(array)).reshape(count, -1)[1:] for array in scores], 1)
-
+    batch = problem.batches[0]
     with jax.core.eval_context(), jax.debug_nans(False):
-        consts = [_made_up(const) if isinstance(const, jax.core.Tracer) else const for const in traced.consts]
-        inputs = [_made_up(array) for array in inputs]
-        spoiled = [
-            array.at[: len(array) // count].set(jnp.nan) if xp.is_float(array) else array for array in inputs
-        ]
-        after = others_nan(spoiled)
-        return bool(after.any() and (after & ~others_nan(inputs)).any())
-
-
-def _made_up(like: Array) -> Array:
-    """Small and positive, so that it serves as a weight or a variance alike."""
-    if xp.is_float(like):
-        return jnp.asarray(
-            np.random.default_rng(0).uniform(0.5, 1, like.shape) / max(like.size, 1) ** 0.5, like.dtype
+        inputs = jax.tree.map(_concrete, (batch.x, batch.arrays))
+        Probe(xp, concretely, drew, inputs, problem.samples[0]).refuse_interaction(
+            needed_by, problem.chunk_size
         )
+
+
+def refuse_repeated_draws(forward: Forward, problem: Problem, size: int) -> None:
+    """Raise if the batch, `size` samples at a time, would draw fewer random numbers than it does whole.
+
+    `vmap` tells: it repeats a draw for each part only if its key comes from that part's own arrays.
+    """
+    inputs, samples = (problem.batches[0].x, problem.batches[0].arrays), problem.samples[0]
+
+    def part(array: Array) -> jax.ShapeDtypeStruct:
+        shape = (math.ceil(samples / size), len(array) // samples * size, *array.shape[1:])
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+
+    parts = by_sample(xp, inputs, samples) if size == 1 else jax.tree.map(part, inputs)
+    split = _draws(jax.make_jaxpr(jax.vmap(forward))(*parts).jaxpr)
+    try:
+        repeats = split and split < _draws(jax.make_jaxpr(forward)(*inputs).jaxpr)
+    except (TypeError, ValueError, AssertionError):  # it takes nothing but a part, so it draws for a part
+        return
+    if repeats:
+        raise UnsupportedCritic(
+            'chunk_size, method="vmap" and per_sample_grads call critic_fn on parts of the batch, and with '
+            "its one key every part would get the same dropout mask or noise. Give each sample a key, with "
+            "args=(jax.random.split(key, len(real)),), and vmap the critic over samples and keys."
+        )
+
+
+def _draws(jaxpr: Jaxpr) -> int:
+    """How many random numbers it makes."""
+    own = [eqn.outvars[0].aval for eqn in jaxpr.eqns if eqn.primitive.name == "random_bits"]
+    inner = [item for eqn in jaxpr.eqns for item in jax.tree.leaves(list(eqn.params.values()))]
+    nested = [getattr(item, "jaxpr", item) for item in inner if hasattr(item, "eqns")]
+    return sum(aval.size for aval in own) + sum(map(_draws, nested))  # type: ignore[attr-defined]
+
+
+def _concrete(like: Array) -> Array:
+    """A made-up float is small and positive, so that it serves as a weight or a variance alike."""
+    if not isinstance(like, jax.core.Tracer):
+        return like
+    if xp.is_float(like):
+        numbers = np.random.default_rng(0).uniform(0.5, 1, like.shape) / max(like.size, 1) ** 0.5
+        return jnp.asarray(numbers, like.dtype)
+    if jnp.issubdtype(like.dtype, jnp.integer):
+        return jnp.asarray(np.arange(like.size).reshape(like.shape) % 2, like.dtype)
     return jnp.ones(like.shape, bool) if like.dtype == bool else jnp.zeros(like.shape, like.dtype)

@@ -1,17 +1,24 @@
-"""`purepen._arrays.Arrays`, in torch."""
+"""`purepen._core.arrays.Arrays`, in torch."""
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from purepen._frameworks import is_jax_key
-from purepen._random import WORD, masked, words_of
-from purepen._torch import private
-from purepen._torch.private import pytree
+from purepen._core.arrays import Array, Structure, Tree
+from purepen._core.frameworks import is_jax_key
+from purepen._core.options import Key
+from purepen._core.random import WORD, masked, words_of
+from purepen._torch.compat import private
+from purepen._torch.compat.private import pytree
+
+Argument: TypeAlias = Any
+"""Whatever a torch op takes or gives."""
+Context: TypeAlias = Any
+"""An `autograd.Function`'s `ctx`, which takes any attribute."""
 
 HALF = (torch.float16, torch.bfloat16)
 SMALL = 2**15
@@ -19,6 +26,7 @@ SMALL = 2**15
 
 amax = torch.amax
 broadcast_to = torch.broadcast_to
+concatenate = torch.cat
 cos = torch.cos
 lerp = torch.lerp
 log = torch.log
@@ -30,24 +38,23 @@ wrap = masked
 zeros_like = torch.zeros_like
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
+def flatten(tree: Tree) -> tuple[list[Tree], Structure]:
     return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
 
 
-def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Sequence[object]) -> Tree:
     return leaves[0] if structure is None else pytree.tree_unflatten(leaves, structure)
 
 
-def tree_map(fn: Callable[..., Any], *trees: Any) -> Any:
+def tree_map(fn: Callable[..., object], first: Tree, *others: Tree) -> Tree:
     """Over the library's own trees: lists and tuples, named or not. `pytree` is ten times slower."""
-    first = trees[0]
     if not isinstance(first, list | tuple):
-        return first if first is None or isinstance(first, dict) else fn(*trees)
-    children = [tree_map(fn, *parts) for parts in zip(*trees, strict=True)]
+        return first if first is None or isinstance(first, dict) else fn(first, *others)
+    children = [tree_map(fn, *parts) for parts in zip(first, *others, strict=True)]
     return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
 
 
-def convert(argument: str, array: Any, device: Any) -> Tensor:
+def convert(argument: str, array: Array, device: torch.device | None) -> Tensor:
     if isinstance(array, Tensor):
         return array.clone() if array.is_inference() else array
     if isinstance(array, np.ndarray | np.generic):
@@ -64,7 +71,7 @@ def convert(argument: str, array: Any, device: Any) -> Tensor:
     return torch.from_dlpack(array).to(device)
 
 
-def as_tensor(value: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
+def as_tensor(value: Tensor | float, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
     """A Python number as a tensor, so that a new value is a new input to compiled code, not new code."""
     if isinstance(value, Tensor):
         return value
@@ -90,7 +97,7 @@ def is_float(array: Tensor) -> bool:
     return isinstance(array, Tensor) and array.is_floating_point()
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: object) -> bool:
     """Whether it can have a gradient."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
@@ -112,7 +119,7 @@ def wide_dtype(array: Tensor) -> torch.dtype:
     return torch.float32 if array.dtype in HALF else array.dtype
 
 
-def copy(value: Any) -> Any:
+def copy(value: Tree) -> Tree:
     return value.clone() if isinstance(value, Tensor) else value
 
 
@@ -129,7 +136,7 @@ def count(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, device=like.device)
 
 
-def key_words(key: Any, like: Tensor) -> tuple[Any, Any]:
+def key_words(key: Key, like: Tensor) -> tuple[Array, Array]:
     if key is None:
         return torch.randint(WORD + 1, (), device=like.device), 0
     if isinstance(key, torch.Generator) and key.device.type == "cpu" and is_capturing(like.device):
@@ -144,14 +151,14 @@ def key_words(key: Any, like: Tensor) -> tuple[Any, Any]:
     return words_of(key_as_int(key))
 
 
-def drawn_key(key: Any) -> Any:
+def drawn_key(key: Key) -> Key:
     """A generator's next draw, on its own device. Any other key is itself."""
     if not isinstance(key, torch.Generator):
         return key
     return torch.randint(2**62, (), generator=key, device=key.device)
 
 
-def key_as_int(key: Any) -> int:
+def key_as_int(key: Key) -> int:
     """A generator advances. Of the keys that `vmap` maps over, the first stands for all."""
     key = drawn_key(key)
     if isinstance(key, Tensor):
@@ -176,12 +183,12 @@ class PurepenSumOfSquares(torch.autograd.Function):
     """Its backward makes one tensor the size of the data, where torch's makes three at the call's peak."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
+    def forward(ctx: Context, rows: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
         return rows.square().sum(1)
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Tensor:
+    def backward(ctx: Context, g: Tensor) -> Tensor:
         return ctx.saved_tensors[0] * (2 * g[:, None])
 
 
@@ -190,7 +197,9 @@ def softplus(array: Tensor) -> Tensor:
     return torch.nn.functional.softplus(array, threshold=40)
 
 
-def put_rows(whole: Tensor | None, part: Tensor, first: Tensor | int, size: int) -> Tensor:
-    if whole is None:
-        whole = part.new_zeros((size, *part.shape[1:]))
-    return whole.index_put((first + count(part.shape[0], part),), part)
+def epsilon(array: Tensor) -> float:
+    return torch.finfo(torch.get_autocast_dtype(array.device.type) if autocasts(array) else array.dtype).eps
+
+
+def anywhere(flags: Tensor) -> bool:
+    return bool(torch.func.debug_unwrap(flags).any())

@@ -1,57 +1,172 @@
-"""What the engines share during one call outside `torch.func`."""
+"""One call for a torch critic: choose its route and its engine, and shape the result."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from purepen._calling import Caller
-from purepen._pieces import Outcome, Piece
-from purepen._plan import Job, Plan
-from purepen._request import Request
-from purepen._torch.attach import Pull
-from purepen._torch.isolation import Buffers
-from purepen._torch.sandbox import Sandbox
-from purepen._torch.sources import Sources
-
-C = TypeVar("C")
-
-
-class Call(NamedTuple):
-    """`job.shared` holds stand-ins; each piece gets its own for its data."""
-
-    request: Request
-    job: Job
-    sandbox: Sandbox
-    sources: Sources
-
-    @property
-    def device(self) -> torch.device:
-        return self.job.sites[0].x[0].device
+from purepen._core.arrays import Array, Tree
+from purepen._core.evaluate import input_gradients_as_data
+from purepen._core.objectives import Objective
+from purepen._core.options import Options
+from purepen._core.problem import Problem
+from purepen._torch import arrays as xp
+from purepen._torch import attach, definition, per_sample
+from purepen._torch.attach import Pullback
+from purepen._torch.attempts import perform
+from purepen._torch.compat import private
+from purepen._torch.engines import autograd, chunks, functional, merge
+from purepen._torch.engines.engine import Engine, Result
+from purepen._torch.interaction import refuse_interaction, with_batch_statistics
+from purepen._torch.sandbox.escapes import Seal
+from purepen._torch.sandbox.leaves import Gradients, Leaves
+from purepen._torch.sandbox.mode import Rules
+from purepen._torch.sandbox.sandbox import Sandbox
 
 
-class Solution(NamedTuple):
-    """`pull` gives a gradient, or None, for each of the call's sources."""
+class TorchCall:
+    """`purepen._api.Call`.
 
-    outcome: Outcome
-    pull: Pull
-    buffers: dict[str, Tensor]
-
-
-Engine = Callable[[Call, Piece, bool], Solution]
-"""Solves one piece. The flag says whether its gradient will be pulled."""
-
-
-def critics_for(
-    plan: Plan, callers: list[Caller], make: Callable[[Caller, Buffers], C]
-) -> tuple[list[C], Buffers]:
-    """A critic for each visit, and the buffers that real and then fake will leave.
-
-    Any other point starts from the modules' own buffers, as it would in a call of its own.
+    Inside the caller's `torch.func` transform the objective is a plain function, which the caller
+    differentiates. Otherwise an engine takes the gradient during the call, and `attach` hands it out later.
     """
-    chained: Buffers = {}
-    pairs = zip(plan.visits, callers, strict=True)
-    return [
-        make(caller, chained if visit.place in ("real", "fake") else {}) for visit, caller in pairs
-    ], chained
+
+    def __init__(self, objective: Objective, options: Options) -> None:
+        self.objective, self.options = objective, options
+
+    def value(self) -> tuple[Array, Tree]:
+        return perform(self.objective, self.options, self._value)
+
+    def input_gradients(self) -> Tree:
+        return perform(self.objective, self.options, self._input_gradients)
+
+    def value_and_grad(self) -> tuple[Array, Tree]:
+        return perform(self.objective, self.options, self._value_and_grad)
+
+    def per_sample_grads(self) -> Tree:
+        return perform(self.objective, self.options, self._per_sample_grads)
+
+    def _value(self, sandbox: Sandbox, problem: Problem) -> tuple[Array, Tree]:
+        tensors = sandbox.parameters.tensors
+        if _is_transformed():
+            value, aux, buffers = self.in_transform(sandbox, problem, tensors)
+            value = None if value is None else attach.tied(value, tensors)
+        else:
+            tracks = torch.is_grad_enabled() and problem.objective.has_gradient
+            wanted = [tracks and tensor.requires_grad for tensor in tensors]
+            sandbox, leaves = self.bind(sandbox, problem, tensors, wanted, tracks=tracks)
+            (value, aux, buffers), pullback = self.solve(sandbox, leaves, problem, differentiates=tracks)
+            if leaves.originals:
+                value = self._attached(value, pullback, sandbox, leaves)
+        return value, aux._replace(buffers=buffers) if buffers else aux
+
+    def _input_gradients(self, sandbox: Sandbox, problem: Problem) -> Tree:
+        return input_gradients_as_data(xp, problem, self._value(sandbox, problem)[1])
+
+    def _value_and_grad(self, sandbox: Sandbox, problem: Problem) -> tuple[Array, Tree]:
+        value, gradients = self._gradients(sandbox, problem)
+        return value, sandbox.parameters.gradient_tree(gradients)
+
+    def _per_sample_grads(self, sandbox: Sandbox, problem: Problem) -> Tree:
+        parameters, samples = sandbox.parameters, problem.samples[0]
+        refuse_interaction(sandbox.bound(parameters.tensors, None, self.rules()), problem, "per_sample_grads")
+
+        def of_chunk(chunk: Problem) -> Gradients:
+            # The probe, which notices float16, does not run a lone sample.
+            found = self.per_sample(sandbox, chunk) if samples > 1 and any(parameters.asked_for()) else None
+            return found or per_sample.one_at_a_time(
+                lambda one: self._gradients(sandbox, one)[1], sandbox, chunk
+            )
+
+        return parameters.gradient_tree(per_sample.in_chunks(of_chunk, problem), (samples,))
+
+    def _gradients(self, sandbox: Sandbox, problem: Problem) -> tuple[Tensor, Gradients]:
+        """The value, and a gradient or None for each of the parameters' tensors."""
+        tensors, wanted = sandbox.parameters.tensors, sandbox.parameters.asked_for()
+        if _is_transformed():
+
+            def penalty(chosen: list[Tensor]) -> tuple[Tensor, Tree]:
+                return self.in_transform(
+                    sandbox, problem, functional.spread(chosen, wanted, tensors)
+                ).value, ()
+
+            value, vjp, _ = definition.value_and_pullback(penalty, functional.select(tensors, wanted))
+            return value, functional.spread(vjp(torch.ones_like(value))[0], wanted, [None] * len(wanted))
+        sandbox, leaves = self.bind(sandbox, problem, tensors, wanted, tracks=False)
+        result, pullback = self.solve(sandbox, leaves, problem, differentiates=any(wanted))
+        if leaves.passed_over and not tensors:
+            raise ValueError(
+                "params must hold what is to be differentiated, but it holds nothing, and critic_fn closes "
+                "over a trainable module or tensor. Pass that as params, with critic_fn=lambda D, x: D(x)."
+            )
+        return result.value, leaves.by_tensor(pullback(None, again=False), tensors, sandbox.tensors)
+
+    def _attached(self, value: Tensor, pullback: Pullback, sandbox: Sandbox, leaves: Leaves) -> Tensor:
+        modules, options = sandbox.modules, self.options
+        if modules.sparse:
+            is_native = options.backend == "torch" and options.method == "batch" and not options.compile
+            pullback = attach.sparse(pullback, leaves.originals, modules.sparse, is_native=is_native)
+        idle = modules.wrappers.idle(leaves.originals, leaves.tensors)
+        return modules.wrappers.announce(attach.attach(value, leaves.originals, pullback, idle))
+
+    def bind(
+        self,
+        sandbox: Sandbox,
+        problem: Problem,
+        tensors: Sequence[Tensor],
+        wanted: Sequence[bool],
+        *,
+        tracks: bool,
+        dtype: torch.dtype | None = None,
+    ) -> tuple[Sandbox, Leaves]:
+        """The sandbox on leaves for `tensors`, of which those that are `wanted` need a gradient."""
+        deferred = problem.objective.reduction == "none" and (tracks or any(wanted))
+        leaves = Leaves(tracks=tracks, copies=deferred, dtype=dtype)
+        # A function's `params` are differentiated apart from any other way in which it reaches those tensors.
+        apart = sandbox.parameters.given if sandbox.parameters.takes_params else 0
+        bound = [
+            (leaves.stand_in if index < apart else leaves.add)(tensor, wanted=want)
+            for index, (tensor, want) in enumerate(zip(tensors, wanted, strict=True))
+        ]
+        return sandbox.bound(
+            bound, leaves, self.rules()._replace(merging=merge.pays(problem, tensors))
+        ), leaves
+
+    def solve(
+        self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
+    ) -> tuple[Result, Pullback]:
+        if problem.chunk_size:
+            refuse_interaction(sandbox, problem, "chunk_size")
+        solver, seal = chunks.Solver(self.engine(sandbox, problem), sandbox, leaves), Seal()
+        result, pullback = solver.solve(problem, differentiates=differentiates)
+        result = with_batch_statistics(sandbox, problem, result)
+        seal.apply(sandbox.seen, leaves.first_node)
+        return result, seal.opened_for(pullback) if leaves.copies else pullback
+
+    # What the JAX oracle does otherwise:
+
+    def rules(self) -> Rules:
+        return Rules(2, fast=not private.in_forward_mode())
+
+    def engine(self, sandbox: Sandbox, problem: Problem) -> Engine:
+        if self.options.compile:
+            from purepen._torch.engines import compiled
+
+            return compiled.solve
+        by_definition = problem.method == "vmap" and functional.can_take(sandbox, problem)
+        return functional.solve if by_definition else autograd.solve
+
+    def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
+        sandbox = sandbox.bound(tensors, None, self.rules())
+        sandbox.modules.wrappers.refuse_transform(sharded=sandbox.parameters.sharded)
+        if problem.chunk_size:
+            refuse_interaction(sandbox, problem, "chunk_size")
+        return with_batch_statistics(sandbox, problem, chunks.with_graph(sandbox, problem))
+
+    def per_sample(self, sandbox: Sandbox, problem: Problem) -> Gradients | None:
+        """Every sample's gradient at once, if that can be done."""
+        return per_sample.by_definition(sandbox, problem, self.rules())
+
+
+def _is_transformed() -> bool:
+    return private.in_transform() or private.in_forward_mode()

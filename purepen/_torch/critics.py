@@ -1,91 +1,150 @@
-"""The input gradients of a torch critic, by `torch.func`."""
+"""A torch critic, as the objectives see it. Its input gradients here are `torch.func`'s."""
 
 import contextlib
 import copy
-import functools
-import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from purepen._calling import Caller, Scores, each
-from purepen._errors import UnsupportedCritic, no_path
-from purepen._pieces import by_sample, rejoined
-from purepen._readings import Seeds, add_up
+from purepen._core.arrays import Tree
+from purepen._core.errors import UnsupportedCritic, no_path
+from purepen._core.evaluate import by_sample, rejoined
+from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
+from purepen._core.options import Method
 from purepen._torch import arrays as xp
-from purepen._torch import graph, rng
-from purepen._torch.draws import DrawWatch
-from purepen._torch.isolation import Buffers
-from purepen._torch.sandbox import Sandbox
-from purepen._torch.settings import NO_CHANGE
+from purepen._torch import definition, derivatives, graph
+from purepen._torch.compat import messages, private
+from purepen._torch.parameters import dtype_mismatch
+from purepen._torch.sandbox.draws import Transcript
+from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.sandbox.tensors import State
 
-_REFUSED_BY_TRANSFORMS = re.compile(
-    r"vmap|functorch|torch\.func|Batching rule|mutate a captured|have storage|[Ss]parse"
-)
+T = TypeVar("T")
 
 
-class FuncCritic:
-    """`purepen._readings.Critic` for one visit: `grad` of the summed scores, or `vmap(grad)`.
+class TorchCritic:
+    """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`. Each pass updates `state`."""
 
-    `buffers` holds the modules' buffers, and is updated by each run.
-    """
-
-    def __init__(self, sandbox: Sandbox, caller: Caller, method: str, buffers: Buffers) -> None:
-        self.sandbox, self.caller, self.method, self.buffers = sandbox, caller, method, buffers
+    def __init__(self, sandbox: Sandbox, evaluation: Evaluation, method: Method, state: State) -> None:
+        self.sandbox, self.evaluation, self.method, self.state = sandbox, evaluation, method, state
+        self._transcripts: list[Transcript] | None = None
 
     def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
         return self.by_method(self.forward, x, arrays)
 
     def score_pair(self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor]) -> tuple[Scores, Scores]:
-        twin = copy.copy(self)
-        twin.buffers = dict(self.buffers)
-        with rng.forked(x[0].device):
-            moved = twin.scores(other, arrays)
-        return self.scores(x, arrays), moved
+        start, transcripts = self.state.copy(), list[Transcript]()
 
-    def gradients(
-        self, x: list[Tensor], arrays: list[Tensor], seeds: Seeds | None
-    ) -> tuple[Scores, list[Tensor]]:
-        def total(x: list[Tensor], one: Tensor, arrays: list[Tensor]) -> tuple[Tensor, Scores]:
-            scores = self.forward(x, arrays, twice=True)
+        def aside(point: list[Tensor], scores: Callable[..., Scores]) -> Scores:
+            twin = copy.copy(self)
+            twin.state = start.copy()
+            with self.sandbox.generators.forked():
+                return scores(twin, point, arrays)
+
+        self._transcripts = None if private.is_tracing() else transcripts
+        moved, scores = aside(other, type(self).scores), self.scores(x, arrays)
+        if transcripts and not transcripts[0].matches(transcripts[1]):
+            # They may differ just because the points do. Then each point must repeat itself.
+            transcripts.clear()
+            with torch.no_grad():
+                for point in (x, x, x, other, other):
+                    aside(point, TorchCritic.scores)
+            if not all(transcripts[a].matches(transcripts[b]) for a, b in ((0, 1), (0, 2), (3, 4))):
+                raise UnsupportedCritic(
+                    'kind="approx-r1" subtracts two evaluations, so they need the same random draws, but '
+                    "critic_fn draws from NumPy, Python or the clock. Draw with torch, or draw before the "
+                    "call and pass the noise in args."
+                )
+        self._transcripts = None
+        return scores, moved
+
+    def differentiate(
+        self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
+    ) -> T:
+        def summands(inputs: tuple[list[Tensor], Tensor], arrays: list[Tensor]) -> Scores:
+            x, one = inputs
+            scores = self.forward(x, arrays, order=2)
             if not any(array.requires_grad for array in each(scores)):
                 raise no_path()
-            summed = add_up(
-                [(array if seeds is None else array * seeds(array)).sum() for array in each(scores)]
-            )
-            custom = graph.custom_nodes(graph.nodes_behind([summed]))
-            for node in custom:
-                if "DifferentiableGraph" in node.name():
+            if cotangent is not None:
+                scores = xp.tree_map(lambda array: array * cotangent(array), scores)
+            if custom := derivatives.custom_nodes(graph.nodes_behind(each(scores))):
+                if any("DifferentiableGraph" in node.name() for node in custom):
                     raise RuntimeError("An optimised TorchScript function is not safe inside torch.func.")
-                graph.insist_on_second_derivative(node)
-            # That check needs a differentiable gradient to arrive at each custom function.
-            return summed * one.to(summed.dtype) if custom else summed, scores
+                derivatives.CustomFunctions().check_first_pass(custom)
+                scores = xp.tree_map(lambda array: array * one.to(array.dtype), scores)
+            return scores
 
-        def gradient(x: list[Tensor], arrays: list[Tensor]) -> tuple[Scores, list[Tensor]]:
-            (g, _), scores = torch.func.grad(total, (0, 1), has_aux=True)(x, x[0].new_ones(()), arrays)
-            return scores, g
-
-        return self.by_method(gradient, x, arrays)
-
-    def forward(self, x: list[Tensor], arrays: list[Tensor], *, twice: bool = False) -> Scores:
-        """`twice`: whether the scores will be differentiated twice."""
-        critic = functools.partial(self.sandbox.run, self.buffers, twice)
-        with DrawWatch() if self.caller.score and rng.is_waiting() else NO_CHANGE:
-            return self.caller(xp, critic, x, arrays)
-
-    def by_method(self, fn: Callable[..., Any], x: list[Tensor], arrays: list[Tensor]) -> Any:
         if self.method == "batch":
-            return fn(x, arrays)
-        samples = x[0].shape[0] // self.caller.pack
-        x_alone, arrays_alone = xp.tree_map(lambda array: by_sample(array, samples), (x, arrays))
+            (gradients, _), scores = definition.input_gradient(summands, (x, x[0].new_ones(())), arrays)
+            return term(gradients, scores)
+
+        def of_batch(gradients: tuple[list[Tensor], Tensor], scores: Scores) -> T:
+            return term(*self._joined((gradients[0], scores), x, arrays))
+
+        alone, arrays_alone = self._split(x, arrays)
         with refusals_explained():
-            result = torch.vmap(fn, randomness="different")(x_alone, arrays_alone)
-        if self.caller.squeezed and samples > 1:
-            with torch.no_grad(), rng.forked(x[0].device):
-                FuncCritic(self.sandbox, self.caller, "batch", {}).forward(x, arrays)
-        return xp.tree_map(rejoined, result)
+            return definition.penalties(
+                summands, of_batch, (alone, x[0].new_ones(len(alone[0]))), arrays_alone
+            )
+
+    def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Scores:
+        """The scores, from a pass that will be differentiated `order` times."""
+        sandbox, evaluation = self.sandbox, self.evaluation
+        finds_modules = sandbox.parameters.takes_params or evaluation.score is not None
+
+        def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:
+            outputs, inputs, transcript = [], xp.flatten(data)[0], None
+
+            def run() -> Tree:
+                outputs.append(sandbox.parameters.critic_fn(*sandbox.leading, data, *args, **kwargs))
+                return evaluation.scored(outputs[0])
+
+            if self._transcripts is not None:
+                self._transcripts.append(transcript := Transcript(inputs))
+            scored = sandbox.run(
+                run, self.state, inputs, order=order, finds_modules=finds_modules, transcript=transcript
+            )
+            sandbox.modules.wrappers.note_output(outputs.pop())
+            return scored
+
+        try:
+            return evaluation(xp, critic, x, arrays)
+        except RuntimeError as error:
+            floats = [tensor for tensor in sandbox.tensors if tensor.is_floating_point()]
+            foreign = len(x) == 1 and floats and all(tensor.dtype != x[0].dtype for tensor in floats)
+            if foreign and messages.is_dtype_mismatch(error):
+                raise dtype_mismatch("The data", x[0], floats[0]) from error
+            raise
+
+    def by_method(self, forward: Callable[..., Scores], x: list[Tensor], arrays: list[Tensor]) -> Scores:
+        if self.method == "batch":
+            return forward(x, arrays)
+        with refusals_explained():
+            scores = torch.vmap(forward, randomness="different")(*self._split(x, arrays))
+        return self._joined(scores, x, arrays)
+
+    def _split(self, x: list[Tensor], arrays: list[Tensor]) -> Tree:
+        return by_sample(xp, (x, arrays), len(x[0]) // self.evaluation.pack)
+
+    def _joined(self, results: Tree, x: list[Tensor], arrays: list[Tensor]) -> Tree:
+        if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:
+            scores_aside(self.sandbox, self.evaluation, x, arrays)  # raises if the scores were a mean
+        return rejoined(xp, results)
+
+
+def scores_aside(
+    sandbox: Sandbox,
+    evaluation: Evaluation,
+    x: list[Tensor],
+    arrays: list[Tensor],
+    state: State | None = None,
+) -> Scores:
+    """An extra pass on the whole of `x`, with no graph and no effect on later draws."""
+    with torch.no_grad(), sandbox.generators.forked():
+        return TorchCritic(sandbox, evaluation, "batch", state or State()).scores(x, arrays)
 
 
 class RefusedByVmap(UnsupportedCritic):
@@ -99,7 +158,7 @@ def refusals_explained() -> Iterator[None]:
     except UnsupportedCritic:
         raise
     except Exception as error:
-        if isinstance(error, RuntimeError) and _REFUSED_BY_TRANSFORMS.search(str(error)):
+        if messages.is_refusal_by_transform(error):
             raise RefusedByVmap(
                 'method="vmap" needs a critic that torch.func can transform, and this one is refused. '
                 f'Use method="batch", which has no such limit. torch said: {error}'

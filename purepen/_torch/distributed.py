@@ -9,29 +9,36 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from purepen._errors import UnsupportedCritic
-from purepen._frameworks import is_instance
-from purepen._torch import graph, private
+from purepen._core.arrays import Tree
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.frameworks import is_instance
+from purepen._torch import graph
+from purepen._torch.compat import private
 
 _FSDP = "torch.distributed.fsdp"
 
 
-def unwrap(module: nn.Module, scratch: dict[str, Any]) -> None:
-    """Edit a module's scratch `__dict__` so that calling it starts no communication."""
+def silencers(module: nn.Module) -> dict[str, object]:
+    """The attributes with which calling a wrapper starts no communication. Other modules need none."""
     if isinstance(module, DistributedDataParallel):
-        scratch["forward"] = module.module
-    elif scratch[private.FORWARD_HOOKS[0]] and _is_sharded(module):
-        for table in private.FORWARD_HOOKS:
-            scratch[table] = {key: hook for key, hook in scratch[table].items() if not _is_fsdp_hook(hook)}
+        return {
+            private.DDP_BEFORE: lambda *args, **kwargs: (args, kwargs),
+            private.DDP_AFTER: lambda out: out,
+        }
+    if not _is_sharded(module):
+        return {}
+    return {
+        table: {key: hook for key, hook in getattr(module, table).items() if not _is_fsdp_hook(hook)}
+        for table in private.FORWARD_HOOKS
+    }
 
 
 class Wrappers:
     """The DistributedDataParallel modules that a call ran, and the leaves that their outputs depend on."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    def __init__(self) -> None:
         self.found: list[DistributedDataParallel] = []
         self.reached: set[int] = set()
-        self.add(modules)
 
     def add(self, modules: Sequence[nn.Module]) -> None:
         for module in modules:
@@ -44,19 +51,21 @@ class Wrappers:
     def finds_unused(self) -> bool:
         return any(wrapper.find_unused_parameters for wrapper in self.found)
 
-    def note_output(self, output: Any) -> None:
+    def note_output(self, output: Tree) -> None:
         if self.found and self.finds_unused:
             tensors = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
             nodes = graph.nodes_behind(map(torch.func.debug_unwrap, tensors))
-            self.reached.update(id(node.variable) for node in nodes if hasattr(node, "variable"))
+            self.reached.update(map(id, graph.leaves_among(nodes)))
 
     def idle(self, originals: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[bool]:
         """Which parameters DDP counts as unused. Their hooks must not fire, even with zeros."""
         theirs = {id(p) for ddp in self.found if ddp.find_unused_parameters for p in ddp.parameters()}
-        pairs = zip(originals, leaves, strict=True)
-        return [id(original) in theirs and id(leaf) not in self.reached for original, leaf in pairs]
+        used = {
+            id(original) for original, leaf in zip(originals, leaves, strict=True) if id(leaf) in self.reached
+        }
+        return [id(original) in theirs and id(original) not in used for original in originals]
 
-    def refuse_transform(self, sharded: bool) -> None:
+    def refuse_transform(self, *, sharded: bool) -> None:
         if self.found or sharded:
             raise _refused("a distributed wrapper inside a torch.func transform,")
 
@@ -95,7 +104,7 @@ def refuse_sharded(modules: Sequence[nn.Module]) -> None:
         )
 
 
-def gathered(parameters: Sequence[Any], *, sharded: bool) -> list[Tensor]:
+def gathered(parameters: Sequence[Tensor], *, sharded: bool) -> list[Tensor]:
     """Whole tensors whose gradients are averaged across ranks and sharded again by `backward()`."""
     if "torch.distributed.tensor" not in sys.modules:
         return list(parameters)
@@ -120,7 +129,7 @@ def _is_sharded(module: nn.Module) -> bool:
     return is_instance(module, _FSDP, "FSDPModule")
 
 
-def _is_fsdp_hook(hook: Any) -> bool:
+def _is_fsdp_hook(hook: object) -> bool:
     return getattr(getattr(hook, "func", hook), "__module__", "").startswith(_FSDP)
 
 

@@ -1,76 +1,34 @@
-"""Checks on the graph of a critic's forward pass."""
+"""Walking an autograd graph."""
 
-import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
-from purepen._errors import UnsupportedCritic
-from purepen._torch import private
-from purepen._torch.private import Node
-
-OURS = "Purepen"
-"""The name of each of our autograd Functions starts so; `torch.func` keeps nothing else of a class."""
+from purepen._torch.compat.private import Node
 
 
-def nodes_behind(tensors: Iterable[Tensor]) -> list[Node]:
-    nodes = list({tensor.grad_fn for tensor in tensors} - {None})
-    seen = {None, *nodes}
+def nodes_behind(tensors: Iterable[Tensor], besides: Iterable[Node] = ()) -> list[Node]:
+    """The walk stops at the nodes in `besides`."""
+    return nodes_from([tensor.grad_fn for tensor in tensors], besides)
+
+
+def nodes_from(roots: Iterable[Node], besides: Iterable[Node] = ()) -> list[Node]:
+    seen = {None, *besides}
+    nodes = list(set(roots) - seen)
+    seen.update(nodes)
     for node in nodes:
-        for parent, _ in node.next_functions:  # type: ignore[union-attr]
+        for parent, _ in node.next_functions:
             if parent not in seen:
                 seen.add(parent)
                 nodes.append(parent)
     return nodes
 
 
-def custom_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes of other people's autograd Functions, in Python or C++."""
-    return [
-        node
-        for node in nodes
-        if (isinstance(node, BackwardCFunction) and not node.name().startswith(OURS))  # type: ignore[attr-defined]
-        or type(node).__name__ == "CppFunction"
-    ]
+def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def insist_on_second_derivative(node: Node) -> None:
-    """Raise if `node`'s backward pass turns a differentiable gradient into one that is not.
-
-    torch would drop that part of the parameter gradient without a word, `once_differentiable` included.
-    """
-    name, parents = function_name(node), [parent for parent, _ in node.next_functions]
-
-    def check(results: Sequence[Tensor | None], given: Sequence[Tensor | None]) -> None:
-        if not torch.is_grad_enabled() or not any(g is not None and g.requires_grad for g in given):
-            return
-        for result, parent in zip(results, parents, strict=True):
-            if result is None or not private.will_run(parent):
-                continue
-            if result.grad_fn is not None and result.grad_fn.name() == "torch::autograd::Error":
-                raise no_second_derivative(f"{name}, which is marked once_differentiable,")
-            if not result.requires_grad and bool(torch.func.debug_unwrap(result).any()):
-                raise no_second_derivative(f"{name}, whose backward is not differentiable,")
-
-    node.register_hook(check)
-
-
-def function_name(node: Node) -> str:
-    return re.sub(r"(Generated)*Backward$", "", node.name())
-
-
-def no_second_derivative(culprit: str) -> UnsupportedCritic:
-    return UnsupportedCritic(
-        f"critic_fn must be twice differentiable, but {culprit} has no second derivative. Replace it, or use "
-        'kind="approx-r1", which needs first derivatives only.'
-    )
-
-
-def missing_derivative(error: Any) -> UnsupportedCritic | None:
-    """Our account of torch's complaint about a derivative that it does not implement."""
-    native = r"derivative for '?([\w:. ]+?)'? is not implemented"
-    found = re.search(rf"{native}|backward through (\S+) but no autograd formula", str(error))
-    return no_second_derivative(found[1] or found[2]) if found else None
+def reaches(nodes: Sequence[Node], tensors: Sequence[Tensor]) -> bool:
+    """Whether any of `tensors` is among what the nodes were computed from."""
+    return not {get_gradient_edge(tensor).node for tensor in tensors}.isdisjoint(nodes)

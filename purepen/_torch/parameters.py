@@ -1,14 +1,15 @@
 """The tensors behind `critic_fn` and `params`, as one flat list."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from purepen._frameworks import describe, is_array
+from purepen._core.arrays import Structure, Tree
+from purepen._core.frameworks import describe, is_array
+from purepen._core.options import Function
 from purepen._torch import arrays, distributed
-from purepen._torch.private import CHILDREN, PARAMETERS, is_lazy, pytree
+from purepen._torch.compat.private import CHILDREN, PARAMETERS, is_lazy, pytree
 
 
 def submodules(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -31,19 +32,17 @@ class Parameters:
         originals: Like `tensors`, but still sharded under FSDP2.
         given: How many of `tensors` come from `params`.
         lazy: Whether a module has yet to create a parameter or buffer.
-        initialised: Whether the critic has been run for that, so that what is still lazy is unused.
-        differentiates_inside: Whether the critic was found to take a gradient in its forward pass.
+        replaced: The ids of the module's tensors that a dict of parameters stands in for.
     """
 
-    def __init__(self, critic_fn: Any, params: Any, *, initialised: bool = False) -> None:
-        self.critic_fn, self.initialised = critic_fn, initialised
-        self.differentiates_inside = False
+    def __init__(self, critic_fn: Function, params: Tree) -> None:
+        self.critic_fn = critic_fn
         owner = getattr(critic_fn, "__self__", critic_fn)
         self.owner = owner if isinstance(owner, nn.Module) else None
         self.takes_params = not (self.owner is critic_fn or (self.owner and _is_forward(critic_fn)))
         if not self.takes_params and isinstance(params, Mapping):
             params = dict(params)
-        self.structure: Any
+        self.structure: Structure
         self._leaves, self.structure = ([], None) if params is None else pytree.tree_flatten(params)
         self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
         self.modules = submodules(self.roots)
@@ -51,8 +50,8 @@ class Parameters:
 
         self._slots = [slot for slot, leaf in enumerate(self._leaves) if is_array(leaf)]
         self.given = len(self._slots)
-        replaced = [] if self.takes_params or params is None else self._named(params)
-        self._replaced = [id(tensor) for tensor in replaced]
+        self._named_tensors = replaced = [] if self.takes_params or params is None else self._named(params)
+        self.replaced = [id(tensor) for tensor in replaced]
         self._fixed = {index for index, old in enumerate(replaced) if not isinstance(old, nn.Parameter)}
 
         self.lazy = any(map(is_lazy, self.modules))
@@ -62,7 +61,7 @@ class Parameters:
             for tensor in getattr(module, PARAMETERS).values()
             if tensor is not None and not (self.lazy and nn.parameter.is_lazy(tensor))
         }
-        for replaced_id in self._replaced:
+        for replaced_id in self.replaced:
             own.pop(replaced_id, None)
         self.own: list[Tensor] = list(own.values())
         found = [self._leaves[slot] for slot in self._slots] + self.own
@@ -71,7 +70,7 @@ class Parameters:
         self.originals = self.tensors + self.own
         self.tensors += distributed.gathered(self.own, sharded=self.sharded)
 
-    def _named(self, params: dict[str, Any]) -> list[Tensor]:
+    def _named(self, params: dict[str, Tree]) -> list[Tensor]:
         """The module's tensors that a dict of parameters stands in for."""
         assert self.owner is not None
         known: dict[str, Tensor] = dict(self.owner.named_parameters(remove_duplicate=False))
@@ -87,7 +86,7 @@ class Parameters:
         return [known[name] for name in params]
 
     @property
-    def constants(self) -> list[Any]:
+    def constants(self) -> list[object]:
         """The leaves of `params` that are not arrays."""
         return [leaf for leaf in self._leaves if not is_array(leaf)]
 
@@ -112,15 +111,26 @@ class Parameters:
         }
         return given + [own[id(tensor)] for tensor in self.own]
 
-    def bind(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[int, Tensor]]:
+    def bind(self, tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], dict[int, Tensor]]:
         """With `tensors` in place of ours: what precedes `x` in the call, and the modules' stand-ins."""
         stand_ins = dict(zip(map(id, self.own), tensors[self.given :], strict=True))
         if not self.takes_params:
-            stand_ins.update(zip(self._replaced, tensors, strict=False))
+            stand_ins.update(zip(self.replaced, tensors, strict=False))
             return (), stand_ins
+        stand_ins.update((id(tensor), tensor) for tensor in tensors[: self.given])
         return (self._tree(list(self._leaves), tensors),), stand_ins
 
-    def gradient_tree(self, gradients: Sequence[Tensor | None], batch: tuple[int, ...] = ()) -> Any:
+    def held(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors that the critic itself gets hold of, when it is bound to `tensors`."""
+        return [*(tensors[: self.given] if self.takes_params else self._named_tensors), *self.own]
+
+    @property
+    def overruled(self) -> set[int]:
+        """The ids of the modules' tensors whose own values must not be used."""
+        pairs = zip(self.held(self.tensors), self.tensors, strict=True)
+        return {id(own) for own, tensor in pairs if own is not tensor}
+
+    def gradient_tree(self, gradients: Sequence[Tensor | None], batch: tuple[int, ...] = ()) -> Tree:
         """`gradients`, one for each of `tensors`, with the structure of `params`. Constants get zeros."""
         filled = [
             tensor.new_zeros((*batch, *tensor.shape)) if gradient is None and wanted else gradient
@@ -129,7 +139,7 @@ class Parameters:
         ]
         own = dict(zip(map(id, self.own), filled[self.given :], strict=True))
 
-        def by_name(module: nn.Module) -> dict[str, Any]:
+        def by_name(module: nn.Module) -> dict[str, Tensor | None]:
             named = module.named_parameters()
             return {
                 name: own[id(tensor)] for name, tensor in named if tensor.requires_grad and id(tensor) in own
@@ -140,15 +150,17 @@ class Parameters:
         leaves = [by_name(leaf) if isinstance(leaf, nn.Module) else None for leaf in self._leaves]
         return self._tree(leaves, filled)
 
-    def _tree(self, leaves: list[Any], tensors: Sequence[Any]) -> Any:
+    def _tree(self, leaves: list[Tree], tensors: Sequence[Tensor | None]) -> Tree:
         for slot, tensor in zip(self._slots, tensors, strict=False):
             leaves[slot] = tensor
         return None if self.structure is None else pytree.tree_unflatten(leaves, self.structure)
 
     def check_against(self, name: str, data: Tensor) -> None:
         """Refuse data that is plainly not meant for these parameters."""
-        floats = [tensor for tensor in self.tensors if tensor.is_floating_point()]
-        if not floats:
+        floats = [tensor for tensor in self.tensors[:1] if tensor.is_floating_point()]
+        if floats and floats[0].dtype == data.dtype and floats[0].device == data.device:
+            return
+        if not (floats := [tensor for tensor in self.tensors if tensor.is_floating_point()]):
             return
         if all(tensor.device != data.device for tensor in floats if tensor.ndim) and floats[0].ndim:
             raise ValueError(
@@ -168,5 +180,5 @@ def dtype_mismatch(name: str, data: Tensor, parameter: Tensor) -> TypeError:
     )
 
 
-def _is_forward(method: Any) -> bool:
+def _is_forward(method: Function) -> bool:
     return getattr(method, "__name__", "") in ("forward", "__call__", "_wrapped_call_impl")

@@ -1,39 +1,79 @@
-"""The thread's torch settings during a call. Each is put back afterwards."""
+"""The thread's torch settings during a call. Each is put back afterwards, even after Ctrl-C."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from types import TracebackType
+from typing import TypeVar
 
 import torch
 
-from purepen._torch import private
+from purepen._torch.compat import private
 
 T = TypeVar("T")
 NO_CHANGE = contextlib.nullcontext()
 
 
-def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
-    """Backward passes take their dtypes from the forward pass, as they do in a training loop."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return NO_CHANGE
-
-
-def run_settled(fn: Callable[..., T], *args: Any) -> T:
-    """Call `fn` out of `inference_mode`, with autocast's cache off, which would keep our stand-ins alive."""
-    grad_enabled, caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+def ensuring(fn: Callable[[], T], clean_up: Callable[[], None]) -> T:
+    """`fn()`, and then `clean_up()`, which runs again if it is itself interrupted. `finally` would not."""
     try:
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.set_grad_enabled(False):
-                return fn(*args)
-        return fn(*args)
-    finally:
+        result = fn()
+        clean_up()
+        return result
+    except BaseException:
+        try:
+            clean_up()
+        except BaseException:
+            clean_up()
+            raise
+        raise
+
+
+def run_settled(fn: Callable[[], T]) -> T:
+    """Call `fn` out of `inference_mode`, and without autocast's cache, which would outlive its graph."""
+    grad_enabled, caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    depths = private.count_function_modes(), private.count_transforms()
+
+    def settled() -> T:
+        torch.set_autocast_cache_enabled(False)
+        try:
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False), torch.set_grad_enabled(False):
+                    return fn()
+            return fn()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                _close_half_entered_blocks(error.__traceback__)
+            raise
+
+    def restore() -> None:
+        private.unwind(*depths)
         torch.set_autocast_cache_enabled(caching)
         torch.set_grad_enabled(grad_enabled)
 
+    return ensuring(settled, restore)
 
-def compiled_code_off() -> AbstractContextManager[Any]:
-    """What `torch.compile` makes has no second derivative, so compiled modules run as written."""
-    return torch.compiler.set_stance("force_eager") if private.dynamo_is_loaded() else NO_CHANGE
+
+def _close_half_entered_blocks(traceback: TracebackType | None) -> None:
+    """A `@contextmanager` that was interrupted on its way in or out would otherwise finish much later."""
+    while traceback is not None:
+        if traceback.tb_frame.f_globals is vars(contextlib):
+            with contextlib.suppress(AttributeError):
+                traceback.tb_frame.f_locals["self"].gen.close()
+        traceback = traceback.tb_next
+
+
+def autocast_off(device: torch.device) -> AbstractContextManager[object]:
+    """Backward passes take their dtypes from the forward pass, as they do in a training loop."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return _without_autocast(device.type)
+    return NO_CHANGE
+
+
+@contextlib.contextmanager
+def _without_autocast(kind: str) -> Iterator[None]:
+    try:
+        torch.set_autocast_enabled(kind, False)
+        yield
+    finally:
+        torch.set_autocast_enabled(kind, True)

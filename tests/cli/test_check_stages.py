@@ -10,7 +10,7 @@ from purepen._cli.check import stages
 from purepen._cli.check.trial import prepare
 from purepen._cli.check.worker import examine
 from purepen._cli.usage import CommandError
-from purepen._kinds import KINDS
+from purepen._core.kinds import KINDS
 
 
 class Around(nn.Module):
@@ -51,7 +51,7 @@ def without_jax(monkeypatch):
     def missing(name):
         return None if name == "jax" else sys.modules[name].__spec__
 
-    monkeypatch.setattr("purepen._errors.find_spec", missing)
+    monkeypatch.setattr("purepen._core.errors.find_spec", missing)
 
 
 @pytest.mark.usefixtures("without_jax")

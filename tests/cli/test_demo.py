@@ -15,7 +15,7 @@ from purepen._cli.demo import jax_models, training
 from purepen._cli.demo.digits import Digits, frechet
 from purepen._cli.demo.settings import OBJECTIVES, Settings
 from purepen._cli.demo.torch_gan import TorchGan
-from purepen._kinds import KINDS
+from purepen._core.kinds import KINDS
 
 pytestmark = pytest.mark.usefixtures("explicit_devices")
 

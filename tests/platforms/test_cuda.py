@@ -16,16 +16,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import purepen
-from tests.critics.harness import Net, result, textbook
 from tests.platforms.spy import Spy
 from tests.platforms.test_kernels import attending
+from tests.torch.critics.harness import Net, result, textbook
 
 
 @pytest.fixture(autouse=True)
-def _needs_a_gpu(device, monkeypatch):
+def _needs_a_gpu(device):
     if device.type != "cuda":
         pytest.skip("needs --device cuda")
-    monkeypatch.setattr("purepen._torch.private.has_torchscript", lambda: False)  # from other tests
 
 
 def convolutional(*between):
@@ -83,7 +82,7 @@ def test_data_parallel(replicas):
 
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard], ids=["ddp", "fsdp"])
 def test_one_rank_under_nccl(wrap, monkeypatch):
-    """Two ranks would need two GPUs; `tests/scale` has them on the CPU."""
+    """Two ranks would need two GPUs; `tests/torch/scale` has them on the CPU."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     critic, (real, fake, alpha) = convolutional().double(), batch(4, 3, 8, 8, dtype=torch.float64)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=real.device)

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import purepen
-from tests.critics.harness import Net, result
 from tests.platforms.spy import Spy
+from tests.torch.critics.harness import Net, result
 
 
 def attending(net, x):

@@ -192,6 +192,6 @@ def problems(
         spelling=choose("spelling", "module", "dict", "function", "module as params", "closure"),
         large=choose("large", True, False),
     )
-    # One number has no standard deviation, which tests/test_bad_input.py covers.
+    # One number has no standard deviation, which tests/core/test_bad_input.py covers.
     assume(max(shape) > 1 or getattr(problem.kind, "points", problem.kind) not in ("dragan", "near-real"))
     return problem

@@ -9,7 +9,8 @@ import torch
 from torch.func import functional_call
 
 import purepen
-from purepen._torch.rules import kernels, piecewise
+from purepen._torch import arrays
+from purepen._torch.rules.fast import kernels
 
 SPELLINGS = {
     "module": lambda critic: (critic, None),
@@ -89,6 +90,6 @@ def _thresholds(large):
 
     with contextlib.ExitStack() as patches:
         if large:
-            patches.enter_context(mock.patch.object(piecewise, "SMALL", 0))
+            patches.enter_context(mock.patch.object(arrays, "SMALL", 0))
             patches.enter_context(mock.patch.object(kernels.Convolution, "_has_narrow_input", as_if_large))
         yield

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from purepen._torch import merge
+from purepen._torch.engines import merge
 from tests.properties import textbook
 from tests.properties.checks import assert_agree, examples
 from tests.properties.interacting import INTERACTING
@@ -24,7 +24,7 @@ ONE_SCORE = {"heads": ("column", "vector"), "generated_kinds": False, "extras": 
 
 def solve_noting_merges(problem, device):
     with mock.patch.object(merge, "Merge", wraps=merge.Merge) as merges:
-        result = solve(problem, device)
+        result = solve(problem.but(large=True), device)
     event(f"merged: {merges.called}")
     return result, merges.called
 
@@ -57,4 +57,4 @@ def test_the_merged_pass_is_taken_and_equals_the_oracle(device, loss, data):
 @given(data=st.data())
 def test_interacting_samples_equal_the_textbook(device, layer, data):
     problem = data.draw(problems(each=(layer, "ReLU"), chunk_size=None, **SHARING, **ONE_SCORE))
-    assert_agree(solve(problem, device), textbook.solve(problem, device))
+    assert_agree(solve_noting_merges(problem, device)[0], textbook.solve(problem, device))

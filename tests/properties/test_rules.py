@@ -1,6 +1,7 @@
 """Every derivative rule is reached, and equals the oracle, which uses none of them."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -8,10 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 
 import purepen
-from purepen._torch import rules
-from purepen._torch.rules import kernels, piecewise
+from purepen._torch.rules import table
+from purepen._torch.rules.fast import kernels, piecewise
+from purepen._torch.sandbox import mode
 from tests.properties.checks import assert_agree, examples
 from tests.properties.critics import PLAIN
 from tests.properties.layers import names_of
@@ -44,13 +47,13 @@ def test_the_generated_layers_reach_every_rule(device):
     @given(st.data())
     def run(data):
         for rank in (3, 4, 5):
-            solve(data.draw(problems(each=PLAIN, ranks=[rank], **DIRECT)), device)
+            solve(data.draw(problems(each=PLAIN, ranks=[rank], **DIRECT)).but(large=True), device)
 
     with _noting_rules(reached):
         run()
-    plain = rules.rule_set(merging=False, forward_mode=True).twice.rules
-    faster = rules.rule_set(merging=False, forward_mode=False).twice.rules
-    wanted = {op for op, rule in faster.items() if rule is not plain.get(op)}
+    wanted = {op for op, rule in table.rules_for(2).items() if rule.reason == "speed"} - {
+        F.linear
+    }  # for merging
     wanted -= {torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d}  # spellings of grid_sample
     assert [op.__name__ for op in wanted - reached] == []
 
@@ -78,7 +81,7 @@ def test_large_tensors_take_their_routes_unpatched(device):
 @contextlib.contextmanager
 def _noting_rules(reached):
     """Add to `reached` each op whose rule takes a call, rather than leave it to torch."""
-    rule_set = rules.rule_set
+    rules_for = table.rules_for
 
     def noting(op, rule):
         def noted(*args, **kwargs):
@@ -89,10 +92,13 @@ def _noting_rules(reached):
 
         return noted
 
-    def noted_rule_set(**options):
-        found = rule_set(**options)
-        noted = {op: noting(op, rule) for op, rule in found.twice.rules.items()}
-        return found._replace(twice=found.twice._replace(rules=noted))
+    @functools.cache
+    def noted_rules(order, **options):
+        found = rules_for(order, **options)
+        return {op: rule._replace(replacement=noting(op, rule.replacement)) for op, rule in found.items()}
 
-    with mock.patch.object(rules, "rule_set", noted_rule_set):
+    with (
+        mock.patch.object(table, "rules_for", noted_rules),
+        mock.patch.object(mode, "_known_ops", functools.cache(lambda *_: {})),
+    ):
         yield

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from purepen._cli.check.results import STAGES, Result, Subject, as_json, as_text, has_findings
 from purepen._cli.usage import CommandError, add_kind, whole_number
-from purepen._errors import require_extra
+from purepen._core.errors import require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from purepen._cli import measure
 from purepen._cli.check.loading import explain
 from purepen._cli.check.results import Result
 from purepen._cli.check.trial import Trial
-from purepen._errors import MissingExtra, UnsupportedCritic, require_extra
+from purepen._core.errors import MissingExtra, UnsupportedCritic, require_extra
 
 TIMING_SECONDS = 2.0
 ORACLE_SAMPLES = 4

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from purepen._cli.demo.output import check_writable
 from purepen._cli.usage import add_kind, whole_number
-from purepen._errors import require_extra
+from purepen._core.errors import require_extra
 
 DEFAULT_STEPS = {"torch": 3500, "jax": 10_000}
 """About two minutes' worth on two cores."""

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from purepen._cli.demo.settings import Floats
-from purepen._kinds import KINDS
+from purepen._core.kinds import KINDS
 
 ROWS, COLUMNS = 6, 12
 

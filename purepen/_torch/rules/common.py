@@ -1,73 +1,66 @@
-"""What the rules have in common."""
+"""What the rules share: questions about the calling context, precision, and argument spellings."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import inspect
 
 import torch
 from torch import Tensor
 
-from purepen._torch import arrays as xp
-from purepen._torch import private
+from purepen._core.options import Function
+from purepen._torch.arrays import Argument, autocasts, widen
+from purepen._torch.compat.private import is_wrapped
+
+_NUMPY_NAMES = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "x": "input",
+    "a": "input",
+    "A": "input",
+    "x1": "input",
+    "x2": "other",
+}
 
 
-def tracked(x: Any) -> bool:
-    """Whether autograd is recording what happens to `x`, a dense real tensor with something in it."""
-    return (
-        isinstance(x, Tensor)
-        and x.requires_grad
-        and torch.is_grad_enabled()
-        and x.is_floating_point()
-        and x.layout is torch.strided
-        and not x.is_nested
-        and x.numel() > 0
-    )
+def transformed(*tensors: Tensor | None) -> bool:
+    """Whether any tensor belongs to a `torch.func` transform."""
+    return any(t is not None and is_wrapped(t) for t in tensors)
 
 
-def fusable(x: Any) -> bool:
-    """Whether a closed-form second derivative applies. They work in place, and in `x`'s own precision."""
-    return tracked(x) and x.dtype not in xp.HALF and not private.in_transform() and not xp.autocasts(x)
+def batched(*tensors: Tensor | None) -> bool:
+    """Whether any tensor has a hidden `vmap` axis."""
+    return any(t is not None and torch.func.debug_unwrap(t).ndim != t.ndim for t in tensors)
 
 
-def needed(ctx: Any, index: int) -> bool:
-    """Whether this backward pass wants the gradient of input `index`, which only tensors precede."""
-    return ctx.needs_input_grad[index] and private.will_run(ctx.next_functions[index][0])
+def autocast_to_float32(x: Tensor) -> Tensor:
+    """`x` as an op on autocast's float32 list receives it."""
+    return widen(x) if autocasts(x) else x
 
 
-def per_axis(value: int | Sequence[int], axes: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value]
-    return values * axes if len(values) == 1 else values
+def with_derivatives_of(surrogate: Tensor, value: Tensor) -> Tensor:
+    """Exactly `value`, differentiated as if it were the finite `surrogate`."""
+    return value.detach() + (surrogate - surrogate.detach())
 
 
-def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
-    """`y`, channels-last if `x` is, as torch's op would leave it. Dropout's draws follow the layout."""
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
-    if (
-        layout is None
-        or private.in_transform()
-        or x.is_contiguous()
-        or not x.is_contiguous(memory_format=layout)
-    ):
-        return y
-    return y.contiguous(memory_format=layout)
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    """Apply a loss function's `reduction`."""
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
 
 
-def autocast_operands(*operands: Tensor | None) -> list[Any]:
-    """The operands of a convolution or matrix product, cast as autocast would."""
-    first: Any = operands[0]
-    if not xp.autocasts(first):
-        return list(operands)
-    dtype = torch.get_autocast_dtype(first.device.type)
-    return [item if item is None or item.dtype == torch.float64 else item.to(dtype) for item in operands]
+def builtin(rewrite: Function) -> Function:
+    """Adapt a rewrite to torch's C++ argument parser.
 
-
-def backward_of_gradient(op: Callable[..., Tensor], g: Tensor, inputs: Sequence[Tensor], v: Tensor) -> Any:
-    """The cotangents of `g` and `inputs` in `op`'s input gradient, by autograd alone.
-
-    A critic that differentiates inside its forward pass needs a third derivative, which the closed forms
-    do not have.
+    That parser also takes NumPy's names for arguments, and `out=`. The names are translated; a call
+    that still does not fit the rewrite's signature is left to torch.
     """
+    names = frozenset(inspect.signature(rewrite).parameters)
 
-    def gradient(g: Tensor, *inputs: Tensor) -> Tensor:
-        return torch.func.vjp(op, *inputs)[1](g)[0]
+    @functools.wraps(rewrite)
+    def adapted(*args: Argument, **kwargs: Argument) -> Argument:
+        if kwargs.pop("out", None) is not None:
+            return NotImplemented
+        kwargs = {k if k in names else _NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()}
+        return rewrite(*args, **kwargs) if names.issuperset(kwargs) else NotImplemented
 
-    return torch.func.vjp(gradient, g, *inputs)[1](v)
+    return adapted

@@ -1,0 +1,123 @@
+"""Solve one problem on both backends in float64, and compare."""
+
+import dataclasses
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purepen._bridge import suspects
+from purepen._bridge.float64 import everything_float64
+from purepen._bridge.torch_to_jax.call import OracleCall
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.objectives import InputGradients, Objective
+from purepen._core.options import Options
+from purepen._core.problem import Problem
+from purepen._core.report import Report, Row
+from purepen._torch import arrays as xp
+from purepen._torch.attempts import perform
+from purepen._torch.call import TorchCall
+from purepen._torch.sandbox.sandbox import Sandbox
+
+Quantities = dict[str, Tensor]
+
+
+def compare(objective: Objective, options: Options) -> Report:
+    key = 0 if options.key is None else xp.key_as_int(options.key)
+    options = dataclasses.replace(options, key=key, compile=False)
+    by_torch, by_jax = TorchCall(objective, options), OracleCall(objective, options)
+
+    def task(sandbox: Sandbox, problem: Problem) -> Report:
+        batches, scalars = xp.tree_map(_doubled, (problem.batches, problem.scalars))
+        problem = problem._replace(batches=batches, scalars=scalars)
+        with everything_float64(problem.data.device), torch.enable_grad():
+            try:
+                ours = _quantities(by_torch, sandbox, problem)
+            except UnsupportedCritic as error:
+                return Report((), (str(error),))
+            rows = _rows(problem, ours, _quantities(by_jax, sandbox, problem))
+            if all(row.ok for row in rows):
+                return Report(rows)
+            if any(math.isnan(row.torch) or math.isnan(row.jax) for row in rows):
+                return Report(rows, ("A NaN cannot be compared. Look at the data and the parameters first.",))
+            calls = sandbox.seen.custom_calls = {}
+            _quantities(by_torch, sandbox, problem._replace(method="batch"))
+            return Report(rows, suspects.notes(calls))
+
+    return perform(objective, options, task)
+
+
+def _doubled(value: object) -> object:
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _quantities(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Quantities:
+    tensors, wanted = sandbox.parameters.tensors, sandbox.parameters.asked_for()
+    bound, leaves = call.bind(sandbox, problem, tensors, wanted, tracks=True, dtype=torch.float64)
+    with sandbox.generators.forked():
+        (value, _, _), pullback = call.solve(bound, leaves, problem, differentiates=True)
+    # Unequal weights, so that errors in two samples' gradients cannot cancel.
+    cotangent = torch.linspace(1, 2, len(value), device=value.device) if value.ndim else None
+    gradients = pullback(cotangent, again=False)
+    with sandbox.generators.forked():
+        found = {"value": value, "input gradients": _input_gradients(call, sandbox, problem)}
+
+    own = leaves.by_tensor(gradients, tensors, bound.tensors)
+    for name, want, gradient, like in zip(
+        sandbox.parameters.names(), wanted, own, bound.tensors, strict=True
+    ):
+        if want:
+            found[name] = torch.zeros_like(like) if gradient is None else gradient
+    pairs = zip(leaves.originals, gradients, strict=False)
+    others = [gradient for original, gradient in pairs if not any(original is tensor for tensor in tensors)]
+    return found | {
+        f"other tensor {n}": gradient for n, gradient in enumerate(others) if gradient is not None
+    }
+
+
+def _input_gradients(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Tensor:
+    """At the kind's own points: shaped like the data if that is one array, else flattened."""
+    kind, tensors = problem.objective.kind, sandbox.parameters.tensors
+    assert kind is not None
+    problem = problem._replace(objective=InputGradients(dataclasses.replace(kind, term="two-sided")))
+    bound, leaves = call.bind(
+        sandbox, problem, tensors, [False] * len(tensors), tracks=False, dtype=torch.float64
+    )
+    found = call.solve(bound, leaves, problem, differentiates=False)[0].aux
+    return found[0] if len(found) == 1 else torch.cat([gradient.flatten() for gradient in found])
+
+
+def _rows(problem: Problem, ours: Quantities, theirs: Quantities) -> tuple[Row, ...]:
+    """A quantity that is zero but for rounding is measured against the size of what cancelled in it."""
+    names = list(ours | theirs)
+    largest = max(
+        (float(theirs[name].abs().max()) for name in names[2:] if name in theirs and theirs[name].numel()),
+        default=0,
+    )
+    assert problem.objective.kind is not None
+    weight = xp.as_tensor(problem.scalars.weight, torch.device("cpu")).item()
+    cancelled = 1e-7 * problem.objective.kind.target * abs(weight)
+    floors = [cancelled, 0] + [max(cancelled, 1e-6 * largest)] * len(names)
+    return tuple(
+        _row(name, ours.get(name), theirs.get(name), floor)
+        for name, floor in zip(names, floors, strict=False)
+    )
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _row(name: str, ours: Tensor | None, theirs: Tensor | None, floor: float) -> Row:
+    a, b = np.broadcast_arrays(
+        *(0.0 if side is None else _real(side).numpy(force=True) for side in (ours, theirs))
+    )
+    if not a.size:
+        return Row(name, 0.0, (), 0.0, 0.0)
+    with np.errstate(invalid="ignore"):
+        difference = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
+    index = np.unravel_index(difference.argmax(), a.shape)
+    worst = float(difference[index])
+    error = worst / max(np.abs(a).max(), np.abs(b).max(), floor) if 0 < worst < math.inf else worst
+    return Row(name, float(error), tuple(map(int, index)), float(a[index]), float(b[index]))

@@ -1,0 +1,41 @@
+"""One call for a torch critic under `backend="jax"`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from purepen._bridge.torch_to_jax import engine, opaque
+from purepen._core.problem import Problem
+from purepen._torch import per_sample
+from purepen._torch.call import TorchCall
+from purepen._torch.compat import private
+from purepen._torch.engines.engine import Engine, Result
+from purepen._torch.sandbox.leaves import Gradients
+from purepen._torch.sandbox.mode import Rules
+from purepen._torch.sandbox.sandbox import Sandbox
+
+
+class OracleCall(TorchCall):
+    """It shares the torch backend's sandbox, and none of its rules or derivatives."""
+
+    def rules(self) -> Rules:
+        return Rules(0)
+
+    def engine(self, sandbox: Sandbox, problem: Problem) -> Engine:
+        return engine.solve
+
+    def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
+        sandbox.modules.wrappers.refuse_transform(sharded=sandbox.parameters.sharded)
+        return opaque.evaluate(self, sandbox, problem, tensors)
+
+    def per_sample(self, sandbox: Sandbox, problem: Problem) -> Gradients | None:
+        """Pull one sample at a time from a vmapped recording, whose dropout masks are the torch backend's."""
+        if private.in_transform() or not problem.objective.is_mean_of_samples:
+            return None
+        tensors, problem = sandbox.parameters.tensors, problem._replace(method="vmap")
+        sandbox, leaves = self.bind(sandbox, problem, tensors, sandbox.parameters.asked_for(), tracks=False)
+        result, pullback = self.solve(sandbox, leaves, problem, differentiates=True)
+        one_hot = torch.eye(len(result.value), dtype=result.value.dtype, device=result.value.device)
+        rows = [leaves.by_tensor(pullback(row, again=True), tensors, sandbox.tensors) for row in one_hot]
+        return per_sample.stacked(rows, sandbox)

@@ -1,0 +1,82 @@
+"""Following a forward pass into custom autograd Functions, where autograd does not look."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from purepen._bridge.torch_to_jax import private, refusals
+from purepen._bridge.torch_to_jax.tracker import Tracker
+from purepen._core.errors import UnsupportedCritic
+
+_CHECKPOINT = CheckpointFunction.forward.__code__
+_NATIVE_FUNCTION = object()
+
+_EXITS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.tolist}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+
+
+def custom_functions() -> list[type[torch.autograd.Function]]:
+    """Every subclass of `autograd.Function` that has been defined."""
+    found = torch.autograd.Function.__subclasses__()
+    for function in found:
+        found += function.__subclasses__()
+    return found
+
+
+def function_scope() -> object:
+    """Identifies the call of the outermost custom Function whose forward is running, if any."""
+    if torch.is_grad_enabled() or private.is_forward_grad_enabled() or torch.is_inference_mode_enabled():
+        return None
+    scope: object = _NATIVE_FUNCTION
+    forwards = {getattr(function.forward, "__code__", None) for function in custom_functions()}
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _CHECKPOINT:
+        if frame.f_code in forwards:
+            scope = frame
+        frame = frame.f_back
+    return scope
+
+
+def _called_by_checkpoint() -> bool:
+    """Whether the `no_grad` being entered or left is the reentrant checkpoint's own."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != torch.no_grad.__module__:
+        frame = frame.f_back
+    while frame is not None and frame.f_globals.get("__name__") == torch.no_grad.__module__:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is _CHECKPOINT
+
+
+class FunctionWatch(TorchFunctionMode):
+    """Watches the calls that never reach the dispatcher."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self._tracker = tracker
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is private.set_grad_enabled:
+            # A reentrant checkpoint stands for its body run with autograd on, in which `detach` and
+            # `no_grad` keep their meaning. Function.apply restores both modes when it returns.
+            if not private.is_forward_grad_enabled() and _called_by_checkpoint():
+                private.set_forward_grad_enabled(True)
+                return func(True)
+        elif func in _EXITS and (scope := function_scope()) is not None:
+            self._tracker.scope = scope
+            if self._tracker.is_live(args[0]):
+                raise UnsupportedCritic(refusals.left_torch(func.__name__))
+        elif func in _RECURRENT and torch.backends.cudnn.enabled:
+            # cuDNN runs a whole stack as one op, with dropout masks that it does not return.
+            torch.backends.cudnn.enabled = False
+            try:
+                return func(*args, **(kwargs or {}))
+            finally:
+                torch.backends.cudnn.enabled = True
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,99 @@
+"""The JAX oracle inside a `torch.func` transform, to which it is one opaque operation."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from purepen._core.arrays import Tree
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.problem import Problem
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument, Context
+from purepen._torch.attach import final
+from purepen._torch.call import TorchCall
+from purepen._torch.compat import private
+from purepen._torch.engines.engine import Result
+from purepen._torch.sandbox.sandbox import Sandbox
+
+
+def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
+    objective = problem.objective
+    if private.in_forward_mode() or (objective.reduction == "none" and "Grad" in private.transforms()):
+        raise UnsupportedCritic(
+            'backend="jax" gives a torch critic\'s gradient in reverse mode, and inside torch.func.grad only '
+            'for reduction="mean". Use backend="torch" here.'
+        )
+    inputs, layout = private.pytree.tree_flatten((list(tensors), problem.batches, problem.scalars))
+    scalar = objective.reduction == "mean" and objective.has_gradient
+    constants: list[Tree] = []
+
+    def solve(*inputs: Argument) -> tuple[Tensor, ...]:
+        """On plain tensors: the value, a gradient for each floating-point input, then the rest."""
+        plain = [item.detach().requires_grad_() if xp.is_inexact(item) else item for item in inputs]
+        tensors, batches, scalars = private.pytree.tree_unflatten(plain, layout)
+        inner = problem._replace(batches=batches, scalars=scalars)
+        wanted = [scalar and xp.is_inexact(tensor) for tensor in tensors]
+        bound, leaves = call.bind(sandbox, inner, tensors, wanted, tracks=scalar)
+        (value, aux, buffers), pullback = call.solve(bound, leaves, inner, differentiates=scalar)
+        if not all(_among(original, plain) for original in leaves.originals):
+            raise _closed_over()
+        floats = [item for item in plain if xp.is_inexact(item)]
+        found = leaves.by_tensor(pullback(None, again=False), floats, floats)
+        gradients = [
+            torch.zeros_like(item) if g is None else g for item, g in zip(floats, found, strict=True)
+        ]
+        constants[:] = private.pytree.tree_flatten((aux, buffers))
+        value = inner.data.new_zeros(()) if value is None else value
+        return value, *gradients, *(item for item in constants[0] if isinstance(item, Tensor))
+
+    value, *outputs = PurepenOpaque.apply(solve, *inputs)
+    remaining = iter(outputs[sum(map(xp.is_inexact, inputs)) :])
+    rest = [next(remaining).detach() if isinstance(item, Tensor) else item for item in constants[0]]
+    return Result(value, *private.pytree.tree_unflatten(rest, constants[1]))
+
+
+def _among(tensor: Tensor, items: Sequence[Argument]) -> bool:
+    return any(tensor is item for item in items)
+
+
+def _closed_over() -> UnsupportedCritic:
+    return UnsupportedCritic(
+        'Inside a torch.func transform, backend="jax" differentiates only what is passed as params, but '
+        "critic_fn closes over a trainable tensor. Pass it in params, or detach it."
+    )
+
+
+class PurepenOpaque(torch.autograd.Function):
+    @staticmethod
+    def forward(solve: Callable[..., tuple[Tensor, ...]], *inputs: Argument) -> tuple[Tensor, ...]:
+        return solve(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Argument, ...], output: tuple[Tensor, ...]) -> None:
+        floats = [item for item in inputs if xp.is_inexact(item)]
+        ctx.is_float = [xp.is_inexact(item) for item in inputs]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*floats, *output[1 : 1 + len(floats)])
+
+    @staticmethod
+    def backward(ctx: Context, cotangent: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        if cotangent.ndim:
+            raise UnsupportedCritic('Inside torch.vmap, backend="jax" differentiates only reduction="mean".')
+        saved = ctx.saved_tensors
+        inputs, gradients = saved[: len(saved) // 2], saved[len(saved) // 2 :]
+        scaled = iter(final([gradient * cotangent for gradient in gradients], *inputs))
+        return tuple(next(scaled) if is_float else None for is_float in ctx.is_float)
+
+    @staticmethod
+    def vmap(info: Argument, in_dims: tuple[int | None, ...], *inputs: Argument) -> tuple[Argument, Argument]:
+        members = [
+            PurepenOpaque.apply(
+                *(
+                    item if dim is None else item.select(dim, index)
+                    for item, dim in zip(inputs, in_dims, strict=True)
+                )
+            )
+            for index in range(info.batch_size)
+        ]
+        return tuple(map(torch.stack, zip(*members, strict=True))), 0

@@ -1,0 +1,63 @@
+"""Every private torch name that recording uses, with the reason. The replay uses none of JAX's."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# An ATen overload has no public type.
+from torch._ops import OpOverload
+
+# The documented way to see every ATen op, though its module is private.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from purepen._torch.compat.features import find
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+# Forward-grad mode is off inside a custom Function's forward and on under `no_grad`, and nothing
+# else tells the two apart.
+is_forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled: Callable[[bool], None] = torch._C._set_fwd_grad_enabled
+
+# What `no_grad` calls, and so what a TorchFunctionMode sees of it.
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+
+# Reading a tensor's attributes while recording must not go through function modes or subclasses.
+no_torch_function = torch._C.DisableTorchFunction
+
+# Autograd numbers its nodes in order, which dates a tensor that no ATen op produced.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    """The only statement of an op's defaults and of the arguments it writes to."""
+    return op._schema
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Identifies a storage. Its address would not: empty storages share one, and resizing moves it."""
+    return tensor.untyped_storage()._cdata
+
+
+def view_root(tensor: Tensor) -> Tensor:
+    """The tensor whose history autograd rewrites when this one is changed in place."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch itself defines the op by other ops, so that `op.decompose` works."""
+    return op._can_decompose()
+
+
+@cache
+def decompositions() -> Mapping[Any, Callable[..., Any]]:
+    """The core-ATen decompositions. The public table in `torch.export` takes a second to build."""
+    return find("_decomp._core_aten_decompositions_post_autograd", dict)()

@@ -1,0 +1,118 @@
+"""The JAX half of the oracle: the penalty and its gradient, from recorded forward passes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from purepen._bridge.torch_to_jax.program import Program
+from purepen._bridge.torch_to_jax.replay import replay
+from purepen._core.arrays import Structure, Tree
+from purepen._core.evaluate import evaluate
+from purepen._core.evaluation import Cotangent, Evaluation, Place, Scores, Term
+from purepen._core.inputs import Arguments
+from purepen._core.objectives import Objective
+from purepen._core.options import Function
+from purepen._core.problem import Problem
+from purepen._jax import arrays as xp
+from purepen._jax import definition
+from purepen._jax.critics import weighted
+
+T = TypeVar("T")
+CACHE_SIZE = 64
+
+
+class Replayed(NamedTuple):
+    """A recorded function. `captured` numbers the problem's inputs that it reads."""
+
+    program: Program
+    captured: tuple[int, ...]
+    returns_list: bool
+
+    def __call__(self, inputs: Sequence[Array], x: Sequence[Array]) -> Scores:
+        outputs = replay(self.program, x, [inputs[number] for number in self.captured])
+        return outputs if self.returns_list else outputs[0]
+
+
+class Recorded(NamedTuple):
+    """All that the compiled code depends on. Arrays are referred to by their number among the inputs.
+
+    Attributes:
+        runs: The critic's passes, for each of the `places`.
+        functions: The user's other functions, in the order in which the objective calls them.
+        structure, arrays: The problem's batches and scalars.
+        wanted: The inputs that need a gradient.
+    """
+
+    objective: Objective
+    places: tuple[Place, ...]
+    runs: tuple[tuple[Replayed, ...], ...]
+    functions: tuple[Replayed, ...]
+    structure: Structure
+    arrays: tuple[int, ...]
+    wanted: tuple[int, ...]
+
+
+class ReplayedCritic:
+    """`purepen._core.evaluation.Critic`. The recordings already hold its extra arguments."""
+
+    def __init__(self, runs: Sequence[Replayed], inputs: Sequence[Array]) -> None:
+        self.runs, self.inputs = runs, inputs
+
+    def scores(self, x: list[Array], arrays: list[Array]) -> Scores:
+        return self.runs[-1](self.inputs, x)
+
+    def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
+        return self.scores(x, arrays), self.runs[0](self.inputs, other)
+
+    def differentiate(
+        self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None
+    ) -> T:
+        return term(*definition.input_gradient(weighted(self.scores, cotangent), x, arrays))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def solver(recorded: Recorded, *, differentiates: bool) -> Callable[..., tuple[Tree, list[Array]]]:
+    """From the inputs and the value's cotangent (None for one), the objective's result and the gradients."""
+
+    def solve(inputs: list[Array], cotangent: Array | None) -> tuple[Tree, list[Array]]:
+        def of_wanted(wanted: list[Array]) -> tuple[Array, Tree]:
+            chosen = dict(zip(recorded.wanted, wanted, strict=True))
+            return _evaluate(recorded, [chosen.get(number, array) for number, array in enumerate(inputs)])
+
+        if not differentiates:
+            return _evaluate(recorded, inputs), []
+        value, pullback, aux = definition.value_and_pullback(of_wanted, [inputs[n] for n in recorded.wanted])
+        (gradients,) = pullback(jnp.ones_like(value) if cotangent is None else cotangent.astype(value.dtype))
+        return (value, aux), [
+            gradient.conj() for gradient in gradients
+        ]  # torch's convention for complex ones
+
+    return jax.jit(solve)
+
+
+def _evaluate(recorded: Recorded, inputs: list[Array]) -> tuple[Array, Tree]:
+    functions = iter(recorded.functions)
+
+    def replayed(placeholder: Function) -> Function:
+        return lambda *args: next(functions)(inputs, jax.tree.leaves(args))
+
+    batches, scalars = jax.tree.unflatten(recorded.structure, [inputs[number] for number in recorded.arrays])
+    objective = recorded.objective.with_functions(replayed)
+    problem = Problem(
+        objective,
+        [Evaluation(place, None, Arguments(), None, objective.pack) for place in recorded.places],
+        [batch._replace(rows=_words(batch.rows)) for batch in batches],
+        scalars._replace(seed=_words(scalars.seed)),
+        method="batch",
+        chunk_size=None,
+    )
+    return evaluate(xp, [ReplayedCritic(runs, inputs) for runs in recorded.runs], problem)
+
+
+def _words(array: Array | None) -> Array | None:
+    """torch holds its 32-bit words in int64."""
+    return None if array is None else array.astype(jnp.uint32)

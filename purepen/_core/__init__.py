@@ -1,0 +1,1 @@
+"""The mathematics and the checks, for both frameworks. Nothing here imports either."""

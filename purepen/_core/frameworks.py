@@ -1,0 +1,72 @@
+"""Tell torch's things from JAX's without importing either.
+
+A framework that is not in `sys.modules` cannot have made any of the caller's objects.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+
+from purepen._core.arrays import Array, Tree
+
+Framework = Literal["torch", "jax"]
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+def is_array(value: object) -> bool:
+    return (
+        is_instance(value, "torch", "Tensor")
+        or is_instance(value, "jax", "Array")
+        or isinstance(value, np.ndarray | np.generic)
+    )
+
+
+def is_module(value: object) -> bool:
+    """Whether `value` is a model that holds its own parameters and is called on a batch."""
+    return is_instance(value, "torch.nn", "Module") or is_instance(value, "flax.nnx", "Module")
+
+
+def is_jax_key(value: Array) -> bool:
+    """Whether `value` is an array of typed keys, or one raw key as `jax.random.PRNGKey` makes them."""
+    return is_instance(value, "jax", "Array") and (
+        str(value.dtype).startswith("key<") or (value.dtype == np.uint32 and value.shape == (2,))
+    )
+
+
+def framework_of(tree: Tree) -> Framework | None:
+    """The framework of the first tensor, array or module in `tree`."""
+    if tree is None:
+        return None
+    if is_instance(tree, "torch", "Tensor") or is_instance(tree, "torch.nn", "Module"):
+        return "torch"
+    if is_instance(tree, "jax", "Array") or is_instance(tree, "flax.nnx", "Module"):
+        return "jax"
+    return next(filter(None, map(framework_of, _children(tree))), None)
+
+
+def _children(tree: Tree) -> Iterable[Tree]:
+    if isinstance(tree, dict):
+        return tree.values()
+    if isinstance(tree, tuple | list):
+        return tree
+    for registry in ("jax.tree_util", "torch.utils._pytree"):
+        if registry in sys.modules:
+            leaves = sys.modules[registry].tree_leaves(tree)
+            if len(leaves) != 1 or leaves[0] is not tree:
+                return leaves
+    return ()
+
+
+def describe(value: Array) -> str:
+    """A short account of a value, for an error message."""
+    if is_array(value):
+        return f"an array of shape {tuple(value.shape)} and dtype {value.dtype}"
+    if value is None or isinstance(value, str | int | float | complex):
+        return repr(value)
+    return f"a {type(value).__name__}"

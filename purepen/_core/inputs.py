@@ -1,0 +1,178 @@
+"""Check the caller's arrays and bring them into the critic's framework."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from purepen._core.arrays import Array, Arrays, Device, Structure, Tree
+from purepen._core.frameworks import describe, is_array, is_jax_key
+
+
+class Data(NamedTuple):
+    """`real` or `fake`, flattened."""
+
+    name: str
+    leaves: list[Array]
+    structure: Structure
+    rows: int
+
+
+class Arguments(NamedTuple):
+    """`args` and `kwargs` without their per-sample arrays, which belong at `slots` among the leaves."""
+
+    leaves: tuple[object, ...] = ()
+    slots: tuple[int, ...] = ()
+    structure: Structure = None
+
+    def filled(self, xp: Arrays, arrays: Sequence[Array]) -> tuple[Sequence[object], dict[str, object]]:
+        if self.structure is None:
+            return (), {}
+        leaves = list(self.leaves)
+        for slot, array in zip(self.slots, arrays, strict=True):
+            leaves[slot] = array
+        return xp.unflatten(self.structure, [xp.copy(leaf) for leaf in leaves])
+
+
+def checked_data(xp: Arrays, name: str, tree: Tree, device: Device, pack: int, *, detach: bool) -> Data:
+    leaves, structure = xp.flatten(tree)
+    if not leaves or not all(map(is_array, leaves)):
+        raise TypeError(
+            f"{name} must be an array or a pytree of arrays; got {describe(tree)}. "
+            "The order of the arguments is (critic_fn, params, real, fake)."
+        )
+    leaves = [xp.convert(name, leaf, device) for leaf in leaves]
+    for leaf in leaves:
+        if not xp.is_float(leaf):
+            raise TypeError(
+                f"{name} must be real floating-point to have a gradient; got dtype {leaf.dtype}. Cast it to "
+                "a float, pass labels in args, and split complex data into real and imaginary parts."
+            )
+        if leaf.ndim == 0 or leaf.shape[0] != leaves[0].shape[0]:
+            raise ValueError(
+                f"{name} needs a leading batch axis, of one size in all its arrays; got {_shapes(leaves)}. "
+                f"Are params and {name} swapped? The order is (critic_fn, params, real, fake)."
+            )
+        if 0 in leaf.shape:
+            raise ValueError(f"{name} must not be empty; got shape {tuple(leaf.shape)}. Skip empty batches.")
+        check_device(xp, name, leaf, leaves[0])
+    rows = leaves[0].shape[0]
+    if rows % pack:
+        raise ValueError(f"{name} needs a multiple of pack={pack} rows; got {rows}. Drop the spare rows.")
+    return Data(name, [xp.constant(leaf) for leaf in leaves] if detach else leaves, structure, rows)
+
+
+def matched(xp: Arrays, real: Data, fake: Data, *, paired: bool) -> Data:
+    """`fake` with its leaves in `real`'s order, checked against it."""
+    leaves = fake.leaves
+    if fake.structure != real.structure:
+        leaves = _leaves_like(xp, real, "fake", xp.unflatten(fake.structure, leaves))
+    if paired and any(a.shape != b.shape for a, b in zip(real.leaves, leaves, strict=True)):
+        raise ValueError(
+            f"real and fake are paired here, so their shapes must be equal; got {_shapes(real.leaves)} and "
+            f"{_shapes(leaves)}. Generate as many fakes as there are reals, in a short last batch too."
+        )
+    for a, b in zip(real.leaves, leaves, strict=True):
+        check_device(xp, "fake", b, a)
+        if a.dtype != b.dtype and not xp.autocasts(a):
+            raise TypeError(
+                f"real and fake must have one dtype; got {a.dtype} and {b.dtype}. Cast one to the other's."
+            )
+    return Data(fake.name, leaves, real.structure, fake.rows)
+
+
+def check_device(xp: Arrays, name: str, array: Array, data: Array) -> None:
+    here, there = xp.device_of(array), xp.device_of(data)
+    if here != there:
+        raise ValueError(f"{name} must be on the data's device, {there}; got {here}. Move it there.")
+
+
+def checked_arguments(
+    xp: Arrays, name: str, args: Sequence[object], kwargs: Mapping[str, object] | None, data: Data, pack: int
+) -> tuple[Arguments, list[Array]]:
+    """Split what follows `x` in the critic's call into the per-sample arrays and the rest."""
+    if not args and not kwargs:
+        return Arguments(), []
+    leaves, structure = xp.flatten((tuple(args), dict(kwargs or {})))
+    slots, arrays = [], []
+    for slot, leaf in enumerate(leaves):
+        if not is_array(leaf) or isinstance(leaf, np.generic):
+            continue
+        if is_jax_key(leaf) and (leaf.dtype == np.uint32 or leaf.shape[:1] != (data.rows,)):
+            continue
+        leaves[slot] = array = xp.constant(xp.convert(name, leaf, xp.device_of(data.leaves[0])))
+        if array.ndim == 0:
+            continue
+        if array.shape[0] not in (data.rows, data.rows // pack):
+            raise ValueError(
+                f"The arrays in {name} and kwargs are per-sample, so they need {data.name}'s {data.rows} "
+                f"rows; got shape {tuple(array.shape)}. Let critic_fn close over an array that all samples "
+                "share, and give fake its own in fake_args."
+            )
+        leaves[slot] = None
+        slots.append(slot)
+        arrays.append(array)
+    return Arguments(tuple(leaves), tuple(slots), structure), arrays
+
+
+def checked_alpha(xp: Arrays, alpha: Tree, data: Data, pack: int) -> list[Array]:
+    """One array for each leaf of the data, with as many rows, that broadcasts to it."""
+    alphas = []
+    for given, leaf in zip(_for_each_leaf(xp, "alpha", alpha, data), data.leaves, strict=True):
+        samples, ones = data.rows // pack, (1,) * (leaf.ndim - 1)
+        if tuple(given.shape) in ((samples,), (samples, *ones)):
+            alphas.append(spread_over_rows(xp, given, leaf, pack))
+        elif given.shape == leaf.shape:
+            alphas.append(xp.cast(given, leaf.dtype))
+        else:
+            raise ValueError(
+                f"alpha must have shape ({samples},), one weight a sample, or the data's shape "
+                f"{tuple(leaf.shape)}; got {tuple(given.shape)}. Leave it out to have it drawn."
+            )
+    return alphas
+
+
+def spread_over_rows(xp: Arrays, alpha: Array, leaf: Array, pack: int) -> Array:
+    if pack > 1:
+        alpha = xp.broadcast_to(alpha.reshape((-1, 1)), (alpha.shape[0], pack))
+    return xp.cast(alpha, leaf.dtype).reshape((-1,) + (1,) * (leaf.ndim - 1))
+
+
+def checked_masks(xp: Arrays, mask: Tree, data: Data) -> list[Array]:
+    """One array for each leaf of the data, with as many rows, that broadcasts to it."""
+    masks = []
+    for given, leaf in zip(_for_each_leaf(xp, "mask", mask, data), data.leaves, strict=True):
+        shape = (1,) * (leaf.ndim - given.ndim) + tuple(given.shape)
+        if len(shape) != leaf.ndim or any(m not in (1, n) for m, n in zip(shape, leaf.shape, strict=True)):
+            raise ValueError(
+                f"mask must broadcast to {data.name}'s shape {tuple(leaf.shape)}; got {tuple(given.shape)}. "
+                "Add axes of size 1 where it is shared."
+            )
+        masks.append(xp.broadcast_to(given, (data.rows, *shape[1:])))
+    return masks
+
+
+def _for_each_leaf(xp: Arrays, name: str, given: Tree, data: Data) -> list[Array]:
+    """`given` is one array for all of the data's leaves, or a pytree like the data."""
+    leaves = [given] * len(data.leaves) if is_array(given) else _leaves_like(xp, data, name, given)
+    if not all(map(is_array, leaves)):
+        raise TypeError(f"{name} must be an array, or a pytree of them like the data; got {describe(given)}.")
+    arrays = [xp.constant(xp.convert(name, leaf, xp.device_of(data.leaves[0]))) for leaf in leaves]
+    for array in arrays:
+        check_device(xp, name, array, data.leaves[0])
+    return arrays
+
+
+def _leaves_like(xp: Arrays, data: Data, name: str, tree: Tree) -> list[Array]:
+    message = f"{name} must be a pytree with the structure of {data.name}; got {{}}. Nest them alike."
+    try:
+        leaves = [tree] if data.structure is None else data.structure.flatten_up_to(tree)
+    except (TypeError, ValueError) as error:
+        raise ValueError(message.format(f"{describe(tree)} ({error})")) from None
+    if name == "fake" and not all(map(is_array, leaves)):
+        raise ValueError(message.format(describe(tree)))
+    return leaves
+
+
+def _shapes(leaves: Sequence[Array]) -> str:
+    return " / ".join(str(tuple(leaf.shape)) for leaf in leaves)

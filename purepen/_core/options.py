@@ -1,0 +1,153 @@
+"""A call's arguments, with every check that needs no framework."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, Literal, TypeAlias
+
+from purepen._core.arrays import Array, Tree
+from purepen._core.errors import require_extra
+from purepen._core.frameworks import (
+    Framework,
+    describe,
+    framework_of,
+    is_array,
+    is_instance,
+    is_jax_key,
+    is_module,
+)
+from purepen._core.kinds import check_choice, check_count
+
+Backend: TypeAlias = Literal["auto", "torch", "jax"]
+Method: TypeAlias = Literal["batch", "vmap"]
+Reduction: TypeAlias = Literal["mean", "none"]
+Function: TypeAlias = Callable[..., Any]
+"""One of the user's: a critic, a `score` or a `loss`."""
+Key: TypeAlias = Any
+"""None, an int (traced or not), a `torch.Generator` or a JAX key."""
+
+
+@dataclasses.dataclass(slots=True)
+class Options:
+    """The public functions' arguments, in their order. `docs/reference.md` gives their meaning.
+
+    Attributes:
+        constants: An objective's own numbers, such as a running mean, by their arguments' names.
+        data_name: What the public function calls `real`.
+    """
+
+    critic_fn: Function
+    params: Tree
+    real: Tree
+    fake: Tree = None
+    backend: Backend = "auto"
+    weight: float | Array = 1.0
+    key: Key = None
+    alpha: Array | None = None
+    args: Sequence[object] = ()
+    kwargs: Mapping[str, object] | None = None
+    fake_args: Sequence[object] | None = None
+    score: Function | None = None
+    mask: Tree = None
+    method: Method = "batch"
+    chunk_size: int | None = None
+    compile: bool = False
+    detach: bool = True
+    noise: Array | None = None
+    constants: Mapping[str, float | Array] = dataclasses.field(default_factory=dict)
+    data_name: str = "real"
+    framework: Framework = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self._check_critic()
+        self._check_settings()
+        self._check_arguments()
+        self._check_key()
+        self._choose_backend()
+
+    def _check_critic(self) -> None:
+        if not callable(self.critic_fn):
+            raise TypeError(
+                f"critic_fn must be a function or a module; got {describe(self.critic_fn)}. "
+                "The order is (critic_fn, params, real, fake)."
+            )
+        if self.params is not None and is_module(self.critic_fn) and not isinstance(self.params, Mapping):
+            raise TypeError(
+                "params must be None or a dict of parameters by name when critic_fn is a module; got "
+                f"{describe(self.params)}. Is params missing, or swapped with {self.data_name}? "
+                "The call is penalty(critic, None, real, fake)."
+            )
+        if is_module(self.real):
+            raise TypeError(
+                f"{self.data_name} must be data; got {describe(self.real)}. Is it swapped with params? "
+                "The order is (critic_fn, params, real, fake)."
+            )
+
+    def _check_settings(self) -> None:
+        check_choice("method", self.method, ("batch", "vmap"))
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
+        for name, flag in (("compile", self.compile), ("detach", self.detach)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False; got {describe(flag)}.")
+        for name, number in (("weight", self.weight), *self.constants.items()):
+            _check_scalar(name, number)
+
+    def _check_arguments(self) -> None:
+        for name, given in (("args", self.args), ("fake_args", self.fake_args)):
+            if not isinstance(given, tuple | list) and (given is not None or name == "args"):
+                raise TypeError(f"{name} must be a tuple; got {describe(given)}. Write {name}=(labels,).")
+        if self.kwargs is not None and not isinstance(self.kwargs, Mapping):
+            raise TypeError(f"kwargs must be a dict or None; got {describe(self.kwargs)}.")
+        if self.score is not None and not callable(self.score):
+            raise TypeError(
+                f"score must be a function of the critic's output; got {describe(self.score)}. "
+                "For example score=lambda out: out[0]."
+            )
+
+    def _check_key(self) -> None:
+        key = self.key
+        if key is None or (isinstance(key, Integral) and not isinstance(key, bool)):
+            return
+        if is_jax_key(key):
+            valid = key.ndim == 0 or "uint" in str(key.dtype)
+        elif is_array(key):
+            valid = key.ndim == 0 and "int" in str(key.dtype)
+        else:
+            valid = is_instance(key, "torch", "Generator")
+        if not valid:
+            raise TypeError(f"key must be an int, a torch.Generator or one JAX key; got {describe(key)}.")
+
+    def _choose_backend(self) -> None:
+        check_choice("backend", self.backend, ("auto", "torch", "jax"))
+        if self.backend == "jax":
+            require_extra("jax", 'backend="jax"', "jax")
+        owner = getattr(self.critic_fn, "__self__", self.critic_fn)
+        candidates = (owner if is_module(owner) else None, self.params, self.real, self.fake)
+        found = next(filter(None, map(framework_of, candidates)), None)
+        if found is None and self.backend == "auto":
+            raise TypeError(
+                f"params or {self.data_name} must hold a torch tensor or a JAX array to show the critic's "
+                f"framework; got {describe(self.params)} and {describe(self.real)}. "
+                'Convert the data, or pass backend="torch" or backend="jax".'
+            )
+        self.framework = found or ("jax" if self.backend == "jax" else "torch")
+        if self.backend == "auto":
+            self.backend = self.framework
+        if self.framework == "jax" and self.backend == "torch":
+            raise ValueError(
+                'backend="torch" needs a torch critic; got a JAX critic, which torch cannot run. '
+                'Use backend="jax" or "auto".'
+            )
+
+
+def _check_scalar(argument: str, value: Array) -> None:
+    if isinstance(value, float | Real):
+        return
+    if not is_array(value):
+        raise TypeError(f"{argument} must be a number or a 0-d array; got {describe(value)}.")
+    if value.ndim != 0:
+        raise ValueError(
+            f"{argument} must be a number or a 0-d array; got {describe(value)}. "
+            'To weigh each sample, use reduction="none".'
+        )

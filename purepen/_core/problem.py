@@ -1,0 +1,155 @@
+"""From an objective and the caller's arguments to the evaluations of the critic, and their arrays."""
+
+from typing import NamedTuple
+
+from purepen._core import inputs, random
+from purepen._core.arrays import Array, Arrays, Device, Tree
+from purepen._core.evaluation import Batch, Evaluation, Place, Scalars
+from purepen._core.frameworks import is_array
+from purepen._core.inputs import Data
+from purepen._core.objectives import Objective
+from purepen._core.options import Key, Method, Options
+
+
+class Problem(NamedTuple):
+    """All that an engine needs besides the critic. `chunk_size` is None unless it splits a batch."""
+
+    objective: Objective
+    evaluations: list[Evaluation]
+    batches: list[Batch]
+    scalars: Scalars
+    method: Method
+    chunk_size: int | None
+
+    @property
+    def data(self) -> Array:
+        """An array of the data, for its dtype and device."""
+        return self.batches[0].x[0]
+
+    @property
+    def samples(self) -> list[int]:
+        return [batch.x[0].shape[0] // self.objective.pack for batch in self.batches]
+
+
+def make_problem(xp: Arrays, objective: Objective, options: Options, device: Device) -> Problem:
+    """`device` is that of the parameters, or None."""
+    pack, penalised = objective.pack, objective.penalised
+    places = tuple(dict.fromkeys(objective.scored + penalised))
+    real, fake = _checked_data(xp, objective, options, places, device)
+    like = real.leaves[0]
+
+    mixes = "between" in places or "near-real" in places
+    alpha = inputs.checked_alpha(xp, options.alpha, real, pack) if mixes and options.alpha is not None else []
+    seed = random.seed_of(xp, options.key, like) if objective.draws_noise else None
+    if mixes and not alpha:
+        drawn = _draw_alpha(xp, options.key, seed, real.rows // pack, like)
+        alpha = [inputs.spread_over_rows(xp, drawn, leaf, pack) for leaf in real.leaves]
+
+    evaluations, batches = [], []
+    for place in places:
+        data = fake if place == "fake" else real
+        name, args = "args", options.args
+        if place == "fake" and options.fake_args is not None:
+            name, args = "fake_args", options.fake_args
+        arguments, arrays = inputs.checked_arguments(xp, name, args, options.kwargs, data, pack)
+        masked = place in penalised and options.mask is not None
+        evaluations.append(Evaluation(place, data.structure, arguments, options.score, pack))
+        batches.append(
+            Batch(
+                x=data.leaves,
+                toward=fake.leaves if place == "between" else [],
+                alpha=alpha if place in ("between", "near-real") else [],
+                masks=inputs.checked_masks(xp, options.mask, data) if masked else [],
+                arrays=arrays,
+                rows=None if seed is None else xp.count(data.rows, like),
+                noise=None if options.noise is None else _checked_noise(xp, options.noise, like),
+            )
+        )
+    scalars = Scalars(
+        weight=_scalar(xp, "weight", options.weight, like),
+        seed=seed,
+        spreads=[_spread(xp, leaf, detached=options.detach) for leaf in real.leaves if "near-real" in places],
+        constants=[_constant(xp, name, value, like) for name, value in options.constants.items()],
+    )
+    splits = options.chunk_size and options.chunk_size < max(real.rows, fake.rows) // pack
+    size = options.chunk_size if splits else None
+    return Problem(objective, evaluations, batches, scalars, options.method, size)
+
+
+def _checked_data(
+    xp: Arrays, objective: Objective, options: Options, places: tuple[Place, ...], device: Device
+) -> tuple[Data, Data]:
+    """`real` and `fake`; where only one of them is needed, it stands for both."""
+
+    def checked(name: str, tree: Tree) -> Data:
+        data = inputs.checked_data(xp, name, tree, device, objective.pack, detach=options.detach)
+        if objective.kind is not None and objective.kind.axes is not None:
+            _check_axes(objective.kind.axes, data)
+        return data
+
+    if "fake" not in places and "between" not in places:
+        real = checked(options.data_name, options.real)
+        return real, real
+    if options.fake is None:
+        raise ValueError(
+            "fake is needed, since this kind or loss evaluates the critic on or towards generated samples; "
+            'got None. Pass it after real, or choose a kind that needs none, such as "r1".'
+        )
+    if places == ("fake",):
+        fake = checked("fake", options.fake)
+        return fake, fake
+    real, fake = checked("real", options.real), checked("fake", options.fake)
+    return real, inputs.matched(xp, real, fake, paired=objective.pairs_samples)
+
+
+def _check_axes(axes: Tree, data: Data) -> None:
+    others = set()
+    for leaf in data.leaves:
+        inside = {axis % leaf.ndim for axis in axes if -leaf.ndim < axis < leaf.ndim}
+        if len(inside) != len(axes):
+            raise ValueError(
+                f"Kind's axes must be distinct axes of {data.name}, other than the batch; got {axes} for "
+                f"shape {tuple(leaf.shape)}. axes=None covers them all."
+            )
+        others.add(tuple(size for axis, size in enumerate(leaf.shape) if axis not in inside))
+    if len(others) > 1:
+        raise ValueError(
+            f"Kind's axes={axes} take one norm across the arrays of {data.name}, so their other axes must "
+            f"match; got {sorted(others)}. Use axes=None."
+        )
+
+
+def _draw_alpha(xp: Arrays, key: Key, seed: Array | None, samples: int, like: Array) -> Array:
+    if key is None and (alpha := xp.fresh_uniform(samples, like)) is not None:
+        return alpha
+    return random.alpha(xp, random.seed_of(xp, key, like) if seed is None else seed, samples, like)
+
+
+def _spread(xp: Arrays, real: Array, *, detached: bool) -> Array:
+    """The standard deviation. If differentiable, of a copy: the caller may change `real` before `backward()`."""
+    if max(real.shape) == 1:
+        raise ValueError(
+            "real must hold at least two numbers for a kind that uses its standard deviation (dragan); got "
+            f"shape {tuple(real.shape)}. Use a larger batch."
+        )
+    return xp.std(xp.widen(real if detached else xp.copy(real)))
+
+
+def _checked_noise(xp: Arrays, noise: Array, like: Array) -> Array:
+    if not is_array(noise) or noise.shape[:1] != like.shape[:1]:
+        raise ValueError(
+            f"noise must be an array shaped like the generator's output, with {like.shape[0]} rows; got "
+            f"{getattr(noise, 'shape', type(noise).__name__)}. Leave it out to have it drawn."
+        )
+    return xp.constant(xp.convert("noise", noise, xp.device_of(like)))
+
+
+def _scalar(xp: Arrays, name: str, value: float | Array, like: Array) -> float | Array:
+    if isinstance(value, float) or not is_array(value) or type(value).__module__ == "numpy":
+        return float(value)
+    return xp.convert(name, value, xp.device_of(like))
+
+
+def _constant(xp: Arrays, name: str, value: float | Array, like: Array) -> float | Array:
+    number = _scalar(xp, name, value, like)
+    return number if isinstance(number, float) else xp.constant(number)

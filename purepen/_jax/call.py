@@ -1,0 +1,133 @@
+"""One call for a JAX critic."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import jax.numpy as jnp
+from jax import Array
+
+from purepen._core.arrays import Tree
+from purepen._core.evaluate import by_sample, evaluate, input_gradients_as_data
+from purepen._core.evaluation import Batch, Evaluation, Scalars, Scores
+from purepen._core.objectives import Objective, PerSample
+from purepen._core.options import Options
+from purepen._core.problem import Problem, make_problem
+from purepen._jax import arrays as xp
+from purepen._jax import batch_norm, compiled, definition, probe
+from purepen._jax.chunks import in_chunks
+from purepen._jax.critics import Forward, JaxCritic
+from purepen._jax.parameters import Parameters
+
+
+class JaxCall:
+    """`purepen._api.Call`.
+
+    Where the batch is split and the model holds random keys, each batch's `arrays` end with its row numbers.
+    They are folded into the keys, so that no two parts draw alike.
+    """
+
+    def __init__(self, objective: Objective, options: Options) -> None:
+        self.options = options
+        self.parameters = Parameters(options.critic_fn, options.params)
+        self.problem = make_problem(xp, objective, options, None)
+        self._folds_keys = False
+
+    def value(self) -> tuple[Array, Tree]:
+        return self._perform(self._objective)
+
+    def input_gradients(self) -> Tree:
+        return input_gradients_as_data(xp, self.problem, self.value()[1])
+
+    def value_and_grad(self) -> tuple[Array, Tree]:
+        def differentiated(arrays: Sequence[Array], batches: list[Batch], scalars: Scalars) -> Tree:
+            value, pullback, _ = definition.value_and_pullback(
+                lambda arrays: self._objective(arrays, batches, scalars), arrays
+            )
+            return value, pullback(jnp.ones_like(value))[0]
+
+        value, gradients = self._perform(differentiated)
+        return value, self.parameters.gradient_tree(gradients)
+
+    def per_sample_grads(self) -> Tree:
+        samples = self.problem.samples[0]
+
+        def gradients(arrays: Sequence[Array], batches: list[Batch], scalars: Scalars) -> list[Array]:
+            def of_one(arrays: Sequence[Array], batches: list[Batch]) -> Array:
+                return self._objective(arrays, batches, scalars)[0].sum()
+
+            def of_chunk(alone: list[Batch]) -> list[Array]:
+                return definition.per_sample_grads(of_one, arrays, alone)
+
+            return in_chunks(of_chunk, by_sample(xp, batches, samples), samples, self.problem.chunk_size)
+
+        return self.parameters.gradient_tree(self._perform(gradients, per_sample=True), (samples,))
+
+    def _perform(self, fn: Callable[..., Tree], *, per_sample: bool = False) -> Tree:
+        options, problem = self.options, self.problem
+        if per_sample or problem.method == "vmap" or problem.chunk_size:
+            problem = self._ready_to_split(problem, per_sample=per_sample)
+        inputs = self.parameters.arrays, problem.batches, problem.scalars
+        models = (options.critic_fn, options.params)
+        with batch_norm.warning_of_it(*models) if problem.objective.warns_of_batch_norm else nullcontext():
+            return compiled.run(fn, *inputs) if options.compile else fn(*inputs)
+
+    def _ready_to_split(self, problem: Problem, *, per_sample: bool) -> Problem:
+        """Refuse a critic whose result would change, and number the rows if its keys need that."""
+        parameters = self.parameters
+        if per_sample or problem.chunk_size:
+            forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
+            probe.refuse_interaction(forward, problem, "per_sample_grads" if per_sample else "chunk_size")
+        if parameters.has_keys:
+            self._folds_keys = True
+            numbered = [
+                b._replace(arrays=[*b.arrays, xp.count(len(b.x[0]), b.x[0])]) for b in problem.batches
+            ]
+            problem = problem._replace(batches=numbered)
+        size = 1 if per_sample or problem.method == "vmap" else problem.chunk_size or 1
+        forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
+        probe.refuse_repeated_draws(forward, problem, size)
+        return problem
+
+    def _objective(
+        self, arrays: Sequence[Array], batches: list[Batch], scalars: Scalars
+    ) -> tuple[Array, Tree]:
+        problem = self.problem._replace(batches=batches, scalars=scalars)
+        objective, critics, state = problem.objective, [], self.parameters.state
+        for evaluation, batch in zip(problem.evaluations, batches, strict=True):
+            start = state if evaluation.advances_state else self.parameters.state
+            critics.append(JaxCritic(self._forward(evaluation, arrays, start), evaluation, problem.method))
+            if (
+                evaluation.advances_state
+                and state
+                and (objective.reports_buffers or batch is not batches[-1])
+            ):
+                state = self._state_after(evaluation, arrays, state, batch)
+
+        def sweep(fn: Callable[[Batch], PerSample], batch: Batch) -> PerSample:
+            return in_chunks(fn, batch, len(batch.x[0]) // objective.pack, problem.chunk_size)
+
+        value, aux = evaluate(xp, critics, problem, sweep)
+        return value, aux._replace(buffers=state) if state and objective.reports_buffers else aux
+
+    def _forward(self, evaluation: Evaluation, arrays: Sequence[Array], state: Tree) -> Forward:
+        def forward(x: list[Array], others: list[Array]) -> Scores:
+            own = state
+            if self._folds_keys:
+                *others, rows = others
+                own = self.parameters.folded(state, rows[0])
+            return self._run(evaluation, self.parameters.tree(arrays, own), x, others)
+
+        return forward
+
+    def _state_after(
+        self, evaluation: Evaluation, arrays: Sequence[Array], state: Tree, batch: Batch
+    ) -> Tree:
+        model = self.parameters.tree([xp.constant(array) for array in arrays], state)
+        self._run(evaluation, model, xp.constant(batch.x), batch.arrays[: -1 if self._folds_keys else None])
+        return self.parameters.state_of(model)
+
+    def _run(self, evaluation: Evaluation, params: Tree, x: list[Array], arrays: list[Array]) -> Scores:
+        def critic(*args: object, **kwargs: object) -> Tree:
+            return evaluation.scored(self.parameters.critic_fn(params, *args, **kwargs))
+
+        return evaluation(xp, critic, x, arrays)

@@ -1,0 +1,47 @@
+"""The penalty, as pure functions of `jax.grad` and `jax.vmap`. `_torch/definition.py` is its twin.
+
+With this `term`, it is R1. A linear critic's gradient is its weight, so R1 is 3² + 4² and its gradient 2w:
+
+>>> import jax.numpy as jnp
+>>> def r1(w, x):
+...     return penalties(lambda x: x @ w, lambda gradients, scores: (gradients**2).sum(1), x).mean(), ()
+>>> value, pullback, _ = value_and_pullback(lambda w: r1(w, jnp.ones((8, 2))), jnp.array([3.0, 4.0]))
+>>> value.item(), pullback(1.0)[0].tolist()
+(25.0, [6.0, 8.0])
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from jax import Array, grad, tree, vjp, vmap
+
+from purepen._core.arrays import Tree
+from purepen._core.terms import add_up
+
+T = TypeVar("T")
+
+
+def input_gradient(critic: Callable[..., Tree], x: Tree, *args: Tree) -> tuple[Tree, Tree]:
+    """The gradient of the summed scores by `x`, and the scores."""
+
+    def total(x: Tree) -> tuple[Tree, Tree]:
+        scores = critic(x, *args)
+        return add_up([array.sum() for array in tree.leaves(scores)]), scores
+
+    return grad(total, has_aux=True)(x)
+
+
+def penalties(critic: Callable[..., Tree], term: Callable[[Tree, Tree], T], x: Tree, *args: Tree) -> T:
+    """`term` of each sample's own input gradient and scores."""
+    return term(*vmap(partial(input_gradient, critic))(x, *args))
+
+
+def value_and_pullback(penalty: Callable[[Tree], tuple[Array, Tree]], params: Tree) -> Tree:
+    """The penalty, the function that gives its gradient by `params`, and what it returned beside itself."""
+    return vjp(penalty, params, has_aux=True)
+
+
+def per_sample_grads(penalty: Callable[[Tree, Tree], Array], params: Tree, samples: Tree) -> Tree:
+    """The gradient of each sample's own penalty by `params`."""
+    return vmap(grad(penalty), in_axes=(None, 0))(params, samples)

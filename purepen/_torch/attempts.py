@@ -1,0 +1,63 @@
+"""Check a call's arguments and run it, again each time that its critic turns out to need something."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from purepen._core.objectives import Objective
+from purepen._core.options import Options
+from purepen._core.problem import Problem, make_problem
+from purepen._torch import arrays as xp
+from purepen._torch.critics import TorchCritic
+from purepen._torch.parameters import Parameters
+from purepen._torch.sandbox.generators import Generators
+from purepen._torch.sandbox.mode import Rules
+from purepen._torch.sandbox.restart import Need, Restart
+from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.sandbox.tensors import State
+from purepen._torch.settings import ensuring, run_settled
+
+T = TypeVar("T")
+Task = Callable[[Sandbox, Problem], T]
+
+
+def perform(objective: Objective, options: Options, task: Task[T]) -> T:
+    return run_settled(functools.partial(_perform, objective, options, task))
+
+
+def _perform(objective: Objective, options: Options, task: Task[T]) -> T:
+    parameters = Parameters(options.critic_fn, options.params)
+    problem = make_problem(xp, objective, options, parameters.device)
+    parameters.check_against(options.data_name, problem.data)
+    key, needs = xp.drawn_key(options.key), {Need.INITIALISATION} if parameters.lazy else set()
+
+    def attempt(generators: Generators) -> T:
+        nonlocal parameters
+        if Need.EARLY_SEED in needs or Need.INITIALISATION in needs:
+            generators.seed()
+        if Need.INITIALISATION in needs:
+            _initialise(Sandbox(parameters, generators, needs, initialising=True), problem)
+            parameters = Parameters(options.critic_fn, options.params)
+        result = task(Sandbox(parameters, generators, needs), problem)
+        if generators.was_overruled and Need.EARLY_SEED not in needs:
+            raise Restart(Need.EARLY_SEED)
+        return result
+
+    while True:
+        generators = Generators(key, problem.data.device)
+        try:
+            return ensuring(functools.partial(attempt, generators), generators.close)
+        except Restart as restart:
+            if restart.need in needs:
+                raise AssertionError(f"purepen twice found that {restart.need.value}.") from restart
+            needs.add(restart.need)
+            generators.rewind()
+
+
+def _initialise(sandbox: Sandbox, problem: Problem) -> None:
+    """Run the critic once, and keep only what its lazy modules do to themselves."""
+    sandbox, batch = sandbox.bound(sandbox.tensors, None, Rules(1)), problem.batches[0]
+    with torch.no_grad():
+        TorchCritic(sandbox, problem.evaluations[0], "batch", State()).scores(batch.x, batch.arrays)

@@ -1,0 +1,1 @@
+"""Every private torch name, patch and matched message, each with its reason."""

@@ -1,0 +1,32 @@
+"""Errors of torch's that are known only by their words. One that is worded anew passes through as it is."""
+
+import re
+
+_REFUSED_BY_TRANSFORMS = re.compile(
+    r"vmap|functorch|torch\.func|Batching rule|mutate a captured|have storage|[Ss]parse"
+)
+_NO_DERIVATIVE = re.compile(
+    r"derivative for '?([\w:. ]+?)'? is not implemented|backward through (\S+) but no autograd formula"
+)
+_DTYPES = re.compile(r"same dtype|should be the same|expected scalar type", re.IGNORECASE)
+
+
+def is_refusal_by_transform(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and bool(_REFUSED_BY_TRANSFORMS.search(str(error)))
+
+
+def op_without_derivative(error: Exception) -> str | None:
+    found = _NO_DERIVATIVE.search(str(error))
+    return (found[1] or found[2]) if found else None
+
+
+def is_dtype_mismatch(error: Exception) -> bool:
+    return bool(_DTYPES.search(str(error)))
+
+
+def is_host_read_in_trace(error: Exception) -> bool:
+    return "out of a tracing tensor" in str(error)
+
+
+def is_missing_compiler(error: Exception) -> bool:
+    return "C++ compiler" in str(error)

@@ -1,0 +1,252 @@
+"""Every private torch name that the backend uses, each with the reason it has no public substitute.
+
+Where torch lacks one, its fallback gives the same results more slowly or in more memory. The few without a
+fallback are those that torch's own `Function.apply`, `Module` and `torch.func` are written in.
+"""
+
+import contextlib
+import functools
+import math
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.utils._pytree as pytree  # the registry that torch.func itself uses
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+from purepen._core.options import Function
+from purepen._torch.compat.features import find
+
+__all__ = ["pytree"]
+
+Node: TypeAlias = Any
+"""A node of an autograd graph."""
+ScriptModule: TypeAlias = Any
+"""The C++ half of a TorchScript module."""
+
+# Whether the caller is inside torch.func.
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+# Hooks and patches run under our own function mode, which must not see their bookkeeping.
+function_modes_off = torch._C.DisableTorchFunction
+
+# Whether a tensor belongs to a torch.func transform.
+is_wrapped: Callable[[Tensor], bool] = find(
+    "_C._functorch.is_functorch_wrapped_tensor",
+    lambda tensor: torch.func.debug_unwrap(tensor, recurse=False) is not tensor,
+)
+
+# Each thread numbers its nodes in order of creation, which tells most activations from older tensors.
+next_node_number: Callable[[], float] = find("_C._autograd._get_sequence_nr", lambda: math.inf)
+
+# Whether the running backward pass has retain_graph=True.
+keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+
+# TransformerEncoder asks this before it declines its fast path, and vmap cannot answer.
+mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
+
+# One kernel launch for a whole list of gradients.
+multiply_all = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
+
+# How deep in torch.func the caller is.
+count_transforms: Callable[[], int] = find("_C._functorch.get_dynamic_layer_stack_depth", lambda: 0)
+
+_dispatch_modes_off = find("_C._DisableTorchDispatch", contextlib.nullcontext)
+_run_backward = find("autograd.graph._engine_run_backward")
+_will_run = find("_C._will_engine_execute_node", lambda node: True)
+_transforms = find("_C._functorch.get_interpreter_stack")
+_dispatch_mode, _TRACER = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
+_leave_transforms = find("_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", lambda depth: None)
+_knows_dual_level = find("autograd.forward_ad._current_level") is not None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
+    with function_modes_off(), _dispatch_modes_off(), temporarily_clear_interpreter_stack():
+        yield
+
+
+@functools.cache
+def without_dispatch(function: Function) -> Function:
+    """One of torch's Python functions, made to run its body where it would hand itself to a mode."""
+    scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+def is_view_made_without_grad(tensor: Tensor) -> bool:
+    """Such a view of a parameter claims to require a gradient, though none flows through it."""
+    return tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], starts: Sequence[Tensor], *, keep: bool, record: bool
+) -> list[Tensor | None]:
+    """`autograd.grad(allow_unused=True)` without its checks, which are a tenth of a small critic's call."""
+    if _run_backward is None:
+        return list(torch.autograd.grad(outputs, inputs, starts, keep, record, allow_unused=True))
+    arguments = tuple(outputs), tuple(starts), keep, record, tuple(inputs)
+    return list(_run_backward(*arguments, True, accumulate_grad=False))
+
+
+def will_run(node: Node) -> bool:
+    """Whether the running backward pass needs a gradient for `node`; `needs_input_grad` cannot tell."""
+    if node is None:
+        return False
+    try:
+        return _will_run(node)
+    except RuntimeError:  # its answer for a leaf that autograd.grad was asked for
+        return True
+
+
+def saved(node: Node, name: str) -> tuple[int, ...]:
+    """An argument that a native node kept, such as the axes of a sum."""
+    value = getattr(node, f"_saved_{name}")
+    numbers = value if isinstance(value, tuple) else (value,)
+    return tuple(number - 2**64 if number >= 2**63 else number for number in numbers)
+
+
+def output_shapes(node: Node) -> list[tuple[int, ...]]:
+    return [tuple(metadata.shape) for metadata in node._input_metadata]
+
+
+def output_rank(node: Node, number: int) -> int:
+    """0 if there is no node, or it does not tell."""
+    return len(output_shapes(node)[number]) if hasattr(node, "_input_metadata") else 0
+
+
+def transforms() -> set[str]:
+    """The kinds of the running transforms, among "Grad", "Vmap", "Jvp" and "Functionalize"."""
+    if _transforms is None:
+        return {"Grad"} if in_transform() else set()
+    return {level.key().name for level in _transforms() or ()}
+
+
+def is_tracing() -> bool:
+    """Whether `make_fx` is recording. The compiler is better served by other spellings than eager is."""
+    return None not in (_dispatch_mode, _TRACER) and _dispatch_mode(_TRACER) is not None
+
+
+def in_forward_mode() -> bool:
+    if _knows_dual_level:
+        return torch.autograd.forward_ad._current_level >= 0
+    try:
+        with torch.autograd.forward_ad.dual_level():
+            return False
+    except RuntimeError:  # levels do not nest
+        return True
+
+
+@contextlib.contextmanager
+def hooks_muted(leaves: list[Tensor]) -> Iterator[None]:
+    """Keep tensor hooks from firing on a gradient that `backward()` will deliver again."""
+    hooks = [(leaf._backward_hooks, dict(leaf._backward_hooks)) for leaf in leaves if leaf._backward_hooks]
+    for live, _ in hooks:
+        live.clear()
+    try:
+        yield
+    finally:
+        for live, kept in hooks:
+            live.update(kept)
+
+
+# A module's tensors, children and hooks are entries of its __dict__.
+PARAMETERS, BUFFERS, CHILDREN, TRANSIENT = (
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_non_persistent_buffers_set",
+)
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
+# What DistributedDataParallel does around its module's forward pass.
+DDP_BEFORE, DDP_AFTER = "_pre_forward", "_post_forward"
+
+
+def is_lazy(module: torch.nn.Module) -> bool:
+    """Whether its next call will change the module for good: a lazy one of torch's, or an unbuilt Keras layer."""
+    own = module.__dict__
+    return "_initialize_hook" in own or own.get("built") is False
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """`autograd.grad` would fire them, and then `backward()` again."""
+    return bool(tensor._backward_hooks)
+
+
+def parametrize_cache() -> dict[object, Tensor]:
+    """The weights that `parametrize.cached()` keeps for later forward passes."""
+    return find("nn.utils.parametrize._cache", {})
+
+
+def global_hooks() -> list[Function]:
+    """The hooks that run for every module."""
+    tables = (find(f"nn.modules.module._global{name}", {}) for name in CALL_HOOKS)
+    return [hook for table in tables for hook in table.values()]
+
+
+def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:
+    """Do what DistributedDataParallel does around a forward pass, as if that had produced `value`.
+
+    Its forward cannot be used: it would communicate at every pass, and expect gradients from each.
+    """
+    wrapper.require_forward_param_sync = False  # no broadcast: the call changes no buffer
+    wrapper._pre_forward(value)
+    return wrapper._post_forward(value)
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Where a `fully_shard` module keeps its policies."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group]
+
+
+def fsdp_divide_factor(group: Any) -> float | None:
+    return getattr(group, "gradient_divide_factor", getattr(group, "reduce_scatter_divide_factor", None))
+
+
+def inductor_compile(
+    graph: torch.fx.GraphModule, examples: list[Tensor], options: dict[str, bool]
+) -> Function:
+    """`torch.compile` would trace the graph again, and guard it against changes that cannot happen."""
+    from torch._inductor import compile, list_options
+
+    options = {name: value for name, value in options.items() if name in list_options()}
+    return compile(graph, examples, options)  # type: ignore[arg-type]
+
+
+def forget_optimised_script(script: Function) -> None:
+    """After a few runs TorchScript switches to derivatives of its own, which are wrong under torch.func."""
+    getattr(script, "_debug_flush_compilation_cache", lambda: None)()
+
+
+def with_tensors(module: ScriptModule, swap: Callable[[Tensor], Tensor]) -> ScriptModule:
+    """A twin of a TorchScript module, which keeps its tensors in C++, with each of them swapped."""
+    twin = module.__copy__()
+    for table in (torch._C.ParameterDict, torch._C.BufferDict):
+        for name, tensor in table(module).items():  # type: ignore[union-attr]
+            if tensor is not None:
+                twin.setattr(name, swap(tensor))
+    for name, child in torch._C.ModuleDict(module).items():
+        twin.setattr(name, with_tensors(child, swap))
+    return twin
+
+
+def count_function_modes() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def unwind(function_modes: int, transform_levels: int) -> None:
+    """Leave the modes and transforms above these depths, as an interrupted `with` block would have."""
+    while count_function_modes() > function_modes:
+        torch._C._pop_torch_function_stack()
+    if count_transforms() > transform_levels:
+        _leave_transforms(transform_levels)

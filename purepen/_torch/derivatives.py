@@ -1,0 +1,106 @@
+"""Refuse the backward passes in which torch would drop part of a gradient without a word."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from purepen._core.errors import UnsupportedCritic
+from purepen._torch import graph
+from purepen._torch.compat import messages, private
+from purepen._torch.compat.patches import OURS
+from purepen._torch.compat.private import Node
+
+Gradients = Sequence[Tensor | None]
+
+
+def custom_nodes(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes of other people's autograd Functions, in Python or C++."""
+    kinds = {
+        kind
+        for kind in set(map(type, nodes))
+        if issubclass(kind, BackwardCFunction) or kind.__name__ == "CppFunction"
+    }
+    return (
+        [node for node in nodes if type(node) in kinds and not node.name().startswith(OURS)] if kinds else []
+    )
+
+
+class CustomFunctions:
+    """Checks on the custom Functions of one evaluation. A differentiable gradient must arrive at each."""
+
+    def __init__(self) -> None:
+        self._skipped: set[tuple[str, int]] = set()
+
+    def check_first_pass(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            node.register_hook(functools.partial(self._after_first, _name(node), _edges(node)))
+
+    def check_second_pass(self, nodes: Sequence[Node]) -> None:
+        for node in nodes if self._skipped else ():
+            node.register_hook(functools.partial(self._after_second, _name(node), _edges(node)))
+
+    def _after_first(
+        self, name: str, edges: list[tuple[Node, bool]], results: Gradients, given: Gradients
+    ) -> None:
+        if not torch.is_grad_enabled() or not any(g is not None and g.requires_grad for g in given):
+            return
+        for position, (result, (parent, is_matrix)) in enumerate(zip(results, edges, strict=True)):
+            if result is None:
+                if is_matrix and not private.will_run(parent) and _computed_from(parent, results, given):
+                    self._skipped.add((name, position))
+            elif not private.will_run(parent):
+                continue
+            elif result.grad_fn is not None and result.grad_fn.name() == "torch::autograd::Error":
+                raise no_second_derivative(f"{name}, which is marked once_differentiable,")
+            elif not result.requires_grad and bool(torch.func.debug_unwrap(result).any()):
+                raise no_second_derivative(f"{name}, whose backward is not differentiable,")
+
+    def _after_second(
+        self, name: str, edges: list[tuple[Node, bool]], results: Gradients, given: Gradients
+    ) -> None:
+        """A weight's gradient may be left out of the first pass, which has no use for it, but not this one."""
+        for position, (result, (parent, _)) in enumerate(zip(results, edges, strict=True)):
+            dropped = result is None and private.will_run(parent) and any(g is not None for g in given)
+            if dropped and (name, position) in self._skipped:
+                raise UnsupportedCritic(
+                    f"critic_fn needs its weights' gradients during the call, but the backward of {name} "
+                    "returned None for one. purepen takes both derivatives at once, so call it outside "
+                    "any switch such as StyleGAN's no_weight_gradients()."
+                )
+
+
+def _name(node: Node) -> str:
+    return re.sub(r"(Generated)*Backward$", "", node.name())
+
+
+def _edges(node: Node) -> list[tuple[Node, bool]]:
+    """Each input's node, and whether the input has the two axes or more of a weight."""
+    return [(parent, private.output_rank(parent, number) > 1) for parent, number in node.next_functions]
+
+
+def _computed_from(parent: Node, results: Gradients, given: Gradients) -> bool:
+    """Whether this backward itself, and not only its cotangent, used what `parent` made."""
+    outside = [g.grad_fn for g in given if g is not None]
+    return parent in graph.nodes_behind([result for result in results if result is not None], outside)
+
+
+def no_second_derivative(culprit: str) -> UnsupportedCritic:
+    return UnsupportedCritic(
+        f"critic_fn must be twice differentiable, but {culprit} has no second derivative. Replace it, or use "
+        'kind="approx-r1", which needs first derivatives only.'
+    )
+
+
+@contextlib.contextmanager
+def missing_derivatives_explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if op := messages.op_without_derivative(error):
+            raise no_second_derivative(op) from error
+        raise

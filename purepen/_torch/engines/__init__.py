@@ -1,0 +1,1 @@
+"""Ways to the definition's number and its gradient. Each has a `solve`; see `engine.Engine`."""

@@ -1,0 +1,168 @@
+"""The default engine: both derivatives by `autograd.grad`, on a graph that is local to the call.
+
+For `method="batch"` this is `torch.func.grad` of the summed scores by other means. It is faster, and takes
+the critics that `torch.func` refuses.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from purepen._core.errors import UnsupportedCritic, no_path
+from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
+from purepen._core.options import Method
+from purepen._core.problem import Problem
+from purepen._torch import arrays as xp
+from purepen._torch import derivatives, graph
+from purepen._torch.attach import Pullback
+from purepen._torch.compat import private
+from purepen._torch.compat.private import Node
+from purepen._torch.critics import TorchCritic
+from purepen._torch.engines import float16, merge, zeros
+from purepen._torch.engines.engine import Result, run_objective
+from purepen._torch.sandbox.leaves import Gradients, Leaves
+from purepen._torch.sandbox.restart import Need, Restart
+from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.sandbox.tensors import State
+from purepen._torch.settings import autocast_off
+
+T = TypeVar("T")
+
+
+def solve(
+    sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
+) -> tuple[Result, Pullback]:
+    backward = Backward(leaves, differentiates=differentiates)
+    with torch.set_grad_enabled(differentiates):
+        result = run_objective(sandbox, problem, functools.partial(AutogradCritic, backward))
+    backward.value = result.value
+    return result, backward
+
+
+class Backward:
+    """The pullback of `value`, whose graph may have been cut for float16 or to merge two passes."""
+
+    def __init__(self, leaves: Leaves, *, differentiates: bool) -> None:
+        self.leaves, self.differentiates = leaves, differentiates
+        self.value: Tensor | None = None
+        self.scaled: list[float16.Scaled] = []
+        self.merges: list[merge.Merge] = []
+
+    def __call__(self, cotangent: Tensor | None, *, again: bool) -> Gradients:
+        leaves, value, scaled, merges = self.leaves, self.value, self.scaled, self.merges
+        if not again:
+            self.value, self.scaled, self.merges = None, [], []
+        if value is None or not value.requires_grad or not leaves.tensors:
+            return []
+        with (
+            autocast_off(value.device),
+            private.hooks_muted(leaves.tensors if leaves.is_shared else []),
+            derivatives.missing_derivatives_explained(),
+        ):
+            if scaled:
+                return float16.pull(value, cotangent, scaled, leaves.tensors)
+            merge.prepare(merges, value, cotangent)
+            start = torch.ones_like(value) if cotangent is None else cotangent
+            return private.gradients(
+                [value], leaves.tensors, [start], keep=again or leaves.is_shared, record=False
+            )
+
+
+class AutogradCritic(TorchCritic):
+    def __init__(
+        self, backward: Backward, sandbox: Sandbox, evaluation: Evaluation, method: Method, state: State
+    ) -> None:
+        super().__init__(sandbox, evaluation, method, state)
+        self.backward = backward
+        self._inputs: list[Tensor] = []
+
+    def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
+        with torch.enable_grad():
+            x = self._tracked(x)
+            scores = super().scores(x, arrays)
+        nodes = self._inspect(each(scores))
+        if not graph.reaches(nodes, x):
+            raise no_path()
+        if not self.backward.differentiates:
+            return xp.tree_map(Tensor.detach, scores)
+        if self.sandbox.seen.float16:
+            scale = float16.inner_scale(each(scores), [torch.ones_like(array) for array in each(scores)], x)
+            return float16.cut_scores(self.backward.scaled, scores, scale)
+        return scores
+
+    def differentiate(
+        self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
+    ) -> T:
+        if self.method == "vmap" and Need.FLOAT16 not in self.sandbox.needs:
+            return super().differentiate(
+                functools.partial(self._after_torch_func, term), x, arrays, cotangent
+            )
+        # Float16 needs a trial pass through the graph, so there the vmapped critic is differentiated.
+        may_merge = self.sandbox.rules.merging and not any(leaf.requires_grad for leaf in x)
+        with torch.enable_grad():
+            x = self._tracked(x)
+            scores = self.by_method(functools.partial(self.forward, order=2), x, arrays)
+        with autocast_off(x[0].device):
+            gradients, scores = self._first_pass(scores, x, cotangent, may_merge=may_merge)
+        return term(gradients, scores)
+
+    def _after_torch_func(self, term: Term[T], gradients: list[Tensor], scores: Scores) -> T:
+        if self.sandbox.seen.float16:
+            raise Restart(Need.FLOAT16)
+        self._inspect([*each(scores), *gradients])
+        return term(gradients, scores)
+
+    def _first_pass(
+        self, scores: Scores, x: list[Tensor], cotangent: Cotangent | None, *, may_merge: bool
+    ) -> tuple[list[Tensor], Scores]:
+        backward, seen = self.backward, self.sandbox.seen
+        again = backward.differentiates
+        outputs = [array for array in each(scores) if array.requires_grad]
+        if not outputs:
+            raise no_path()
+        weights = [(cotangent or torch.ones_like)(array) for array in outputs]
+        nodes = self._inspect(outputs)
+        if seen.float16:
+            scale = float16.inner_scale(outputs, weights, x)
+            weights = [weight * scale.to(weight.dtype) for weight in weights]
+        if custom := derivatives.custom_nodes(nodes) if again else []:
+            weights, checks = self._tracked(weights), derivatives.CustomFunctions()
+            checks.check_first_pass(custom)
+        # A hook would see the penalty's cotangents, and never the loss's.
+        if may_merge and again and not seen.float16 and not seen.hook:
+            scores = merge.arrange(backward.merges, scores, x, nodes)
+
+        found = private.gradients(outputs, x, weights, keep=again, record=again)
+        if all(gradient is None for gradient in found):
+            raise no_path()
+        gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]
+        if custom:  # a backward may read a tensor that its forward did not
+            checks.check_second_pass(derivatives.custom_nodes(self._inspect([*outputs, *gradients])))
+        if again:
+            zeros.prune(gradients, nodes)
+        if seen.float16:
+            scores = float16.cut_scores(backward.scaled, scores, scale)
+            gradients = float16.cut_gradients(backward.scaled, gradients, scale)
+        return gradients, scores
+
+    def _inspect(self, tensors: Sequence[Tensor]) -> list[Node]:
+        """The nodes behind `tensors`. Trainable tensors among them that the sandbox did not see are added."""
+        nodes, leaves = graph.nodes_behind(tensors), self.backward.leaves
+        known = set(map(id, self._inputs))
+        unseen = [leaf for leaf in graph.leaves_among(nodes) if leaf not in leaves and id(leaf) not in known]
+        if unseen and not self.sandbox.parameters.overruled.isdisjoint(map(id, unseen)):
+            raise UnsupportedCritic(
+                "params stands in for a module's tensor, but critic_fn uses that tensor on another thread or "
+                "in an extension, where it cannot be replaced. Load the values into the module and pass None."
+            )
+        if unseen and self.backward.differentiates:
+            leaves.adopt(unseen)
+        return nodes
+
+    def _tracked(self, tensors: list[Tensor]) -> list[Tensor]:
+        tracked = [tensor if tensor.requires_grad else tensor.detach().requires_grad_() for tensor in tensors]
+        self._inputs += tracked
+        return tracked

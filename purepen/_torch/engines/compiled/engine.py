@@ -1,0 +1,225 @@
+"""Find or make the compiled code for a problem, and run it."""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from purepen._core.arrays import Tree
+from purepen._core.evaluate import arrays_in, with_arrays
+from purepen._core.problem import Problem
+from purepen._torch import arrays as xp
+from purepen._torch.attach import Pullback
+from purepen._torch.compat import private
+from purepen._torch.engines import autograd
+from purepen._torch.engines.compiled.reads import Reads
+from purepen._torch.engines.compiled.state import PythonState, layout, refused
+from purepen._torch.engines.compiled.tracing import CACHE_SIZE, Graph, compiled
+from purepen._torch.engines.engine import Result
+from purepen._torch.sandbox.generators import Position, rewound
+from purepen._torch.sandbox.leaves import Gradients, Leaves
+from purepen._torch.sandbox.restart import Need
+from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.settings import NO_CHANGE, autocast_off
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Entry:
+    """Compiled code, and what a call would have learnt by running the critic.
+
+    It keeps no tensor alive: each is known by its position among a call's inputs.
+
+    Attributes:
+        used: The inputs that the code reads.
+        stood_in: Which of the tensors in the critic's Python state have a stand-in.
+        leaves: The inputs whose gradients the code returns, before the rest of its result.
+        layout: That rest, with a zero for each tensor.
+        wrappers, reached: Which DistributedDataParallel modules ran, and the inputs behind their outputs.
+    """
+
+    run: Callable[..., Sequence[Tensor]]
+    used: list[int]
+    stood_in: list[int]
+    leaves: list[int]
+    layout: Tree
+    buffer_names: list[str]
+    wrappers: list[int]
+    reached: list[int]
+    saw_batch_norm: bool
+    saw_statistics: bool
+    draws: bool
+
+
+_reads: collections.OrderedDict[Hashable, Reads] = collections.OrderedDict()
+_entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
+_compiling = threading.RLock()  # torch's tracer keeps global state
+
+
+def solve(
+    sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
+) -> tuple[Result, Pullback]:
+    if Need.PARAMETER_COPIES in sandbox.needs:
+        raise refused("it overwrites its parameters")
+    call = _Call(sandbox, leaves, problem, differentiates=differentiates)
+    critic = sandbox.parameters.critic_fn
+    family = getattr(critic, "__code__", None) or type(critic).__qualname__
+    reads = _recent(_reads, family) or _remember(_reads, family, Reads())
+    setting, state = call.setting(), call.state(reads)
+    entry = _recent(_entries, (setting, state.key))
+    if entry is None:
+        with _compiling:
+            entry, state = call.compile(reads)
+        _remember(_entries, (setting, state.key), entry)
+    return call.run(entry, state)
+
+
+class _Call:
+    """`given` are the inputs that are known without the critic's state. A deferred gradient's cotangent is last."""
+
+    def __init__(self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool) -> None:
+        self.sandbox, self.leaves, self.differentiates = sandbox, leaves, differentiates
+        self.deferred = differentiates and problem.objective.reduction == "none"
+        self.device = problem.data.device
+        # Not float64 unless the call is in it: some devices have none.
+        double = any(t.dtype == torch.float64 for t in (*sandbox.tensors, *problem.batches[0].x))
+        dtype = torch.float64 if double else torch.float32
+        scalars = xp.tree_map(lambda number: xp.as_tensor(number, self.device, dtype), problem.scalars)
+        self.problem = problem._replace(scalars=scalars)
+        self.given = [*sandbox.tensors, *arrays_in(xp, (problem.batches, scalars))]
+        if self.deferred:
+            self.given.append(problem.data.new_ones(problem.samples[0], dtype=xp.wide_dtype(problem.data)))
+
+    def state(self, reads: Reads) -> PythonState:
+        parameters, evaluations, functions = self.sandbox.parameters, self.problem.evaluations, list[object]()
+        self.problem.objective.with_functions(lambda function: functions.append(function) or function)  # type: ignore[func-returns-value]
+        constants = [(evaluation.score, evaluation.arguments.leaves) for evaluation in evaluations]
+        roots = parameters.critic_fn, parameters.constants, functions, constants, private.global_hooks()
+        return PythonState(reads, parameters.originals, roots)
+
+    def setting(self) -> Hashable:
+        """Everything else that shapes the graph."""
+        problem, first = self.problem, dict[int, int]()
+        return (
+            problem.objective.with_functions(lambda function: id),
+            problem.method,
+            frozenset(self.sandbox.needs) & {Need.THIRD_DERIVATIVE, Need.FLOAT16},
+            self.differentiates,
+            self.leaves.tracks,
+            tuple(
+                (e.place, e.structure, e.arguments.structure, e.arguments.slots) for e in problem.evaluations
+            ),
+            self.sandbox.parameters.structure,
+            tuple((layout(tensor), first.setdefault(id(tensor), len(first))) for tensor in self.given),
+            repr(xp.tree_map(lambda _: 0, problem.batches)),
+            xp.autocasts(problem.data) and torch.get_autocast_dtype(self.device.type),
+            torch.get_default_dtype(),
+        )
+
+    def run(self, entry: Entry, state: PythonState) -> tuple[Result, Pullback]:
+        sandbox, leaves, device, last = self.sandbox, self.leaves, self.device, len(self.given) - 1
+        inputs = self._inputs(state, entry.stood_in)
+        sandbox.seen.batch_norm, sandbox.seen.statistics = entry.saw_batch_norm, entry.saw_statistics
+        sandbox.modules.wrappers.add([state.wrappers[number] for number in entry.wrappers])
+        sandbox.modules.wrappers.reached.update(id(inputs[number]) for number in entry.reached)
+        differentiated = [id(inputs[number]) for number in entry.leaves]
+        if entry.draws:
+            sandbox.generators.before_draw()
+        if self.deferred:
+            start, inputs = Position(device), [tensor.detach().clone() for tensor in inputs]
+
+        def outputs() -> list[Tensor]:
+            with torch.no_grad(), autocast_off(device):
+                return list(entry.run(*[inputs[number] for number in entry.used]))
+
+        found = outputs()
+        gradients, rest = found[: len(differentiated)], iter(found[len(differentiated) :])
+
+        def pullback(cotangent: Tensor | None, *, again: bool) -> Gradients:
+            found = gradients
+            if cotangent is not None:
+                inputs[last] = cotangent.contiguous()
+                with rewound(device, to=start) if entry.draws else NO_CHANGE:
+                    found = outputs()
+            by_leaf = dict(zip(differentiated, found, strict=False))
+            return [by_leaf.get(id(leaf)) for leaf in leaves.tensors]
+
+        value, aux = with_arrays(xp, entry.layout, rest)
+        return Result(value, aux, dict(zip(entry.buffer_names, rest, strict=True))), pullback
+
+    def compile(self, reads: Reads) -> tuple[Entry, PythonState]:
+        sandbox, leaves, seen = self.sandbox, self.leaves, dict[str, Tree]()
+
+        def compute() -> list[Tensor]:
+            with sandbox.generators.forked():
+                result, pullback = autograd.solve(
+                    sandbox, leaves, self.problem, differentiates=self.differentiates
+                )
+                found = (
+                    pullback(self.given[-1] if self.deferred else None, again=False)
+                    if self.differentiates
+                    else []
+                )
+            pairs = [
+                (leaf, g.to_dense()) for leaf, g in zip(leaves.tensors, found, strict=False) if g is not None
+            ]
+            seen.update(leaves=[leaf for leaf, _ in pairs], layout=xp.tree_map(lambda _: 0, result[:2]))
+            seen.update(names=list(result.buffers))
+            outputs = (*(g for _, g in pairs), *arrays_in(xp, result[:2]), *result.buffers.values())
+            return [tensor.detach() for tensor in outputs]
+
+        with reads.watching():
+            compute()
+        state = self.state(reads)
+        others = list(enumerate(state.tensors))[len(sandbox.tensors) :]
+        stood_in = [number for number, tensor in others if id(tensor) in sandbox.stand_ins]
+        inputs = self._inputs(state, stood_in)
+        graph, after = Graph(compute, inputs), self.state(reads)
+        if after.key != state.key:  # harmless if it only counts or logs
+            first, graph, after = graph, Graph(compute, inputs), self.state(reads)
+            if graph != first or list(map(id, after.tensors)) != list(map(id, state.tensors)):
+                raise refused("its forward pass changes Python state that it depends on")
+
+        kind, wrappers = self.problem.objective.kind, sandbox.modules.wrappers
+        if graph.draws and kind is not None and kind.term == "difference":
+            raise refused("it draws at random, and approx-r1 needs the same draws at both of its points")
+        numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+        if any(id(leaf) not in numbers for leaf in seen["leaves"]):
+            raise refused("it uses a trainable tensor by a route that cannot be followed")
+        entry = Entry(
+            run=graph.checked(compiled(graph), inputs),
+            used=graph.used,
+            stood_in=stood_in,
+            leaves=[numbers[id(leaf)] for leaf in seen["leaves"]],
+            layout=seen["layout"],
+            buffer_names=seen["names"],
+            wrappers=[number for number, wrapper in enumerate(state.wrappers) if wrapper in wrappers.found],
+            reached=[numbers[leaf] for leaf in wrappers.reached if leaf in numbers],
+            saw_batch_norm=sandbox.seen.batch_norm,
+            saw_statistics=sandbox.seen.statistics,
+            draws=graph.draws,
+        )
+        return entry, after
+
+    def _inputs(self, state: PythonState, stood_in: list[int]) -> list[Tensor]:
+        """Every tensor that the graph may read: the given ones, those found in the state, and stand-ins."""
+        stand_ins = [self.sandbox.stand_in(state.tensors[number]) for number in stood_in]
+        return [*self.given, *state.tensors[len(self.sandbox.tensors) :], *stand_ins]
+
+
+def _recent(cache: collections.OrderedDict[Hashable, T], key: Hashable) -> T | None:
+    value = cache.pop(key, None)
+    return None if value is None else _remember(cache, key, value)
+
+
+def _remember(cache: collections.OrderedDict[Hashable, T], key: Hashable, value: T) -> T:
+    """The least recently used entry makes room."""
+    cache[key] = value
+    while len(cache) > CACHE_SIZE:
+        cache.popitem(last=False)
+    return value

@@ -1,0 +1,1 @@
+"""The same values as torch's ops, with cheaper second derivatives."""

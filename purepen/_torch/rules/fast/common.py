@@ -1,0 +1,92 @@
+"""What the fast rules have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument, Context
+from purepen._torch.compat import private
+
+Sizes: TypeAlias = int | Sequence[int]
+"""A size for each spatial axis, or one for all."""
+
+
+def tracked(x: Tensor) -> bool:
+    """Whether autograd is recording what happens to `x`, a dense real tensor with something in it."""
+    return (
+        isinstance(x, Tensor)
+        and x.requires_grad
+        and torch.is_grad_enabled()
+        and x.is_floating_point()
+        and x.layout is torch.strided
+        and not x.is_nested
+        and x.numel() > 0
+    )
+
+
+def fusable(x: Tensor) -> bool:
+    """Whether a closed-form second derivative applies. They work in place, and in `x`'s own precision."""
+    return tracked(x) and x.dtype not in xp.HALF and not private.in_transform() and not xp.autocasts(x)
+
+
+def is_large(elements: int) -> bool:
+    """Whether a rule is worth its Python for so many elements.
+
+    For small ones the autograd engine prunes torch's own graph instead, which it cannot do inside
+    `torch.func` or a trace.
+    """
+    return elements >= xp.SMALL or private.in_transform() or private.is_tracing()
+
+
+def has_large_input(input: Tensor, *args: object, **kwargs: object) -> bool:
+    return is_large(input.numel())
+
+
+def needed(ctx: Context, index: int) -> bool:
+    """Whether this backward pass wants the gradient of input `index`, which only tensors precede."""
+    return ctx.needs_input_grad[index] and private.will_run(ctx.next_functions[index][0])
+
+
+def per_axis(value: Sizes, axes: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * axes if len(values) == 1 else values
+
+
+def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, channels-last if `x` is, as torch's op would leave it. Dropout's draws follow the layout."""
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    if (
+        layout is None
+        or private.in_transform()
+        or x.is_contiguous()
+        or not x.is_contiguous(memory_format=layout)
+    ):
+        return y
+    return y.contiguous(memory_format=layout)
+
+
+def autocast_operands(*operands: Tensor | None) -> list[Argument]:
+    """The operands of a convolution or matrix product, cast as autocast would."""
+    first = operands[0]
+    if first is None or not xp.autocasts(first):
+        return list(operands)
+    dtype = torch.get_autocast_dtype(first.device.type)
+    return [item if item is None or item.dtype == torch.float64 else item.to(dtype) for item in operands]
+
+
+def backward_of_gradient(
+    op: Callable[..., Tensor], g: Tensor, inputs: Sequence[Tensor], v: Tensor
+) -> tuple[Tensor, ...]:
+    """The cotangents of `g` and `inputs` in `op`'s input gradient, by autograd alone.
+
+    A critic that differentiates inside its forward pass needs a third derivative, which the closed forms
+    do not have.
+    """
+
+    def gradient(g: Tensor, *inputs: Tensor) -> Tensor:
+        return torch.func.vjp(op, *inputs)[1](g)[0]
+
+    return torch.func.vjp(gradient, g, *inputs)[1](v)

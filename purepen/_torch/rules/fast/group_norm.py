@@ -1,0 +1,120 @@
+"""Group normalisation of a (samples, channels, positions) tensor, with its second derivative in closed form.
+
+In one group, write `z = (x - mean) * r` for the normalised input, `u = weight * g` for the gradient that
+reaches it, `v` for the cotangent of the input gradient, and `<a>` for the group's mean. Then
+
+    input gradient  = r * (u - <u> - z <uz>)
+    cotangent of g  = weight * r * (v - <v> - z <vz>)
+    cotangent of x  = -r² * (<vz> (u - <u>) + <uz> (v - <v>) + z (<uv> - <u><v> - 3 <uz><vz>))
+
+torch's first-order kernel gives the first two and, for free, most of the sums that the third needs.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from purepen._torch.arrays import Argument, Context
+from purepen._torch.rules.fast.common import backward_of_gradient, needed
+
+aten = torch.ops.aten
+MOST_GROUPS = 65_535
+"""CUDA's kernel has the groups on an axis of its launch grid that is no longer than this."""
+
+
+def spelled_out(x: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
+    variance, mean = torch.var_mean(grouped := x.reshape(len(x), groups, -1), 2, correction=0, keepdim=True)
+    return ((grouped - mean) * (variance + eps).rsqrt()).view_as(x) * weight[:, None]
+
+
+def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The input gradient, and the sums of `g * z` and of `g` for each sample and channel.
+
+    The kernel would add those sums over the batch, so it is shown the batch as one sample's channels.
+    """
+    samples, channels, positions = x.shape
+    if mean.numel() > MOST_GROUPS and samples > 1:
+        parts = (tensor.split(max(1, MOST_GROUPS // mean.shape[1])) for tensor in (g, x, mean, r))
+        slabs = [_project(g, x, weight, mean, r) for g, x, mean, r in zip(*parts, strict=True)]
+        by_x, gz, g_sums = map(torch.cat, zip(*slabs, strict=True))
+        return by_x, gz, g_sums
+    g, x = (tensor.view(1, -1, positions) for tensor in (g, x))
+    sizes = (1, samples * channels, positions, mean.numel())
+    found = aten.native_group_norm_backward.default(
+        g, x, mean.view(1, -1), r.view(1, -1), weight.repeat(samples), *sizes, [True] * 3
+    )
+    return found[0].view(samples, channels, positions), found[1].view(samples, -1), found[2].view(samples, -1)
+
+
+class PurepenGroupNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, eps: float
+    ) -> Tensor:
+        samples, channels, positions = x.shape
+        y, mean, r = torch.native_group_norm(x, weight, bias, samples, channels, positions, groups, eps)
+        ctx.reference = functools.partial(spelled_out, groups=groups, eps=eps)
+        ctx.save_for_backward(x, weight, mean, r)
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Context, g: Tensor | None) -> tuple[Tensor | None, ...]:
+        if g is None:
+            return (None,) * 5
+        x, weight, mean, r = ctx.saved_tensors
+        by_bias = g.sum((0, 2)) if torch.is_grad_enabled() and needed(ctx, 2) else None
+        if not torch.is_grad_enabled():
+            by_x, gz, g_sums = _project(g.contiguous(), x, weight, mean, r)
+            return by_x, gz.sum(0), g_sums.sum(0) if ctx.needs_input_grad[2] else None, None, None
+        if needed(ctx, 1):  # the weight depends on the critic's input
+            return *torch.func.vjp(ctx.reference, x, weight)[1](g), by_bias, None, None
+        return (
+            PurepenGroupNormGradient.apply(g.contiguous(), x, weight, mean, r, ctx.reference),
+            None,
+            by_bias,
+            None,
+            None,
+        )
+
+
+class PurepenGroupNormGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context, g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor, reference: Argument
+    ) -> Tensor:
+        by_x, gz, g_sums = _project(g, x, weight, mean, r)
+        ctx.reference = reference
+        ctx.save_for_backward(g, x, weight, mean, r, gz, g_sums)
+        ctx.set_materialize_grads(False)
+        return by_x
+
+    @staticmethod
+    def backward(ctx: Context, v: Tensor | None) -> tuple[Tensor | None, ...]:
+        if v is None:
+            return (None,) * 6
+        g, x, weight, mean, r, gz, g_sums = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *backward_of_gradient(ctx.reference, g, [x, weight], v), None, None, None
+        v = v.contiguous()
+        projected, vz, v_sums = _project(v, x, torch.ones_like(weight), mean, r)
+        scratch = g * v
+
+        # From here on the axes are (sample, group, channel in group, position).
+        shape = (*mean.shape, -1, x.shape[2])
+        gv, gz, g_sums, vz, v_sums = (
+            sums.view(*mean.shape, -1, 1) for sums in (scratch.sum(2), gz, g_sums, vz, v_sums)
+        )
+        w, mean, r = weight.view(mean.shape[1], -1, 1), mean[..., None, None], r[..., None, None]
+        size = x.numel() // mean.numel()
+        uv, uz, u_mean, v_z, v_mean = (
+            sums.sum(2, keepdim=True) / size for sums in (w * gv, w * gz, w * g_sums, vz, v_sums)
+        )
+
+        by_weight = (r * (gv - v_mean * g_sums - v_z * gz)).sum(0).flatten()
+        slope = -(r**3) * (uv - u_mean * v_mean - 3 * uz * v_z)
+        by_x = torch.mul(x.view(shape), slope, out=scratch.view(shape))
+        by_x.add_(r**2 * (v_z * u_mean + uz * v_mean) - slope * mean)
+        by_x.addcmul_(g.view(shape), -(r**2) * v_z * w).addcmul_(v.view(shape), -(r**2) * uz)
+        return projected.mul_(weight[:, None]), scratch, by_weight, None, None, None

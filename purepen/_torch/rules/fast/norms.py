@@ -1,0 +1,69 @@
+"""Group, instance and layer norm, by the closed forms in `group_norm` and `layer_norm`."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._torch.rules.fast.common import Sizes, fusable, laid_out_like
+from purepen._torch.rules.fast.group_norm import PurepenGroupNorm
+from purepen._torch.rules.fast.layer_norm import PurepenLayerNorm
+from purepen._torch.rules.rewrites.normalisation import fits
+from purepen._torch.rules.rule import Rule
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    if input.ndim < 2 or input.shape[1] % num_groups or not fits(input.shape[1:2], input, weight, bias):
+        return NotImplemented
+    samples, channels = input.shape[:2]
+    if not fusable(input):
+        return NotImplemented
+    weight = input.new_ones(channels) if weight is None else weight
+    x = input.contiguous().view(samples, channels, -1)
+    return laid_out_like(input, PurepenGroupNorm.apply(x, weight, bias, num_groups, eps).view(input.shape))
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sizes,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    if not shape or input.shape[-len(shape) :] != shape or not fits(shape, input, weight, bias):
+        return NotImplemented
+    if not fusable(input):
+        return NotImplemented
+    x = input.contiguous().view(-1, math.prod(shape))
+    weight = x.new_ones(x.shape[1]) if weight is None else weight.flatten()
+    return PurepenLayerNorm.apply(x, weight, None if bias is None else bias.flatten(), eps).view(input.shape)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not use_input_stats or running_mean is not None or math.prod(input.shape[2:]) == 1:
+        return NotImplemented
+    return group_norm(input.contiguous(), input.shape[1], weight, bias, eps)
+
+
+RULES = [
+    Rule([F.group_norm], group_norm, "speed", kernels=["native_group_norm_backward"]),
+    Rule([F.instance_norm], instance_norm, "speed", kernels=["native_group_norm_backward"]),
+    Rule([F.layer_norm], layer_norm, "speed", kernels=["native_layer_norm_backward"]),
+]

@@ -1,0 +1,1 @@
+"""What keeps a call pure. `sandbox.Sandbox` is the way in."""

@@ -1,0 +1,141 @@
+"""The generators that a critic's dropout draws from. All threads share them, so none is touched needlessly."""
+
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from purepen._core.options import Key
+from purepen._torch import arrays as xp
+from purepen._torch.compat import private
+from purepen._torch.sandbox.restart import Need, Restart
+
+
+class Position:
+    """Where the global generators of the host and of `device` are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.seed = torch.initial_seed()
+        self.states = [torch.get_rng_state()]
+        if _has_generator(device):
+            self.states.append(_module(device).get_rng_state(device))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.states[0])
+        if _has_generator(self._device):
+            _module(self._device).set_rng_state(self.states[1], self._device)
+
+    def is_unused_since(self, earlier: "Position") -> bool:
+        """False if the generators are freshly seeded, since to seed them so again would leave no trace."""
+        devices = [torch.device("cpu"), self._device][: len(self.states)]
+        with private.unobserved():
+            fresh = (torch.Generator(device).manual_seed(self.seed).get_state() for device in devices)
+            unmoved = all(map(torch.equal, self.states, earlier.states))
+            return unmoved and not all(map(torch.equal, self.states, fresh))
+
+
+class Fork:
+    """What to put back at the end of `Generators.forked`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.start, self.drew = Position(device), False
+        self.others: dict[torch.Generator, Tensor] = {}
+
+
+class Generators:
+    """Seeds from `key` when the critic is first about to draw, and `close` puts the generators back.
+
+    Until then a key on the device need not be read, and other threads draw undisturbed.
+    """
+
+    def __init__(self, key: Key, device: torch.device) -> None:
+        # A CUDA graph's replays draw from the generator that was captured.
+        self._is_captured = xp.is_capturing(device)
+        unusable = self._is_captured or (isinstance(key, Tensor) and key.is_meta)
+        self._key, self._device = None if unusable else key, device
+        self._start = None if self._key is None else Position(device)
+        self._seed: int | None = None
+        self._forks: list[Fork] = []
+        self.draws = 0
+
+    def before_draw(self, generator: torch.Generator | None = None) -> None:
+        self.draws += 1
+        if generator is not None and generator is not torch.default_generator:
+            for fork in self._forks:
+                fork.others.setdefault(generator, generator.get_state())
+            if generator.device.type == "cpu":
+                return
+        if self._start is None and not self._is_captured:
+            self._start = Position(self._device)
+        elif self._start is not None and self._key is not None and self._seed is None:
+            if not Position(self._device).is_unused_since(self._start):
+                raise Restart(Need.EARLY_SEED)
+            self.seed()
+        for fork in self._forks:
+            fork.drew = True
+
+    def seed(self) -> None:
+        """`torch.manual_seed` would also touch every other device."""
+        if self._key is None:
+            return
+        seed = xp.key_as_int(self._key) % 2**64
+        self._seed = seed = seed ^ seed >> 32  # the host's generator reads only the low half
+        torch.default_generator.manual_seed(seed)
+        if _has_generator(self._device):
+            module = _module(self._device)
+            defaults = getattr(module, "default_generators", None)
+            (defaults[self._device.index] if defaults else module).manual_seed(seed)
+        for fork in self._forks:
+            fork.start = Position(self._device)
+
+    @property
+    def was_overruled(self) -> bool:
+        """Whether the critic put back a state from before the seed, or seeded again."""
+        return self._seed is not None and torch.initial_seed() != self._seed
+
+    def close(self) -> None:
+        if self._key is None or self._start is None:
+            return
+        if self._seed is not None or torch.initial_seed() != self._start.seed:
+            self._start.restore()
+
+    def rewind(self) -> None:
+        """Before the call starts again, so that it draws what it would have drawn."""
+        if self.draws and self._start is not None:
+            self._start.restore()
+
+    @contextlib.contextmanager
+    def forked(self) -> Iterator[None]:
+        """What the critic draws in the block, it will draw again after it."""
+        fork = Fork(self._device)
+        try:
+            self._forks.append(fork)
+            yield
+        finally:
+            if fork.drew:
+                fork.start.restore()
+            for generator, state in fork.others.items():
+                generator.set_state(state)
+            self._forks = [other for other in self._forks if other is not fork]
+
+
+@contextlib.contextmanager
+def rewound(device: torch.device, to: Position | None = None) -> Iterator[None]:
+    """For code that is known to draw: start it from `to`, and put the generators back afterwards."""
+    start = Position(device)
+    try:
+        (to or start).restore()
+        yield
+    finally:
+        start.restore()
+
+
+def _has_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def _module(device: torch.device) -> ModuleType:
+    return torch.get_device_module(device.type)

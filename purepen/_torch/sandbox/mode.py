@@ -1,0 +1,262 @@
+"""The function mode that sees every torch call in a pass: it gives each op its operands, and its rule."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.options import Function
+from purepen._torch.arrays import Argument
+from purepen._torch.compat import private
+from purepen._torch.rules import table
+from purepen._torch.rules.common import batched
+from purepen._torch.rules.rule import Rule
+from purepen._torch.sandbox import draws
+from purepen._torch.sandbox.draws import Arguments, Keywords, Transcript, given
+from purepen._torch.sandbox.generators import Generators
+from purepen._torch.sandbox.restart import Need, Restart
+from purepen._torch.sandbox.tensors import Tensors
+
+REBIND = vars(Tensor.__base__)["data"].__set__
+_HOOKING = (Tensor.register_hook, vars(Tensor.__base__)["grad_fn"].__get__)
+_ACCUMULATING = (torch.autograd.backward, Tensor.backward)
+_DIFFERENTIATING = (torch.autograd.grad, *_ACCUMULATING)
+_LEAVING_TORCH = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+
+# Where running_mean stands in each spelling of a norm that updates statistics, and the flag that says it will.
+_NORMS: dict[Function, tuple[int, str]] = {
+    F.batch_norm: (1, "training"),
+    torch.batch_norm: (3, "training"),
+    torch.native_batch_norm: (3, "training"),
+    F.instance_norm: (1, "use_input_stats"),
+    torch.instance_norm: (3, "use_input_stats"),
+}
+
+
+@dataclasses.dataclass
+class Seen:
+    """What a call's passes have done.
+
+    Attributes:
+        batch_norm: A batch norm ran in training mode.
+        statistics: A norm had running statistics to update.
+        float16: An op returned float16.
+        hook: The critic may have put a hook on its graph.
+        results: The differentiable tensors that ops returned.
+        custom_calls: If not None, it gets the arguments of each custom Function's last call.
+    """
+
+    batch_norm: bool = False
+    statistics: bool = False
+    float16: bool = False
+    hook: bool = False
+    results: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
+    custom_calls: dict[type[torch.autograd.Function], Arguments] | None = None
+
+
+class Rules(NamedTuple):
+    """Which rules a pass takes.
+
+    Attributes:
+        order: How many times it will be differentiated. With 0 it takes none, and runs as it is written.
+        fast: Whether to take those for speed.
+        merging: Whether to take them even where they do not pay, as `engines/merge.py` needs.
+    """
+
+    order: int
+    fast: bool = True
+    merging: bool = False
+
+
+class _Op(NamedTuple):
+    """What is known of a function before it is called."""
+
+    rule: Rule | None
+    highest: Rule | None
+    draws_if: draws.Condition | None
+    prepare: Callable[["Mode", Function, Arguments, Keywords], tuple[Arguments, Keywords]] | None
+
+
+class Mode(TorchFunctionMode):
+    """`buffers` holds the ids of the tensors that code which we cannot see is taken to write to."""
+
+    def __init__(self, tensors: Tensors, generators: Generators, seen: Seen, rules: Rules) -> None:
+        self.tensors, self.generators, self.seen, self.rules = tensors, generators, seen, rules
+        self.buffers: set[int] = set()
+        self.transcript: Transcript | None = None
+        self._ops = _known_ops(rules.order, rules.fast)
+        self._lacks_a_derivative = False
+
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Argument:
+        op = self._ops.get(func) or self._ops.setdefault(func, _describe(func, self.rules))
+        held_args, held_kwargs = args, kwargs = args, kwargs or {}
+        if op.draws_if and op.draws_if(args, kwargs):
+            self.generators.before_draw(kwargs.get("generator"))
+        if kwargs:
+            self._before_writing(_named_targets(args, kwargs))
+        if op.prepare:
+            args, kwargs = op.prepare(self, func, args, kwargs)
+        args = self.tensors.operands(args)
+        if kwargs:
+            kwargs = dict(zip(kwargs, self.tensors.operands(tuple(kwargs.values())), strict=True))
+
+        result = self._by_rule(op, types, args, kwargs) if op.highest else NotImplemented
+        if result is NotImplemented:
+            result = self._natively(func, args, kwargs)
+        self._note(result)
+        if self.transcript is not None:
+            self.transcript.note(func, (held_args, held_kwargs), result)
+        return result
+
+    def hidden_operand(self, tensor: Tensor) -> Tensor:
+        with private.function_modes_off():
+            if id(tensor) in self.buffers:
+                self._before_writing([tensor])
+            return self.tensors.operands([tensor])[0]
+
+    def call_hidden(self, fn: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        """Call code that no mode sees: it may draw, and write to the buffers that it is given."""
+        self.generators.before_draw()
+        args, kwargs = private.pytree.tree_map_only(Tensor, self.hidden_operand, (args, kwargs))
+        if self.seen.custom_calls is not None and isinstance(owner := getattr(fn, "__self__", None), type):
+            with private.unobserved():
+                self.seen.custom_calls[owner] = private.pytree.tree_map_only(Tensor, Tensor.clone, args)
+        result = fn(*args, **kwargs)
+        with private.function_modes_off():
+            self._note(result)
+        return result
+
+    def _by_rule(self, op: _Op, types: Sequence[type], args: Arguments, kwargs: Keywords) -> Argument:
+        rule = op.rule
+        if rule is not op.highest:
+            if private.in_transform():  # where no one knows how many derivatives are to come
+                rule = op.highest
+            else:
+                self._lacks_a_derivative = True
+        if rule is None or "out" in kwargs or (types and types != (Tensor,)):
+            return NotImplemented
+        if rule.pays and not self.rules.merging and not rule.pays(*args, **kwargs):
+            return NotImplemented
+        return rule.replacement(*args, **kwargs)
+
+    def _natively(self, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        if func is F.multi_head_attention_forward:
+            with self:  # written in Python, so the rules can apply inside it
+                return private.without_dispatch(func)(*args, **kwargs)
+        return False if func is private.mask_is_left_aligned else func(*args, **kwargs)
+
+    def _note(self, result: Argument) -> None:
+        if type(result) is Tensor:
+            if result.requires_grad:
+                self.seen.results.append(weakref.ref(result))
+            if result.dtype is torch.float16:
+                self.seen.float16 = True
+        elif type(result) in (tuple, list):
+            for part in result:
+                self._note(part)
+
+    def _before_writing(self, targets: Arguments) -> None:
+        for target in targets:
+            if type(target) in (tuple, list):
+                self._before_writing(target)
+            elif isinstance(target, Tensor):
+                (operand,) = self.tensors.operands([target])
+                if operand.grad_fn is None or target.is_leaf or not torch.is_grad_enabled():
+                    self.tensors.before_write(operand)
+
+    def _in_place(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        if func == REBIND and private.in_transform():  # torch would crash
+            raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
+        self._before_writing([given(args, kwargs, 0, "tensor")])
+        return args, kwargs
+
+    def _hooking(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        self.seen.hook = True
+        return self._in_place(func, args, kwargs) if func is Tensor.register_hook else (args, kwargs)
+
+    def _hidden(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        self._before_writing([arg for arg in (*args, *kwargs.values()) if id(arg) in self.buffers])
+        return args, kwargs
+
+    def _differentiating(
+        self, func: Function, args: Arguments, kwargs: Keywords
+    ) -> tuple[Arguments, Keywords]:
+        if func in _ACCUMULATING and not self.tensors.copies_parameters:
+            raise Restart(Need.PARAMETER_COPIES)
+        if kwargs.get("create_graph") and not self.rules.order:
+            raise UnsupportedCritic(
+                'backend="jax" and crosscheck follow a forward pass, but critic_fn calls autograd.grad or '
+                'backward() with create_graph=True inside it. Use backend="torch".'
+            )
+        if kwargs.get("create_graph") and self._lacks_a_derivative:
+            raise Restart(Need.THIRD_DERIVATIVE)
+        return args, kwargs
+
+    def _normalising(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        """Let a norm update only this pass's copies of its running statistics, and only if it can."""
+        first, flag = _NORMS[func]
+        args, kwargs = list(args), dict(kwargs)
+        training = bool(args[5] if len(args) > 5 else kwargs.get(flag, func is F.instance_norm))
+        self.seen.batch_norm |= training and flag == "training"
+        x = args.pop(0) if args else kwargs.pop("input")
+        # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
+        args.insert(0, self.tensors.operands([x])[0].contiguous() if x.shape[:1] == (1,) else x)
+        for position, name in enumerate(("running_mean", "running_var"), first):
+            if (statistic := given(args, kwargs, position, name)) is None:
+                continue
+            self.seen.statistics |= training
+            self._before_writing([statistic] if training else [])
+            (statistic,) = self.tensors.operands([statistic])
+            if not training:
+                statistic = statistic.detach()
+            elif not self.tensors.is_ours(statistic) or (batched(x) and not batched(statistic)):
+                statistic = None
+            if len(args) > position:
+                args[position] = statistic
+            else:
+                kwargs[name] = statistic
+        return tuple(args), kwargs
+
+
+@functools.cache
+def _known_ops(order: int, fast: bool) -> dict[Function, _Op]:
+    """Filled as ops are met."""
+    return {}
+
+
+def _describe(func: Function, rules: Rules) -> _Op:
+    own, highest = (
+        table.rules_for(order, fast=rules.fast).get(func) if rules.order else None
+        for order in (rules.order, 3)
+    )
+    name = getattr(func, "__name__", "").partition(".")[0]
+    prepare = None
+    if func in _NORMS:
+        prepare = Mode._normalising
+    elif func in _HOOKING:
+        prepare = Mode._hooking
+    elif func in _DIFFERENTIATING:
+        prepare = Mode._differentiating
+    elif name in ("__set__", "__setitem__") or (
+        name[-1:] == "_" and (name[-2:] != "__" or name[:3] == "__i")
+    ):
+        prepare = None if name in ("__int__", "__index__", "__iter__", "__invert__") else Mode._in_place
+    elif func in _LEAVING_TORCH or draws.is_foreign(func):
+        prepare = Mode._hidden
+    return _Op(own, highest, draws.draws_if(func), prepare)
+
+
+def _named_targets(args: Arguments, kwargs: Keywords) -> Arguments:
+    """The operands that these keywords make an op overwrite."""
+    if kwargs.get("inplace"):
+        return args[:1]
+    return args[1:2] if kwargs.get("max_norm") is not None else [kwargs.get("out")]

@@ -1,0 +1,169 @@
+"""The modules that a call runs, and how to undo what its own thread does to their Python state."""
+
+import collections
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from operator import is_
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+from purepen._torch import distributed
+from purepen._torch.compat.features import find
+from purepen._torch.compat.private import BUFFERS, CHILDREN, FORWARD_HOOKS, PARAMETERS, TRANSIENT, is_lazy
+
+Box: TypeAlias = Any
+"""A list, dict or set."""
+
+_TORCHS_OWN = frozenset(vars(nn.Module())) - set(FORWARD_HOOKS)
+_BOXES = frozenset((list, dict, set, collections.OrderedDict, collections.defaultdict))
+_SCRIPTED = find("jit.ScriptModule", ())
+_SPECIAL = (nn.RNNBase, nn.DataParallel, nn.parallel.DistributedDataParallel, nn.Embedding, nn.EmbeddingBag)
+_ABSENT = object()
+
+
+class Modules:
+    """What a call has learnt of the modules in play. Those that a function closes over join as they run.
+
+    Attributes:
+        ids: Of those whose attributes are put back. A lazy module's are not, while it is initialised.
+        boxes: Their lists, dicts and sets, hook tables included.
+        attributes: The other tensors that they hold, besides the call's parameters.
+        overrides: The attributes that some need for the length of a pass.
+        replicated: Those that `nn.DataParallel` runs on threads of its own, out of our sight.
+        sparse: The ids of the weights whose gradients are to be sparse.
+    """
+
+    def __init__(self, *, initialising: bool = False) -> None:
+        self._initialising = initialising
+        self.all: dict[int, nn.Module] = {}
+        self.ids: set[int] = set()
+        self.boxes: list[Box] = []
+        self.buffers: list[Tensor] = []
+        self.attributes: list[Tensor] = []
+        self.overrides: list[tuple[nn.Module, dict[str, object]]] = []
+        self.replicated: list[nn.Module] = []
+        self.sparse: set[int] = set()
+        self.wrappers = distributed.Wrappers()
+
+    def add(self, modules: Sequence[nn.Module], *, sharded: bool = False) -> None:
+        for module in modules:
+            self.all[id(module)] = module
+            own = module.__dict__
+            if buffers := getattr(module, BUFFERS):
+                self.buffers += [b for b in buffers.values() if b is not None and not nn.parameter.is_lazy(b)]
+            if isinstance(module, _SCRIPTED) or (self._initialising and is_lazy(module)):
+                continue
+            self.ids.add(id(module))
+            for name in own.keys() - _TORCHS_OWN:
+                value = own.get(name)
+                if type(value) in _BOXES:
+                    self.boxes.append(value)
+                elif isinstance(value, Tensor):
+                    self.attributes.append(value)
+            if sharded or isinstance(module, _SPECIAL):
+                self._add_special(module)
+
+    def met(self, modules: Sequence[nn.Module]) -> "Modules":
+        """Add closed-over modules, whose parameters are not the call's, and describe them alone."""
+        new = Modules(initialising=self._initialising)
+        for record in (new, self):
+            record.add(modules)
+            found = (tensor for module in modules for tensor in getattr(module, PARAMETERS).values())
+            record.attributes += [p for p in found if p is not None and not nn.parameter.is_lazy(p)]
+        return new
+
+    def _add_special(self, module: nn.Module) -> None:
+        self.wrappers.add([module])
+        if silencers := distributed.silencers(module):
+            self.overrides.append((module, silencers))
+        if isinstance(module, nn.RNNBase):  # it would move the parameters' memory
+            self.overrides.append((module, {"flatten_parameters": lambda: None}))
+        elif isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            self.replicated += module.modules()
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            self.sparse.update(map(id, module.parameters(recurse=False)))
+
+
+class _Before(NamedTuple):
+    """An attribute as it was, in each table that may hold it, and the logs that have assigned it since."""
+
+    module: nn.Module
+    values: list[object]
+    transient: bool
+    logs: set["UndoLog"]
+
+
+_before: dict[tuple[int, str], _Before] = {}
+"""Shared, so that two threads that assign one attribute leave its first value, and not each other's."""
+_lock = threading.Lock()
+
+
+class UndoLog:
+    """Puts back the attributes that one pass assigned, and the contents of the boxes that it changed."""
+
+    def __init__(self) -> None:
+        self._assigned: dict[tuple[int, str], nn.Module] = {}
+        self._boxes: list[tuple[Box, Box]] = []
+
+    def keep_boxes(self, boxes: Iterable[Box]) -> None:
+        self._boxes += [(box, box.copy() if box else ()) for box in boxes]
+
+    def before_assignment(self, module: nn.Module, name: str) -> None:
+        key = id(module), name
+        if key not in self._assigned:
+            with _lock:
+                self._assigned[key] = module
+                if key not in _before:
+                    values = [table.get(name, _ABSENT) for table in _tables(module)]
+                    _before[key] = _Before(module, values, name in module.__dict__[TRANSIENT], set())
+                _before[key].logs.add(self)
+
+    def assign(self, module: nn.Module, name: str, value: object, table: str | None = None) -> None:
+        self.before_assignment(module, name)
+        (module.__dict__[table] if table else module.__dict__)[name] = value
+
+    def assigned_buffers(self) -> dict[tuple[nn.Module, str], Tensor | None]:
+        """The present values of the buffers that were assigned, not counting new ones."""
+        return {
+            (module, name): module.__dict__[BUFFERS].get(name)
+            for (number, name), module in self._assigned.items()
+            if _before[number, name].values[-1] is not _ABSENT
+        }
+
+    def undo(self) -> None:
+        """It may be interrupted, and called again."""
+        for box, contents in self._boxes:  # refilled rather than swapped, since a hook may hold them too
+            if (box or contents) and not _same(box, contents):
+                box.clear()
+                (box.extend if isinstance(box, list) else box.update)(contents)
+        self._boxes = []
+        for key in list(self._assigned):
+            with _lock:
+                if (before := _before.get(key)) is not None:
+                    before.logs.discard(self)
+                    if not before.logs:
+                        _put_back(before, key[1])
+                        del _before[key]
+                del self._assigned[key]
+
+
+def _tables(module: nn.Module) -> list[dict[str, object]]:
+    own = module.__dict__
+    return [own, own[PARAMETERS], own[CHILDREN], own[BUFFERS]]
+
+
+def _put_back(before: _Before, name: str) -> None:
+    for table, value in zip(_tables(before.module), before.values, strict=True):
+        if value is _ABSENT:
+            table.pop(name, None)
+        else:
+            table[name] = value
+    transient = before.module.__dict__[TRANSIENT]
+    (transient.add if before.transient else transient.discard)(name)
+
+
+def _same(box: Collection[object], contents: Box) -> bool:
+    if len(box) != len(contents) or not all(map(is_, box, contents)):
+        return False
+    return not isinstance(box, dict) or all(map(is_, box.values(), contents.values()))

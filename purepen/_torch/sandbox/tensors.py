@@ -1,0 +1,175 @@
+"""Which tensor an op is given in place of each of the caller's. A write goes to a copy, made just before."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from purepen._torch.arrays import Argument
+from purepen._torch.compat import private
+from purepen._torch.rules.common import batched
+from purepen._torch.sandbox.leaves import Leaves
+from purepen._torch.sandbox.restart import Need, Restart
+
+
+@dataclasses.dataclass
+class State:
+    """What the passes so far would have made of the modules.
+
+    Attributes:
+        written: The latest copy of each tensor that was written to, by that tensor's id.
+        assigned: The buffers that were assigned to, by module and name.
+    """
+
+    written: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    assigned: dict[tuple[nn.Module, str], Tensor | None] = dataclasses.field(default_factory=dict)
+
+    def copy(self) -> "State":
+        return State(dict(self.written), dict(self.assigned))
+
+
+class Tensors:
+    """The stand-ins of one pass. It starts from `state`, and adds its own copies to that.
+
+    Args:
+        stand_ins: The call's own, by the id of the tensor that the critic holds.
+        leaves: None inside a `torch.func` transform, where closed-over tensors are used as they are.
+        copies_parameters: Whether to copy them at once. Views of one may be in the graph before it is written.
+    """
+
+    def __init__(
+        self, stand_ins: dict[int, Tensor], leaves: Leaves | None, state: State, *, copies_parameters: bool
+    ) -> None:
+        self._base, self._leaves, self._state = stand_ins, leaves, state
+        self.copies_parameters = copies_parameters
+        self._stand_ins = {**stand_ins, **state.written}
+        self._first_node = leaves.first_node if leaves else 0
+        self._computed: set[private.Node] = set()
+        self._unsorted: list[Tensor] = []
+        self._guarded: dict[int, dict[int, Tensor]] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._ours: set[int] = set()
+
+    def begin_at(self, inputs: Sequence[Tensor]) -> None:
+        """Note the critic's inputs, from which its activations descend."""
+        self._computed = {tensor.grad_fn for tensor in inputs} - {None}
+
+    def use(self, stand_ins: dict[int, Tensor]) -> None:
+        """For the tensors that have none yet."""
+        self._stand_ins = {**stand_ins, **self._stand_ins}
+
+    def guard(self, tensors: Iterable[Tensor]) -> None:
+        """Let no write reach these."""
+        if not self.copies_parameters:
+            self._unsorted += tensors
+            return
+        for tensor in tensors:
+            if id(tensor) not in self._ours:
+                self._copy_if_trainable(tensor)
+
+    def operands(self, values: Sequence[Argument]) -> Argument:
+        """`values` with their stand-ins, also inside lists and tuples. The same object if there are none."""
+        swapped = None
+        for index, value in enumerate(values):
+            if isinstance(value, Tensor):
+                new = self._stand_ins.get(id(value))
+                if new is None:
+                    new = self._unlisted(value)
+            elif type(value) in (list, tuple) and value and type(value[0]) is not int:
+                new = self.operands(value)
+            else:
+                continue
+            if new is not value:
+                swapped = swapped or list(values)
+                swapped[index] = new
+        return values if swapped is None else type(values)(swapped)  # type: ignore[call-arg]
+
+    def _unlisted(self, tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            return self._in_copy(tensor) if self._copies else tensor
+        node = tensor.grad_fn
+        if self._leaves is None or (node is not None and private.node_number(node) >= self._first_node):
+            return self._in_copy(tensor) if self._copies and private.is_wrapped(tensor) else tensor
+        leaf = self._leaves.meet(tensor, self._computed)
+        if leaf is tensor and tensor not in self._leaves:
+            return tensor
+        self._base[id(tensor)] = self._stand_ins[id(tensor)] = leaf
+        self.guard([tensor])
+        return self._stand_ins[id(tensor)]
+
+    def before_write(self, target: Tensor) -> None:
+        """Copy whatever is guarded in the memory of `target`, an operand."""
+        with private.function_modes_off():
+            while self._unsorted:
+                tensor = self._unsorted.pop()
+                self._guarded.setdefault(_address(self._current(tensor)), {})[id(tensor)] = tensor
+            address = _address(target)
+            sharers = list(self._guarded.pop(address, {}).values())
+            if any(map(self._is_trainable, sharers)):
+                raise Restart(Need.PARAMETER_COPIES)
+        if not sharers:
+            return
+        first = self._current(sharers[0])
+        size = _size_of_storage(first)
+        is_whole = address < 0 or (first.is_contiguous() and first.numel() == size)
+        whole = (first if is_whole else first.as_strided((size,), (1,), 0)).clone()
+        self._copies[address] = first, whole
+        for tensor in sharers:
+            current = self._current(tensor)
+            self._keep(tensor, whole if is_whole and current is first else self._in_copy(current))
+
+    def is_ours(self, tensor: Tensor) -> bool:
+        """Whether it lies in a copy that this pass made."""
+        return id(tensor) in self._ours or any(
+            _address(tensor) == _address(c) for _, c in self._copies.values()
+        )
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        return self._stand_ins.get(id(tensor), tensor)
+
+    def _is_trainable(self, tensor: Tensor) -> bool:
+        base = self._base.get(id(tensor), tensor)
+        return base.requires_grad or private.is_wrapped(base)
+
+    def _copy_if_trainable(self, tensor: Tensor) -> None:
+        leaves = self._leaves
+        if leaves is not None and tensor.requires_grad and id(tensor) not in self._base:
+            self._base[id(tensor)] = leaves.meet(tensor, self._computed)
+        base = self._base.get(id(tensor), tensor)
+        if not self._is_trainable(tensor):
+            self._unsorted.append(tensor)
+        elif leaves is None or private.is_wrapped(base) or not tensor.is_leaf:
+            self._keep(tensor, self._stand_ins.get(id(tensor), base).clone())
+        else:
+            self._keep(tensor, leaves.copy(base, self._stand_ins.get(id(tensor), base)))
+
+    def _keep(self, tensor: Tensor, copy: Tensor) -> None:
+        self._stand_ins[id(tensor)] = self._state.written[id(tensor)] = self._stand_ins[id(copy)] = copy
+        self._ours.update((id(tensor), id(copy)))
+
+    def _in_copy(self, view: Tensor) -> Tensor:
+        """The same view of the copy, if `view` is of memory that has one."""
+        with private.function_modes_off():
+            found = self._copies.get(_address(view))
+        if found is None or batched(view):
+            return view
+        first, whole = found
+        whole = whole if view.dtype == first.dtype else whole.flatten().view(view.dtype)
+        return whole.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def _address(tensor: Tensor) -> int:
+    """Of its storage. A tensor with none gets a negative number of its own."""
+    plain = torch.func.debug_unwrap(tensor) if private.is_wrapped(tensor) else tensor
+    try:
+        return plain.untyped_storage().data_ptr() or -id(plain)
+    except (RuntimeError, NotImplementedError, ValueError):
+        return -id(plain)
+
+
+def _size_of_storage(tensor: Tensor) -> int:
+    with private.function_modes_off():
+        if _address(tensor) < 0:
+            return 0
+        return torch.func.debug_unwrap(tensor).untyped_storage().nbytes() // tensor.element_size()

@@ -1,0 +1,96 @@
+"""Every script under examples/ runs, and does what it says."""
+
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from examples import dirac, dp_clipping, flax_optax, gaussians, lazy_regularisation, torch_loop
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def assert_learnt_the_centre(points):
+    """The generators start around the origin, 2.2 away."""
+    np.testing.assert_allclose(np.mean(points.tolist(), 0), [2, -1], atol=0.3)
+
+
+def output_of(*arguments, cwd):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=cwd)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("gamma", [0.0, 0.3, 0.7, 1.0, 2.0, 10.0])
+def test_dirac_eigenvalues_match_the_closed_form(gamma):
+    # At the double root, an error in the Jacobian moves the eigenvalues by its square root.
+    tolerance = 1e-5 if gamma == 1 else 1e-9
+    np.testing.assert_allclose(dirac.eigenvalues(gamma), dirac.closed_form(gamma), rtol=0, atol=tolerance)
+
+
+def test_dirac_spirals_out_without_the_penalty_and_converges_with_it(tmp_path):
+    distances = {gamma: path.norm(dim=1) for gamma, path in dirac.main(tmp_path / "dirac.png").items()}
+    assert (distances[0].diff() > 0).all()
+    assert distances[0.3][-1] < 1e-3
+    assert distances[1][-1] < 1e-12
+    assert (tmp_path / "dirac.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_gaussians_are_counted_by_mode():
+    rng = np.random.default_rng(0)
+    points = np.repeat(gaussians.CENTRES[:4], 1000, 0) + gaussians.SIGMA * rng.normal(size=(4000, 2))
+    within_three_sigma = 1 - np.exp(-9 / 2)
+    np.testing.assert_allclose(gaussians.shares(points), [within_three_sigma / 4] * 4 + [0] * 4, atol=3e-3)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("WGAN-GP", 600), ("R3GAN", 1500)])
+def test_a_short_run_gathers_points_at_all_eight_gaussians(name, steps, tmp_path):
+    methods = {name: gaussians.METHODS[name]._replace(steps=steps)}
+    (points,) = gaussians.main(tmp_path / "gaussians.png", methods, seeds=1)
+    shares = gaussians.shares(points, radius=0.3)
+    assert shares.min() > 0.04
+    assert shares.sum() > 0.6
+    assert (tmp_path / "gaussians.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("example", [torch_loop, flax_optax, dp_clipping], ids=lambda module: module.__name__)
+def test_recipe_learns_its_data(example):
+    assert_learnt_the_centre(example.main())
+
+
+def test_lightning_learns_its_data(tmp_path):
+    # In its own process, since Lightning changes logging, signal handlers and the environment.
+    output = output_of(EXAMPLES / "lightning_module.py", cwd=tmp_path)
+    assert_learnt_the_centre(np.array([re.findall(r"-?\d+\.\d+", output.splitlines()[-1])], float))
+
+
+def test_lazy_regularisation_learns_its_data_and_tracks_the_path_length():
+    images, mean_length = lazy_regularisation.main()
+    assert (images.mean(0) - 1).abs().max() < 0.3
+    assert 0 < mean_length < 1
+    assert not mean_length.requires_grad
+
+
+def test_clipping_bounds_what_one_sample_adds():
+    torch.manual_seed(0)
+    critic = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+    real, fake = torch.randn(2, 16, 2)
+    real[0], fake[0] = 1e3, 1e3
+    whole, rest = (dp_clipping.clipped_sum(critic, real[start:], fake[start:]) for start in (0, 1))
+    added = torch.cat([(whole[name] - rest[name]).flatten() for name in whole])
+    assert added.norm().item() == pytest.approx(dp_clipping.CLIP, rel=1e-4)
+
+
+def test_torchrun_matches_one_process(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    output = output_of(*launch.split(), EXAMPLES / "torchrun_ddp.py", cwd=tmp_path)
+    moved, differs = map(float, re.findall(r" by (\S+)", output))
+    assert moved > 0.01
+    assert differs < 1e-6

@@ -1,0 +1,199 @@
+"""Each call in the tables of docs/kinds.md, run as it is printed, against its formula written out."""
+
+import dataclasses
+import functools
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import linen
+from torch import nn
+from torch.nn import functional as F
+
+import purepen
+from purepen import Kind
+from tests.torch.critics.checks import assert_same
+from tests.torch.critics.harness import Net, mix, result
+
+PAGE = (Path(__file__).parents[2] / "docs" / "kinds.md").read_text()
+
+
+def table(header):
+    lines = PAGE[PAGE.index(f"| {header} |") :].split("\n\n")[0].splitlines()[2:]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+
+
+CALLS = {project: call.strip("`") for project, _, call in table("project")}
+
+RNG = np.random.default_rng(0)
+REAL, FAKE, UNIFORM = torch.tensor(RNG.random((3, 20, 2, 3, 3)))
+ALPHA, LABELS = torch.tensor(RNG.random(20)), torch.tensor(RNG.integers(3, size=20))
+MASK = torch.tensor(RNG.random((20, 1, 3, 3)) < 0.7).double()
+WS, NOISE = torch.tensor(RNG.normal(size=(20, 3, 6))), torch.tensor(RNG.normal(size=REAL.shape))
+GAMMA, TARGET, PL_MEAN = 0.7, 1.08, 0.3
+
+
+def conditional(net, x, labels=None):
+    hidden = net.first(x.flatten(1)).tanh()
+    return 4 * net.last(hidden if labels is None else hidden * (1 + labels[:, None]))
+
+
+def packed(net, x):
+    return net.last(
+        net.first(x.flatten(1)).tanh().view(-1, 10, 18).prod(1).tanh() + x.view(-1, 10, 18).mean(1)
+    )
+
+
+def multi_scale(net, x):
+    hidden = net.first(torch.cat([x, x.square()]).flatten(1)).tanh()
+    return net.last(hidden).view(2, -1), [hidden[: len(x)].view(-1, 2, 3, 3), hidden.sin()], None
+
+
+def synthesis(net, ws):
+    return (net.first(ws.flatten(1)).tanh() * net.last(ws.flatten(1))).view(-1, 2, 3, 3)
+
+
+def network(project):
+    torch.manual_seed(0)
+    run = {"CTGAN": packed, "gigagan-pytorch": multi_scale, "StyleGAN3, path length": synthesis}
+    return Net(run.get(project, conditional), first=nn.Linear(18, 18), last=nn.Linear(18, 1)).double()
+
+
+def augment(x):
+    return 1.5 * x.flip(3) - 0.2
+
+
+def documented(project, net, alpha=ALPHA, **options):
+    """The table's call, with the random draws fixed."""
+    names = {"D": net, "synthesis": net, "real": REAL, "fake": FAKE, "labels": LABELS, "mask": MASK, "ws": WS}
+    names |= {"u": UNIFORM, "gamma": GAMMA, "t": TARGET, "pl_mean": PL_MEAN, "augment": augment, "Kind": Kind}
+    names["penalty"] = functools.partial(purepen.penalty, alpha=alpha, **options)
+    names["critic_loss"] = functools.partial(purepen.critic_loss, **options)
+    names["path_length"] = functools.partial(purepen.path_length, noise=NOISE, **options)
+    exec(re.search(r"def gigagan_scores.*?(?=```)", PAGE, re.DOTALL)[0], names)
+    return eval(CALLS[project], names)
+
+
+def g(critic, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(critic(x).sum(), x, create_graph=True)[0]
+
+
+def squares(critic, x):
+    return g(critic, x).square().sum((1, 2, 3))
+
+
+def gp(squares):
+    return (squares.sqrt() - 1).square().mean()
+
+
+def path_lengths(net):
+    lengths = g(lambda ws: net(ws) * NOISE / 3, WS).square().sum(2).mean(1).sqrt()
+    return (lengths - (0.99 * PL_MEAN + 0.01 * lengths.mean())).square().mean()
+
+
+def r3gan(D):
+    return F.softplus(D(FAKE) - D(REAL)).mean() + GAMMA / 2 * (squares(D, REAL) + squares(D, FAKE)).mean()
+
+
+def tf_gan(D):
+    return (squares(D, BETWEEN) + 1e-10).sqrt() / TARGET - 1
+
+
+def gigagan(D):
+    def summed(x):
+        logits, multiscale, _ = D(x)
+        return logits.sum() + 0.1 * sum(maps.sum() for maps in multiscale)
+
+    return 10 * (squares(summed, REAL).mean() + squares(summed, FAKE).mean())
+
+
+BETWEEN = mix(REAL, FAKE, ALPHA)
+IN_PACKS = mix(REAL, FAKE, ALPHA[:2].repeat_interleave(10))
+JITTERED = (REAL + (REAL - REAL.mean()).square().mean().sqrt() * (UNIFORM - 0.5)).clip(0, 1)
+FORMULAS = {
+    "improved_wgan_training": lambda D: 10 * gp(squares(D, BETWEEN)),
+    "StyleGAN3, R1": lambda D: 8 * GAMMA * squares(lambda x: D(augment(x)), REAL).mean(),
+    "StyleGAN3, path length": path_lengths,
+    "R3GAN": r3gan,
+    "StudioGAN, GP": lambda D: gp(squares(lambda x: D(x, LABELS), BETWEEN)),
+    "StudioGAN, R1": lambda D: squares(D, REAL).mean() / 2,
+    "StudioGAN, max-GP": lambda D: squares(D, BETWEEN).max(),
+    "MMagic, BasicSR": lambda D: ((g(D, BETWEEN) * MASK).norm(dim=1) - 1).square().mean() / MASK.mean(),
+    'MMagic, `norm_mode="HWC"`': lambda D: gp((g(D, BETWEEN) * MASK).square().sum((1, 2, 3))) / MASK.mean(),
+    "BasicSR, `r1_penalty`": lambda D: squares(D, REAL).mean(),
+    "TorchGAN": lambda D: gp(squares(D, mix(REAL, FAKE, ALPHA[:1])).sum()),
+    "TF-GAN": lambda D: tf_gan(D).square().mean(),
+    "TF-GAN, `one_sided=True`": lambda D: tf_gan(D).relu().square().mean(),
+    "compare_gan, GP": lambda D: gp(squares(D, BETWEEN) + 1e-4),
+    "compare_gan, DRAGAN": lambda D: gp(squares(D, JITTERED) + 1e-4),
+    "CTGAN": lambda D: 10 * gp(squares(D, IN_PACKS).view(2, 10).sum(1)),
+    "gigagan-pytorch": gigagan,
+    "GAN_stability, `real`": lambda D: 10 * squares(D, REAL).mean(),
+    "GAN_stability, `wgangp0`": lambda D: 10 * squares(D, BETWEEN).mean(),
+    "skrl, AMP": lambda D: squares(D, REAL).mean(),
+}
+
+
+def test_every_row_is_tested():
+    assert set(CALLS) == {*FORMULAS, "StudioGAN, DRAGAN", "MAGVIT"}
+
+
+@pytest.mark.parametrize(
+    ("project", "backend"),
+    [(project, "torch") for project in FORMULAS]
+    + [(project, "jax") for project in ("StyleGAN3, path length", "MMagic, BasicSR", "gigagan-pytorch")],
+)
+def test_the_call_gives_the_project_s_number(project, backend):
+    ours, theirs = network(project), network(project)
+    samples = {"TorchGAN": 1, "CTGAN": 2}.get(project, 20)
+    value = documented(project, ours, ALPHA[:samples], backend=backend)
+    assert_same(result(value, ours.parameters()), result(FORMULAS[project](theirs), theirs.parameters()))
+
+
+def test_the_one_sided_row_sees_both_sides():
+    assert set(tf_gan(network("TF-GAN")).sign().tolist()) == {-1, 1}
+
+
+def test_studiogan_s_dragan():
+    ours, theirs, seen = network("DRAGAN"), network("DRAGAN"), []
+    ours.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
+    value = documented("StudioGAN, DRAGAN", ours, key=0)
+    (points,) = seen
+    assert_same(result(value, ours.parameters()), result(gp(squares(theirs, points)), theirs.parameters()))
+
+    draws = ((points - REAL) / (ALPHA.view(-1, 1, 1, 1) * 0.5 * REAL.std())).flatten().sort().values
+    assert 0 <= draws[0] < draws[-1] < 1
+    # Kolmogorov and Smirnov's bound for uniform draws, at the 1% level.
+    assert (draws - torch.linspace(0, 1, len(draws))).abs().max() < 1.63 / len(draws) ** 0.5
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_magvit(dtype):
+    model = linen.Sequential([linen.Dense(4, dtype=dtype), jnp.tanh, linen.Dense(1, dtype=dtype)])
+    real = jnp.asarray(REAL.float().numpy(force=True), dtype)
+    params = jax.jit(model.init)(jax.random.key(0), real)["params"]
+
+    def ours(params):
+        return eval(
+            CALLS["MAGVIT"], {"penalty": purepen.penalty, "model": model, "params": params, "real": real}
+        )
+
+    def theirs(params):
+        gradient = jax.grad(lambda x: model.apply({"params": params}, x).sum())(real)
+        return (gradient.astype(jnp.float32) ** 2).sum() / len(real)
+
+    both = (jax.tree.leaves(jax.jit(jax.value_and_grad(f))(params)) for f in (ours, theirs))
+    for actual, expected in zip(*both, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, strict=True)
+
+
+def test_the_documented_kinds_and_fields_are_the_real_ones():
+    for name, _, _, spelt_out in table("name"):
+        assert Kind.named(name.strip("`")) == eval(spelt_out.strip("`"))
+    defaults = {field.strip("`"): eval(default.strip("`")) for field, default, _ in table("field")}
+    assert defaults == dataclasses.asdict(Kind())

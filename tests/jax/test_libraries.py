@@ -1,0 +1,186 @@
+"""Flax Linen, Flax NNX and Equinox critics, each trained for a step by optax under `jit`."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import purepen
+from tests.jax import models as by_hand
+from tests.jax.models import (
+    ALPHA,
+    FAKE,
+    REAL,
+    EquinoxCritic,
+    LinenCritic,
+    NnxCritic,
+    arrays,
+    assert_same_arrays,
+)
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+OPTIMISER = optax.sgd(0.1, momentum=0.9)
+OPTIONS = pytest.mark.parametrize("options", [{}, {"method": "vmap", "chunk_size": 2}], ids=str)
+
+
+@functools.cache
+def linen(*, train):
+    model = LinenCritic(train)
+    state = jax.jit(model.init)(jax.random.key(0), REAL)
+    params = state.pop("params")
+
+    def critic_fn(params, x):
+        rngs = {"dropout": jax.random.key(1)}
+        return model.apply({"params": params, **state}, x, rngs=rngs, mutable=["batch_stats"])[0]
+
+    return critic_fn, params, ()
+
+
+def flax_nnx(*, train):
+    return lambda model, x: model(x), NnxCritic(train=train), ()
+
+
+def equinox(*, train):
+    """Its dropout has a key for each sample, so the samples stay independent in training."""
+    model = eqx.nn.inference_mode(EquinoxCritic(), not train)
+    return lambda model, x, keys: jax.vmap(model)(x, keys), model, (jax.random.split(jax.random.key(1), 4),)
+
+
+def gradient_and_step(loss, model):
+    """The value, the gradient and the updated model, in each library's own idiom."""
+    if isinstance(model, nnx.Module):
+
+        @nnx.jit
+        def step(model, optimiser):
+            value, grads = nnx.value_and_grad(loss)(model)
+            optimiser.update(model, grads)
+            return value, grads
+
+        model = nnx.clone(model)
+        return step(model, nnx.Optimizer(model, OPTIMISER, wrt=nnx.Param)), nnx.state(model, nnx.Param)
+
+    @eqx.filter_jit
+    def step(model):
+        value, grads = eqx.filter_value_and_grad(loss)(model)
+        updates, _ = OPTIMISER.update(grads, OPTIMISER.init(eqx.filter(model, eqx.is_inexact_array)))
+        return (value, grads), eqx.apply_updates(model, updates)
+
+    return step(model)
+
+
+def bound(critic_fn, model, args):
+    return lambda x: critic_fn(nnx.clone(model) if isinstance(model, nnx.Module) else model, x, *args)
+
+
+@functools.cache
+def independent(library):
+    """A critic whose samples do not interact, and its hand-written step."""
+    critic_fn, model, args = library(train=library is equinox)
+
+    def loss(model):
+        return by_hand.wasserstein_gp(bound(critic_fn, model, args), REAL, FAKE, ALPHA)
+
+    return critic_fn, model, args, gradient_and_step(loss, model)
+
+
+LIBRARIES = pytest.mark.parametrize("library", [linen, flax_nnx, equinox])
+
+
+@LIBRARIES
+@OPTIONS
+def test_a_step_on_critic_loss(library, options):
+    critic_fn, model, args, expected = independent(library)
+
+    def loss(model):
+        return purepen.critic_loss(
+            critic_fn, model, REAL, FAKE, weight=10, alpha=ALPHA, args=args, **options
+        )[0]
+
+    assert_same_arrays(gradient_and_step(loss, model), expected)
+
+
+@LIBRARIES
+def test_per_sample_grads_average_to_the_batch_s(library):
+    critic_fn, model, args, ((_, expected), _) = independent(library)
+    jit = nnx.jit if library is flax_nnx else eqx.filter_jit
+    options = {"loss": "wasserstein", "weight": 10, "alpha": ALPHA, "args": args, "chunk_size": 2}
+    grads = jit(lambda model: purepen.per_sample_grads(critic_fn, model, REAL, FAKE, **options))(model)
+    floats = eqx.filter(grads, eqx.is_inexact_array)
+    assert {len(leaf) for leaf in arrays(floats)} == {4}
+    assert_same_arrays(jax.tree.map(lambda leaf: leaf.mean(0), floats), expected)
+
+
+@pytest.mark.parametrize("library", [linen, flax_nnx])
+def test_a_step_in_training_mode(library):
+    critic_fn, model, _ = library(train=True)
+    expected = gradient_and_step(lambda m: by_hand.wgan_gp(bound(critic_fn, m, ()), REAL, FAKE, ALPHA), model)
+    with pytest.warns(UserWarning, match="batch norm"):
+        actual = gradient_and_step(lambda m: purepen.penalty(critic_fn, m, REAL, FAKE, alpha=ALPHA), model)
+    assert_same_arrays(actual, expected)
+
+
+@pytest.mark.parametrize("library", [linen, flax_nnx])
+def test_training_mode_batch_norm_is_refused_in_chunks(library):
+    critic_fn, model, _ = library(train=True)
+    for function, options in ((purepen.penalty, {"chunk_size": 2}), (purepen.per_sample_grads, {})):
+        with pytest.raises(ValueError, match="interact"):
+            eqx.filter_jit(functools.partial(function, critic_fn, kind="r1", **options))(
+                model, jnp.asarray(REAL)
+            )
+
+
+def test_an_nnx_model_is_left_unchanged_and_its_state_comes_back_in_buffers():
+    model, plain = NnxCritic(train=True), NnxCritic(train=True)
+    expected = plain(REAL), plain(FAKE)
+
+    @nnx.jit
+    def run(model):
+        return purepen.critic_loss(model, None, REAL, FAKE, kind="r1")[1]
+
+    with pytest.warns(UserWarning, match="batch norm"):
+        stats = run(model)
+    assert_same_arrays(nnx.state(model), nnx.state(NnxCritic(train=True)))
+    assert_same_arrays((stats.real_scores, stats.fake_scores), expected)
+    nnx.update(model, stats.buffers)
+    assert_same_arrays(nnx.state(model), nnx.state(plain))
+
+
+def test_value_and_grad_of_an_nnx_model_suits_its_optimiser():
+    model = NnxCritic(train=False)
+    _, expected = gradient_and_step(lambda m: by_hand.wgan_gp(m, REAL, FAKE, ALPHA), model)
+
+    @nnx.jit
+    def step(model, optimiser):
+        optimiser.update(model, purepen.value_and_grad(model, None, REAL, FAKE, alpha=ALPHA)[1])
+
+    step(model, nnx.Optimizer(model, OPTIMISER, wrt=nnx.Param))
+    assert_same_arrays(nnx.state(model, nnx.Param), expected)
+
+
+def test_value_and_grad_of_an_equinox_model_suits_apply_updates():
+    critic_fn, model, args = equinox(train=True)
+    _, expected = gradient_and_step(
+        lambda m: by_hand.wgan_gp(bound(critic_fn, m, args), REAL, FAKE, ALPHA), model
+    )
+
+    @eqx.filter_jit
+    def step(model):
+        _, grads = purepen.value_and_grad(critic_fn, model, REAL, FAKE, alpha=ALPHA, args=args)
+        grads = eqx.filter(grads, eqx.is_inexact_array)
+        return eqx.apply_updates(model, OPTIMISER.update(grads, OPTIMISER.init(grads))[0])
+
+    assert_same_arrays(step(model), expected)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_half_precision_norm_beyond_float16_s_range(dtype):
+    weight, x = jnp.full(3 * 64 * 64, 4, dtype), jnp.ones((2, 3, 64, 64), dtype) / 1024
+    r1 = functools.partial(purepen.value_and_grad, lambda w, x: x.reshape(2, -1) @ w, kind="r1")
+    value, grad = jax.jit(r1)(weight, x)
+    assert (value.dtype, value.item()) == (jnp.float32, 196_608)
+    assert (grad == 8).all()

@@ -1,0 +1,82 @@
+"""Two real processes, and two JAX devices, against one on the pooled batch."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.torch.scale import two_ranks
+
+pytestmark = pytest.mark.xdist_group("distributed")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    rendezvous = tmp_path_factory.mktemp("gloo") / "rendezvous"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+        "JAX_PLATFORMS": "cpu",
+    }
+    commands = [[sys.executable, two_ranks.__file__, str(rank), str(rendezvous)] for rank in range(2)]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
+    try:
+        return [json.loads(process.communicate(timeout=600)[0].splitlines()[-1]) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+
+
+@pytest.mark.parametrize("step", [*two_ranks.STEPS, "value_and_grad"])
+@pytest.mark.parametrize("wrapper", two_ranks.WRAPPERS)
+def test_gradients_equal_one_process(ranks, wrapper, step):
+    assert all(results[f"{wrapper}, {step}"] < 1e-12 for results in ranks)
+
+
+def test_a_closed_over_ddp_module_is_kept_in_step(ranks):
+    assert all(results["ddp, closed over"] < 1e-12 for results in ranks)
+
+
+@pytest.mark.parametrize("reason", ["static_graph", "mixed-precision", "tensor-parallel", "closed over"])
+def test_what_cannot_be_kept_right_raises(ranks, reason):
+    assert all(reason in results[reason] for results in ranks)
+
+
+SHARDED = """
+import jax, jax.numpy as jnp, numpy as np, purepen
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_enable_x64", True)
+w, real, fake = map(jnp.asarray, np.random.default_rng(0).normal(size=(3, 8, 8)))
+
+def critic(w, x):
+    return jnp.tanh(x @ w).sum(1)
+
+for axis_type in (AxisType.Auto, AxisType.Explicit):
+    mesh = jax.make_mesh((2,), ("batch",), (axis_type,))
+    shards = jax.device_put((real, fake), NamedSharding(mesh, PartitionSpec("batch")))
+    assert len(shards[0].sharding.device_set) == 2
+    for options in ({}, {"method": "vmap"}, {"kind": "dragan"}, {"kind": "max-gp"}, {"kind": "r1+r2"}):
+        def total(w, real, fake):
+            return purepen.critic_loss(critic, w, real, fake, key=3, **options)[0]
+        expected = jax.value_and_grad(total)(w, real, fake)
+        with jax.set_mesh(mesh):
+            found = jax.jit(jax.value_and_grad(total))(jax.device_put(w, PartitionSpec()), *shards)
+        print(max(float(np.abs(np.asarray(a) - np.asarray(b)).max()) for a, b in zip(found, expected)))
+"""
+
+
+def test_a_jax_batch_sharded_over_two_devices():
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(
+        [sys.executable, "-c", SHARDED], stdout=subprocess.PIPE, env=environment, check=True
+    )
+    errors = list(map(float, result.stdout.split()))
+    assert len(errors) == 10
+    assert all(error < 1e-12 for error in errors)
