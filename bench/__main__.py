@@ -15,6 +15,7 @@ from bench.harness import WORKLOADS, Settings
 from purepen._torch.compat.features import find
 
 OTHERS = {
+    "published": sizes.published,
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "chunks": training.chunks,

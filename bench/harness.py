@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from bench.critics import CRITICS
-from bench.published import CLASSES, PUBLISHED, Projection
+from bench.published import CLASSES, PUBLISHED, THIN, Projection
 from purepen._cli.measure import Step, interleaved
 
 # float32, through two backward passes, with the odd activation rounded to the other side of its kink.
 AGREEMENT = 1e-3
-WORKLOADS = CRITICS | PUBLISHED
+WORKLOADS = CRITICS | PUBLISHED | THIN
 
 
 @dataclasses.dataclass

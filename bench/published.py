@@ -1,5 +1,6 @@
 """Workloads shaped like published discriminators, written from their papers' descriptions."""
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -120,3 +121,8 @@ PUBLISHED: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...]]] = {
     "periods": (periods, (8, 1, 8190)),
     "patch_bn": (patch_bn, (8, 3, 128, 128)),
 }
+THIN: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...]]] = {
+    f"thin-{name}": (functools.partial(make, 4), (4, 1, 729) if name == "periods" else (4, 3, 16, 16))
+    for name, (make, _) in PUBLISHED.items()
+}
+"""The same layers on almost no data, so that a step's time is the host's. That is what bounds a GPU."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterator
@@ -11,8 +12,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 import purepen
+from bench.critics import CRITICS
 from bench.harness import AGREEMENT, Ratio, Settings, Workload, distance, print_table
-from bench.published import PUBLISHED
+from bench.published import PUBLISHED, THIN
 from purepen._cli.measure import peak_bytes, textbook_penalty
 
 Job = Callable[[Workload], Tensor]
@@ -61,8 +63,33 @@ def run(settings: Settings, dtype: torch.dtype) -> None:
     print_table(f"Training settings: {title}", _rows(settings, dtype))
 
 
+def published(settings: Settings) -> None:
+    """R1 alone and a whole step, in float32: on the published architectures, and where the host bounds them."""
+    for title, names in (("Published architectures", PUBLISHED), ("The host's time", THIN)):
+        print_table(title, _published_rows(settings, settings.among(*names), with_memory=names is PUBLISHED))
+
+
+def _published_rows(
+    settings: Settings, names: list[str], *, with_memory: bool
+) -> Iterator[dict[str, object]]:
+    medians: dict[str, list[float]] = {"R1": [], "step": []}
+    row: dict[str, object] = {}
+    for name in names:
+        row = {"workload": name}
+        for job, found in medians.items():
+            cells = _measure(dataclasses.replace(settings, scale=1), name, 1, JOBS[job], torch.float32)
+            assert isinstance(speed := cells["speed"], Ratio)
+            found.append(speed.median)
+            row |= {f"{job} by hand": cells["by hand"], f"{job} speed": speed}
+            row |= {f"{job} memory": cells["memory"]} if with_memory else {}
+        yield row
+    if names:
+        means = {f"{job} speed": f"{statistics.geometric_mean(found):.2f}" for job, found in medians.items()}
+        yield dict.fromkeys(row, "") | {"workload": "geometric mean"} | means
+
+
 def _rows(settings: Settings, dtype: torch.dtype) -> Iterator[dict[str, object]]:
-    for name in settings.workloads:
+    for name in settings.among(*CRITICS, *PUBLISHED):
         for job in ("R1", "step") if name in PUBLISHED else ("WGAN-GP",):
             row: dict[str, object] = {"workload": name, "job": job}
             for times in dict.fromkeys((1, settings.scale)):

@@ -12,7 +12,10 @@ from purepen._core.options import Key, Method, Options
 
 
 class Problem(NamedTuple):
-    """All that an engine needs besides the critic. `chunk_size` is None unless it splits a batch."""
+    """All that an engine needs besides the critic. `chunk_size` is None unless it splits a batch.
+
+    `is_constant` says that none of its arrays has a gradient.
+    """
 
     objective: Objective
     evaluations: list[Evaluation]
@@ -20,6 +23,7 @@ class Problem(NamedTuple):
     scalars: Scalars
     method: Method
     chunk_size: int | None
+    is_constant: bool = False
 
     @property
     def data(self) -> Array:
@@ -73,7 +77,15 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
     )
     splits = options.chunk_size and options.chunk_size < max(real.rows, fake.rows) // pack
     size = options.chunk_size if splits else None
-    return Problem(objective, evaluations, batches, scalars, options.method, size)
+    return Problem(
+        objective,
+        evaluations,
+        batches,
+        scalars,
+        options.method,
+        size,
+        options.detach and isinstance(scalars.weight, float),
+    )
 
 
 def _checked_data(

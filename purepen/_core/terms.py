@@ -49,7 +49,11 @@ def showing_nan(xp: Arrays, array: Array, x: list[Array], scores: Scores, sample
 
 def totals(xp: Arrays, arrays: list[Array], samples: int) -> Array:
     """The sum of each sample's numbers."""
-    return add_up([_rows(xp.widen(array), samples).sum(1) for array in arrays])
+    return add_up([_total(xp.widen(array), samples) for array in arrays])
+
+
+def _total(array: Array, samples: int) -> Array:
+    return array if array.shape == (samples,) else _rows(array, samples).sum(1)
 
 
 def mean_per_sample(array: Array, samples: int) -> Array:

@@ -20,7 +20,7 @@ class Pullback(Protocol):
 def attach(value: Tensor, originals: Sequence[Tensor], pullback: Pullback, idle: Sequence[bool]) -> Tensor:
     """`idle` originals get no edge in the graph, only a `.grad` of zeros."""
     linked = [original for original, is_idle in zip(originals, idle, strict=True) if not is_idle]
-    return PurepenGradient.apply((value, pullback, originals, idle), *linked)
+    return private.apply(PurepenGradient, (value, pullback, originals, idle), *linked)
 
 
 def stored(gradients: list[Tensor | None]) -> Pullback:

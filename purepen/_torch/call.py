@@ -128,9 +128,12 @@ class TorchCall:
             (leaves.stand_in if index < apart else leaves.add)(tensor, wanted=want)
             for index, (tensor, want) in enumerate(zip(tensors, wanted, strict=True))
         ]
-        return sandbox.bound(
-            bound, leaves, self.rules()._replace(merging=merge.pays(problem, tensors))
-        ), leaves
+        rules, objective = self.rules(), problem.objective
+        if problem.method == "batch" and not set(objective.scored).isdisjoint(objective.penalised):
+            rules = rules._replace(
+                merging=self.options.compile or merge.pays(problem.data, tensors), prunes=False
+            )
+        return sandbox.bound(bound, leaves, rules), leaves
 
     def solve(
         self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool

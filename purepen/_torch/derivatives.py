@@ -1,9 +1,8 @@
 """Refuse the backward passes in which torch would drop part of a gradient without a word."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -96,11 +95,7 @@ def no_second_derivative(culprit: str) -> UnsupportedCritic:
     )
 
 
-@contextlib.contextmanager
-def missing_derivatives_explained() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if op := messages.op_without_derivative(error):
-            raise no_second_derivative(op) from error
-        raise
+def explain_if_missing(error: RuntimeError) -> None:
+    """Raise our account of it, if it is torch's complaint about a derivative that it does not implement."""
+    if op := messages.op_without_derivative(error):
+        raise no_second_derivative(op) from error

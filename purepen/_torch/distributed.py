@@ -59,6 +59,8 @@ class Wrappers:
 
     def idle(self, originals: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[bool]:
         """Which parameters DDP counts as unused. Their hooks must not fire, even with zeros."""
+        if not self.finds_unused:
+            return [False] * len(originals)
         theirs = {id(p) for ddp in self.found if ddp.find_unused_parameters for p in ddp.parameters()}
         used = {
             id(original) for original, leaf in zip(originals, leaves, strict=True) if id(leaf) in self.reached

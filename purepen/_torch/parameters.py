@@ -12,6 +12,17 @@ from purepen._torch import arrays, distributed
 from purepen._torch.compat.private import CHILDREN, PARAMETERS, is_lazy, pytree
 
 
+def named_submodules(root: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each with the prefix of its keys in `state_dict`. `named_modules` takes time quadratic in the depth."""
+    named, pending = [], [("", root)]
+    while pending:
+        prefix, module = pending.pop()
+        named.append((prefix, module))
+        children = [(f"{prefix}{name}.", c) for name, c in getattr(module, CHILDREN).items() if c is not None]
+        pending += reversed(children)
+    return named
+
+
 def submodules(roots: Sequence[nn.Module]) -> list[nn.Module]:
     found = {id(root): root for root in roots}
     modules = list(found.values())

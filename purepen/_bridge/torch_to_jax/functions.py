@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from purepen._bridge.torch_to_jax import private, refusals
 from purepen._bridge.torch_to_jax.tracker import Tracker
 from purepen._core.errors import UnsupportedCritic
+from purepen._torch.compat.private import set_grad_enabled
 
 _CHECKPOINT = CheckpointFunction.forward.__code__
 _NATIVE_FUNCTION = object()
@@ -62,7 +63,7 @@ class FunctionWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is private.set_grad_enabled:
+        if func is set_grad_enabled:
             # A reentrant checkpoint stands for its body run with autograd on, in which `detach` and
             # `no_grad` keep their meaning. Function.apply restores both modes when it returns.
             if not private.is_forward_grad_enabled() and _called_by_checkpoint():

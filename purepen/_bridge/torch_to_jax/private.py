@@ -22,9 +22,6 @@ __all__ = ["OpOverload", "TorchDispatchMode"]
 is_forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled: Callable[[bool], None] = torch._C._set_fwd_grad_enabled
 
-# What `no_grad` calls, and so what a TorchFunctionMode sees of it.
-set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
-
 # Reading a tensor's attributes while recording must not go through function modes or subclasses.
 no_torch_function = torch._C.DisableTorchFunction
 

@@ -32,6 +32,9 @@ in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # Hooks and patches run under our own function mode, which must not see their bookkeeping.
 function_modes_off = torch._C.DisableTorchFunction
 
+# What `no_grad` calls, and so what a function mode sees of it.
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+
 # Whether a tensor belongs to a torch.func transform.
 is_wrapped: Callable[[Tensor], bool] = find(
     "_C._functorch.is_functorch_wrapped_tensor",
@@ -55,6 +58,7 @@ count_transforms: Callable[[], int] = find("_C._functorch.get_dynamic_layer_stac
 
 _dispatch_modes_off = find("_C._DisableTorchDispatch", contextlib.nullcontext)
 _run_backward = find("autograd.graph._engine_run_backward")
+_apply = vars(find("_C._FunctionBase", object)).get("apply")
 _will_run = find("_C._will_engine_execute_node", lambda node: True)
 _transforms = find("_C._functorch.get_interpreter_stack")
 _dispatch_mode, _TRACER = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
@@ -93,6 +97,13 @@ def gradients(
         return list(torch.autograd.grad(outputs, inputs, starts, keep, record, allow_unused=True))
     arguments = tuple(outputs), tuple(starts), keep, record, tuple(inputs)
     return list(_run_backward(*arguments, True, accumulate_grad=False))
+
+
+def apply(function: type[torch.autograd.Function], *args: object) -> Tensor:
+    """`function.apply` with every argument given. That takes longer to look up defaults than a small op to run."""
+    if _apply is None or in_transform():
+        return function.apply(*args)
+    return _apply.__get__(None, function)(*args)
 
 
 def will_run(node: Node) -> bool:
@@ -183,7 +194,7 @@ def has_hooks(tensor: Tensor) -> bool:
 
 def parametrize_cache() -> dict[object, Tensor]:
     """The weights that `parametrize.cached()` keeps for later forward passes."""
-    return find("nn.utils.parametrize._cache", {})
+    return getattr(torch.nn.utils.parametrize, "_cache", {})
 
 
 def global_hooks() -> list[Function]:

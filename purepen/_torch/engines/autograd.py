@@ -21,13 +21,13 @@ from purepen._torch.attach import Pullback
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engines import float16, merge, zeros
+from purepen._torch.engines import float16, merge
 from purepen._torch.engines.engine import Result, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.sandbox import Sandbox
 from purepen._torch.sandbox.tensors import State
-from purepen._torch.settings import autocast_off
+from purepen._torch.settings import NO_CHANGE, autocast_off
 
 T = TypeVar("T")
 
@@ -57,18 +57,19 @@ class Backward:
             self.value, self.scaled, self.merges = None, [], []
         if value is None or not value.requires_grad or not leaves.tensors:
             return []
-        with (
-            autocast_off(value.device),
-            private.hooks_muted(leaves.tensors if leaves.is_shared else []),
-            derivatives.missing_derivatives_explained(),
-        ):
-            if scaled:
-                return float16.pull(value, cotangent, scaled, leaves.tensors)
-            merge.prepare(merges, value, cotangent)
-            start = torch.ones_like(value) if cotangent is None else cotangent
-            return private.gradients(
-                [value], leaves.tensors, [start], keep=again or leaves.is_shared, record=False
-            )
+        muted = private.hooks_muted(leaves.tensors) if leaves.is_shared else NO_CHANGE
+        try:
+            with autocast_off(value.device), muted:
+                if scaled:
+                    return float16.pull(value, cotangent, scaled, leaves.tensors)
+                merge.prepare(merges, value, cotangent)
+                start = torch.ones_like(value) if cotangent is None else cotangent
+                return private.gradients(
+                    [value], leaves.tensors, [start], keep=again or leaves.is_shared, record=False
+                )
+        except RuntimeError as error:
+            derivatives.explain_if_missing(error)
+            raise
 
 
 class AutogradCritic(TorchCritic):
@@ -124,7 +125,7 @@ class AutogradCritic(TorchCritic):
         if not outputs:
             raise no_path()
         weights = [(cotangent or torch.ones_like)(array) for array in outputs]
-        nodes = self._inspect(outputs)
+        nodes = self._inspect(outputs) if seen.hidden or may_merge else []
         if seen.float16:
             scale = float16.inner_scale(outputs, weights, x)
             weights = [weight * scale.to(weight.dtype) for weight in weights]
@@ -141,8 +142,6 @@ class AutogradCritic(TorchCritic):
         gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]
         if custom:  # a backward may read a tensor that its forward did not
             checks.check_second_pass(derivatives.custom_nodes(self._inspect([*outputs, *gradients])))
-        if again:
-            zeros.prune(gradients, nodes)
         if seen.float16:
             scores = float16.cut_scores(backward.scaled, scores, scale)
             gradients = float16.cut_gradients(backward.scaled, gradients, scale)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from purepen._core.arrays import Tree
 from purepen._core.evaluate import Chunk, chunks, differentiable, joined, take
 from purepen._core.objectives import PerSample, Results
 from purepen._core.problem import Problem
@@ -28,7 +27,8 @@ class Solver:
 
     def solve(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
         objective = problem.objective
-        problem = problem._replace(scalars=self._inputs(problem.scalars))
+        if self.leaves.copies or not problem.is_constant:
+            problem = problem._replace(scalars=xp.tree_map(self.leaves.add_input, problem.scalars))
         if problem.chunk_size is None:
             result, pullback = self._run(problem, differentiates=differentiates)
             if objective.reduction == "mean":
@@ -103,15 +103,12 @@ class Solver:
         return whole, stored(gradients)
 
     def _run(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
-        problem = problem._replace(batches=self._inputs(problem.batches))
+        if self.leaves.copies or not problem.is_constant:
+            problem = problem._replace(batches=xp.tree_map(self.leaves.add_input, problem.batches))
         result, pullback = self.engine(self.sandbox, self.leaves, problem, differentiates=differentiates)
         if isinstance(problem.objective, Chunk):
             result = xp.tree_map(Tensor.detach, result)
         return result, pullback
-
-    def _inputs(self, tree: Tree) -> Tree:
-        """With stand-ins for what is differentiated, or must outlive the call unchanged."""
-        return xp.tree_map(self.leaves.add_input, tree)
 
 
 def with_graph(sandbox: Sandbox, problem: Problem) -> Result:

@@ -14,7 +14,7 @@ from purepen._torch import definition
 from purepen._torch.attach import Pullback
 from purepen._torch.compat import messages
 from purepen._torch.critics import RefusedByVmap, TorchCritic, refusals_explained
-from purepen._torch.derivatives import missing_derivatives_explained
+from purepen._torch.derivatives import explain_if_missing
 from purepen._torch.engines.engine import Result, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.restart import Need, Restart
@@ -68,8 +68,12 @@ def solve(
         if vjp is None:
             return []
         start = torch.ones_like(value) if cotangent is None else cotangent
-        with autocast_off(value.device), missing_derivatives_explained():
-            (found,) = vjp(start, retain_graph=again, create_graph=False)
+        try:
+            with autocast_off(value.device):
+                (found,) = vjp(start, retain_graph=again, create_graph=False)
+        except RuntimeError as error:
+            explain_if_missing(error)
+            raise
         by_id = dict(zip(map(id, wanted), found, strict=True))
         return [by_id.get(id(leaf)) for leaf in leaves.tensors]
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from purepen._core.evaluation import Scores
-from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
@@ -48,11 +47,8 @@ class Merge:
         self.share = LossShare()
 
 
-def pays(problem: Problem, parameters: Sequence[Tensor]) -> bool:
+def pays(data: Tensor, parameters: Sequence[Tensor]) -> bool:
     """Every layer then needs our own Function, which on a small critic costs more time than a pass."""
-    objective, data = problem.objective, problem.data
-    if problem.method != "batch" or set(objective.scored).isdisjoint(objective.penalised):
-        return False
     return max(data.numel(), len(data) * sum(tensor.numel() for tensor in parameters) // 128) >= xp.SMALL
 
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from purepen._torch.attach import Pullback
 from purepen._torch.compat import private
-from purepen._torch.sandbox.mode import Seen
+from purepen._torch.sandbox.seen import Seen
 
 
 class Seal:
@@ -14,11 +14,12 @@ class Seal:
         self.is_open = False
 
     def apply(self, seen: Seen, first_node: float) -> None:
-        for reference in seen.results:
-            node = getattr(reference(), "grad_fn", None)
-            if node is not None and private.node_number(node) >= first_node:
+        for reference in seen.activations.values():
+            if (tensor := reference()) is None or (node := tensor.grad_fn) is None:
+                continue
+            if private.node_number(node) >= first_node:
                 node.register_prehook(self._check)
-        seen.results.clear()
+        seen.activations.clear()
 
     def opened_for(self, pullback: Pullback) -> Pullback:
         def opened(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:

@@ -45,11 +45,11 @@ class Leaves:
 
     def add(self, tensor: Tensor, *, wanted: bool) -> Tensor:
         """`tensor` if it will serve as it is, else a stand-in. It requires a gradient if one is `wanted`."""
-        serves = tensor.requires_grad == wanted and not (self.copies or self.dtype or tensor.is_inference())
-        if serves and not wanted:
-            return tensor
-        if serves and tensor.is_leaf and not private.has_hooks(tensor):
-            return self._register(tensor, tensor)
+        if tensor.requires_grad == wanted and not (self.copies or self.dtype or tensor.is_inference()):
+            if not wanted:
+                return tensor
+            if tensor.is_leaf and not private.has_hooks(tensor):
+                return self._register(tensor, tensor)
         return self.stand_in(tensor, wanted=wanted)
 
     def stand_in(self, tensor: Tensor, *, wanted: bool) -> Tensor:
@@ -84,7 +84,7 @@ class Leaves:
         """
         if id(tensor) in self._met:
             return self._met[id(tensor)][1]
-        if private.is_wrapped(tensor) or private.is_view_made_without_grad(tensor):
+        if private.is_wrapped(tensor):
             return tensor
         if tensor.grad_fn is not None and self._descends_from_ours(tensor, computed):
             return tensor

@@ -1,6 +1,5 @@
 """The function mode that sees every torch call in a pass: it gives each op its operands, and its rule."""
 
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,12 +21,17 @@ from purepen._torch.sandbox import draws
 from purepen._torch.sandbox.draws import Arguments, Keywords, Transcript, given
 from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.restart import Need, Restart
+from purepen._torch.sandbox.seen import Seen
 from purepen._torch.sandbox.tensors import Tensors
 
 REBIND = vars(Tensor.__base__)["data"].__set__
 _HOOKING = (Tensor.register_hook, vars(Tensor.__base__)["grad_fn"].__get__)
 _ACCUMULATING = (torch.autograd.backward, Tensor.backward)
 _DIFFERENTIATING = (torch.autograd.grad, *_ACCUMULATING)
+_ASKING = frozenset(
+    [vars(Tensor.__base__)[name].__get__ for name in ("shape", "ndim", "dtype", "device")]
+    + [Tensor.dim, Tensor.size, Tensor.numel, private.set_grad_enabled]
+)
 _LEAVING_TORCH = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
 
 # Where running_mean stands in each spelling of a norm that updates statistics, and the flag that says it will.
@@ -40,27 +44,6 @@ _NORMS: dict[Function, tuple[int, str]] = {
 }
 
 
-@dataclasses.dataclass
-class Seen:
-    """What a call's passes have done.
-
-    Attributes:
-        batch_norm: A batch norm ran in training mode.
-        statistics: A norm had running statistics to update.
-        float16: An op returned float16.
-        hook: The critic may have put a hook on its graph.
-        results: The differentiable tensors that ops returned.
-        custom_calls: If not None, it gets the arguments of each custom Function's last call.
-    """
-
-    batch_norm: bool = False
-    statistics: bool = False
-    float16: bool = False
-    hook: bool = False
-    results: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
-    custom_calls: dict[type[torch.autograd.Function], Arguments] | None = None
-
-
 class Rules(NamedTuple):
     """Which rules a pass takes.
 
@@ -68,20 +51,32 @@ class Rules(NamedTuple):
         order: How many times it will be differentiated. With 0 it takes none, and runs as it is written.
         fast: Whether to take those for speed.
         merging: Whether to take them even where they do not pay, as `engines/merge.py` needs.
+        prunes: Whether the second backward pass could stay out of the forward graph, since no loss enters it.
     """
 
     order: int
     fast: bool = True
     merging: bool = False
+    prunes: bool = True
 
 
 class _Op(NamedTuple):
-    """What is known of a function before it is called."""
+    """What is known of a function before it is called.
 
+    Attributes:
+        only_asks: It returns no tensor and changes none.
+        lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
+        prepare: Sees its arguments first, and may change them.
+        instead: Runs in its place if no rule does.
+    """
+
+    only_asks: bool
+    lowest: Rule | None
     rule: Rule | None
     highest: Rule | None
     draws_if: draws.Condition | None
     prepare: Callable[["Mode", Function, Arguments, Keywords], tuple[Arguments, Keywords]] | None
+    instead: Callable[["Mode", Function, Arguments, Keywords], Argument] | None
 
 
 class Mode(TorchFunctionMode):
@@ -98,23 +93,23 @@ class Mode(TorchFunctionMode):
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
     ) -> Argument:
         op = self._ops.get(func) or self._ops.setdefault(func, _describe(func, self.rules))
-        held_args, held_kwargs = args, kwargs = args, kwargs or {}
+        if op.only_asks and not kwargs:
+            return func(self.tensors.current(args[0]), *args[1:])
+        held = args, (kwargs := kwargs or {})
         if op.draws_if and op.draws_if(args, kwargs):
             self.generators.before_draw(kwargs.get("generator"))
-        if kwargs:
-            self._before_writing(_named_targets(args, kwargs))
         if op.prepare:
             args, kwargs = op.prepare(self, func, args, kwargs)
-        args = self.tensors.operands(args)
         if kwargs:
-            kwargs = dict(zip(kwargs, self.tensors.operands(tuple(kwargs.values())), strict=True))
+            kwargs = self._keywords(args, kwargs)
+        args = self.tensors.operands(args)
 
         result = self._by_rule(op, types, args, kwargs) if op.highest else NotImplemented
         if result is NotImplemented:
-            result = self._natively(func, args, kwargs)
+            result = op.instead(self, func, args, kwargs) if op.instead else func(*args, **kwargs)
         self._note(result)
         if self.transcript is not None:
-            self.transcript.note(func, (held_args, held_kwargs), result)
+            self.transcript.note(func, held, result)
         return result
 
     def hidden_operand(self, tensor: Tensor) -> Tensor:
@@ -126,6 +121,7 @@ class Mode(TorchFunctionMode):
     def call_hidden(self, fn: Function, args: Arguments, kwargs: Keywords) -> Argument:
         """Call code that no mode sees: it may draw, and write to the buffers that it is given."""
         self.generators.before_draw()
+        self.seen.hidden = True
         args, kwargs = private.pytree.tree_map_only(Tensor, self.hidden_operand, (args, kwargs))
         if self.seen.custom_calls is not None and isinstance(owner := getattr(fn, "__self__", None), type):
             with private.unobserved():
@@ -136,33 +132,46 @@ class Mode(TorchFunctionMode):
         return result
 
     def _by_rule(self, op: _Op, types: Sequence[type], args: Arguments, kwargs: Keywords) -> Argument:
-        rule = op.rule
-        if rule is not op.highest:
-            if private.in_transform():  # where no one knows how many derivatives are to come
-                rule = op.highest
-            else:
-                self._lacks_a_derivative = True
+        if private.in_transform():  # where no one knows how many derivatives are to come
+            rule = op.highest
+        else:
+            # An op on parameters alone lies off the path from the input, and is differentiated only once.
+            on_path = any(map(_may_be_activation, args)) or any(map(_may_be_activation, kwargs.values()))
+            rule = op.rule if on_path or private.is_tracing() else op.lowest
+            self._lacks_a_derivative |= rule is not op.highest
         if rule is None or "out" in kwargs or (types and types != (Tensor,)):
             return NotImplemented
-        if rule.pays and not self.rules.merging and not rule.pays(*args, **kwargs):
+        is_wanted = self.rules.merging or (rule.prunes and self.rules.prunes)
+        if rule.pays and not is_wanted and not rule.pays(*args, **kwargs):
             return NotImplemented
         return rule.replacement(*args, **kwargs)
 
-    def _natively(self, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
-        if func is F.multi_head_attention_forward:
-            with self:  # written in Python, so the rules can apply inside it
-                return private.without_dispatch(func)(*args, **kwargs)
-        return False if func is private.mask_is_left_aligned else func(*args, **kwargs)
+    def _entered(self, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        """For a function written in Python, so that the rules apply inside it."""
+        with self:
+            return private.without_dispatch(func)(*args, **kwargs)
 
     def _note(self, result: Argument) -> None:
-        if type(result) is Tensor:
-            if result.requires_grad:
-                self.seen.results.append(weakref.ref(result))
+        kind = type(result)
+        if kind is Tensor:
+            if not result.is_leaf:
+                self.seen.activations[id(result)] = weakref.ref(result)
             if result.dtype is torch.float16:
                 self.seen.float16 = True
-        elif type(result) in (tuple, list):
+        elif kind is tuple or kind is list:
             for part in result:
                 self._note(part)
+
+    def _keywords(self, args: Arguments, kwargs: Keywords) -> Keywords:
+        if kwargs.get("inplace"):
+            self._before_writing(args[:1])
+        elif kwargs.get("out") is not None:
+            self._before_writing([kwargs["out"]])
+        elif kwargs.get("max_norm") is not None:
+            self._before_writing(args[1:2])
+        values = tuple(kwargs.values())
+        swapped = self.tensors.operands(values)
+        return kwargs if swapped is values else dict(zip(kwargs, swapped, strict=True))
 
     def _before_writing(self, targets: Arguments) -> None:
         for target in targets:
@@ -170,7 +179,7 @@ class Mode(TorchFunctionMode):
                 self._before_writing(target)
             elif isinstance(target, Tensor):
                 (operand,) = self.tensors.operands([target])
-                if operand.grad_fn is None or target.is_leaf or not torch.is_grad_enabled():
+                if operand.is_leaf or target.is_leaf or not torch.is_grad_enabled():
                     self.tensors.before_write(operand)
 
     def _in_place(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -180,16 +189,18 @@ class Mode(TorchFunctionMode):
         return args, kwargs
 
     def _hooking(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        self.seen.hook = True
+        self.seen.hook = self.seen.hidden = True
         return self._in_place(func, args, kwargs) if func is Tensor.register_hook else (args, kwargs)
 
     def _hidden(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        self.seen.hidden = True
         self._before_writing([arg for arg in (*args, *kwargs.values()) if id(arg) in self.buffers])
         return args, kwargs
 
     def _differentiating(
         self, func: Function, args: Arguments, kwargs: Keywords
     ) -> tuple[Arguments, Keywords]:
+        self.seen.hidden = True
         if func in _ACCUMULATING and not self.tensors.copies_parameters:
             raise Restart(Need.PARAMETER_COPIES)
         if kwargs.get("create_graph") and not self.rules.order:
@@ -227,6 +238,12 @@ class Mode(TorchFunctionMode):
         return tuple(args), kwargs
 
 
+def _may_be_activation(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not value.is_leaf
+    return isinstance(value, list | tuple) and any(map(_may_be_activation, value))
+
+
 @functools.cache
 def _known_ops(order: int, fast: bool) -> dict[Function, _Op]:
     """Filled as ops are met."""
@@ -234,9 +251,9 @@ def _known_ops(order: int, fast: bool) -> dict[Function, _Op]:
 
 
 def _describe(func: Function, rules: Rules) -> _Op:
-    own, highest = (
+    lowest, own, highest = (
         table.rules_for(order, fast=rules.fast).get(func) if rules.order else None
-        for order in (rules.order, 3)
+        for order in (1 if rules.order < 3 else 3, rules.order, 3)
     )
     name = getattr(func, "__name__", "").partition(".")[0]
     prepare = None
@@ -252,11 +269,5 @@ def _describe(func: Function, rules: Rules) -> _Op:
         prepare = None if name in ("__int__", "__index__", "__iter__", "__invert__") else Mode._in_place
     elif func in _LEAVING_TORCH or draws.is_foreign(func):
         prepare = Mode._hidden
-    return _Op(own, highest, draws.draws_if(func), prepare)
-
-
-def _named_targets(args: Arguments, kwargs: Keywords) -> Arguments:
-    """The operands that these keywords make an op overwrite."""
-    if kwargs.get("inplace"):
-        return args[:1]
-    return args[1:2] if kwargs.get("max_norm") is not None else [kwargs.get("out")]
+    instead = {F.multi_head_attention_forward: Mode._entered, private.mask_is_left_aligned: lambda *_: False}
+    return _Op(func in _ASKING, lowest, own, highest, draws.draws_if(func), prepare, instead.get(func))

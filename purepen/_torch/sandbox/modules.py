@@ -1,8 +1,9 @@
 """The modules that a call runs, and how to undo what its own thread does to their Python state."""
 
 import collections
+import itertools
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +18,7 @@ Box: TypeAlias = Any
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - set(FORWARD_HOOKS)
 _BOXES = frozenset((list, dict, set, collections.OrderedDict, collections.defaultdict))
+_IMMUTABLE = frozenset((int, float, bool, str, tuple, type(None)))
 _SCRIPTED = find("jit.ScriptModule", ())
 _SPECIAL = (nn.RNNBase, nn.DataParallel, nn.parallel.DistributedDataParallel, nn.Embedding, nn.EmbeddingBag)
 _ABSENT = object()
@@ -50,14 +52,15 @@ class Modules:
         for module in modules:
             self.all[id(module)] = module
             own = module.__dict__
-            if buffers := getattr(module, BUFFERS):
+            if buffers := own[BUFFERS] if BUFFERS in own else getattr(module, BUFFERS):
                 self.buffers += [b for b in buffers.values() if b is not None and not nn.parameter.is_lazy(b)]
             if isinstance(module, _SCRIPTED) or (self._initialising and is_lazy(module)):
                 continue
             self.ids.add(id(module))
-            for name in own.keys() - _TORCHS_OWN:
-                value = own.get(name)
-                if type(value) in _BOXES:
+            for value in map(own.get, own.keys() - _TORCHS_OWN):
+                if (kind := type(value)) in _IMMUTABLE:
+                    continue
+                if kind in _BOXES:
                     self.boxes.append(value)
                 elif isinstance(value, Tensor):
                     self.attributes.append(value)
@@ -104,10 +107,12 @@ class UndoLog:
 
     def __init__(self) -> None:
         self._assigned: dict[tuple[int, str], nn.Module] = {}
-        self._boxes: list[tuple[Box, Box]] = []
+        self._empty: list[Box] = []
+        self._full: list[tuple[Box, Box]] = []
 
-    def keep_boxes(self, boxes: Iterable[Box]) -> None:
-        self._boxes += [(box, box.copy() if box else ()) for box in boxes]
+    def keep_boxes(self, boxes: Sequence[Box]) -> None:
+        self._empty += itertools.filterfalse(None, boxes)
+        self._full += [(box, box.copy()) for box in filter(None, boxes)]
 
     def before_assignment(self, module: nn.Module, name: str) -> None:
         key = id(module), name
@@ -133,11 +138,13 @@ class UndoLog:
 
     def undo(self) -> None:
         """It may be interrupted, and called again."""
-        for box, contents in self._boxes:  # refilled rather than swapped, since a hook may hold them too
-            if (box or contents) and not _same(box, contents):
+        for box in filter(None, self._empty):
+            box.clear()
+        for box, contents in self._full:  # refilled rather than swapped, since a hook may hold them too
+            if not _same(box, contents):
                 box.clear()
                 (box.extend if isinstance(box, list) else box.update)(contents)
-        self._boxes = []
+        self._empty, self._full = [], []
         for key in list(self._assigned):
             with _lock:
                 if (before := _before.get(key)) is not None:

@@ -3,7 +3,7 @@
 import enum
 
 
-class Need(enum.Enum):
+class Need(enum.StrEnum):
     """What a critic turned out to need. Each costs time, so no call provides it unasked."""
 
     INITIALISATION = "a lazy module must see data once before it has parameters"

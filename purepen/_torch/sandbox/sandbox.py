@@ -4,7 +4,6 @@ The modules run as they are, with their own parameters. What differs is decided 
 alone: `mode.py` sees the op, `tensors.py` chooses its operands, and `modules.py` undoes assignments.
 """
 
-import copy
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -19,13 +18,14 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch import distributed
 from purepen._torch.compat import patches, private
-from purepen._torch.parameters import Parameters, submodules
+from purepen._torch.parameters import Parameters, named_submodules, submodules
 from purepen._torch.sandbox.draws import Transcript
 from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.leaves import Leaves
-from purepen._torch.sandbox.mode import Mode, Rules, Seen
+from purepen._torch.sandbox.mode import Mode, Rules
 from purepen._torch.sandbox.modules import Modules, UndoLog
 from purepen._torch.sandbox.restart import Need, Restart
+from purepen._torch.sandbox.seen import Seen
 from purepen._torch.sandbox.tensors import State, Tensors
 from purepen._torch.settings import ensuring
 
@@ -62,7 +62,8 @@ class Sandbox:
 
     def bound(self, tensors: Sequence[Tensor], leaves: Leaves | None, rules: Rules) -> "Sandbox":
         """It shares all that this one has learnt, and will learn."""
-        bound = copy.copy(self)
+        bound = object.__new__(Sandbox)
+        vars(bound).update(vars(self))
         bound.tensors, bound.leaves, bound.rules = tensors, leaves, rules
         bound.leading, bound.stand_ins = self.parameters.bind(tensors)
         bound.guarded = self.parameters.held(tensors)
@@ -97,7 +98,7 @@ class Sandbox:
         With `finds_modules`, those that it calls are left unchanged too, and not only those already known.
         """
         order = 3 if Need.THIRD_DERIVATIVE in self.needs or not self.rules.fast else order
-        this = _Pass(self, state, self.rules._replace(order=self.rules.order and order))
+        this = _Pass(self, state, Rules(self.rules.order and order, *self.rules[1:]))
         this.transcript = transcript
         return ensuring(lambda: this.run(fn, inputs, finds_modules=finds_modules), this.close)
 
@@ -115,7 +116,7 @@ class Sandbox:
         if len(self.parameters.roots) != 1 or not (self.modules.buffers or state.assigned):
             return {}
         named = {}
-        for prefix, module in self.parameters.roots[0].named_modules(remove_duplicate=False):
+        for prefix, module in named_submodules(self.parameters.roots[0]):
             for name, own in getattr(module, private.BUFFERS).items():
                 held = state.assigned.get((module, name), own)
                 if (held := own if held is None else held) is None:
@@ -124,7 +125,7 @@ class Sandbox:
                 if tensor is None:
                     tensor = self.stand_ins.get(id(held), held)
                     tensor = tensor.clone() if held is own and tensor.numel() < xp.SMALL else tensor
-                named[f"{prefix}.{name}" if prefix else name] = tensor.detach()
+                named[prefix + name] = tensor.detach()
         return named
 
 
@@ -133,7 +134,7 @@ class _Pass(Mode):
 
     def __init__(self, sandbox: Sandbox, state: State, rules: Rules) -> None:
         copies = Need.PARAMETER_COPIES in sandbox.needs
-        tensors = Tensors(sandbox.stand_ins, sandbox.leaves, state, copies_parameters=copies)
+        tensors = Tensors(sandbox.stand_ins, sandbox.leaves, state, sandbox.seen, copies_parameters=copies)
         super().__init__(tensors, sandbox.generators, sandbox.seen, rules)
         self._sandbox, self._modules, self._state = sandbox, sandbox.modules, state
         self._undo, self._thread = UndoLog(), threading.get_ident()
@@ -144,7 +145,6 @@ class _Pass(Mode):
     def run(self, fn: Callable[[], T], inputs: Sequence[Tensor], *, finds_modules: bool) -> T:
         patches.install_for_compiler()
         self.tensors.begin_at(inputs)
-        self.seen.results += map(weakref.ref, inputs)
         self.tensors.guard(self._sandbox.guarded)
         self._enter(self._modules)
         for (module, name), tensor in self._state.assigned.items():
@@ -155,6 +155,9 @@ class _Pass(Mode):
         with self:
             result = fn()
         self._state.assigned.update(self._undo.assigned_buffers())
+        self.seen.hidden |= any(
+            isinstance(leaf, Tensor) and not self.seen.made(leaf) for leaf in xp.flatten(result)[0]
+        )
         return result
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Which tensor an op is given in place of each of the caller's. A write goes to a copy, made just before."""
 
 import dataclasses
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -11,6 +12,9 @@ from purepen._torch.compat import private
 from purepen._torch.rules.common import batched
 from purepen._torch.sandbox.leaves import Leaves
 from purepen._torch.sandbox.restart import Need, Restart
+from purepen._torch.sandbox.seen import Seen
+
+_NO_TENSORS = frozenset((int, float, bool, str, type(None), slice, torch.dtype, torch.Size))
 
 
 @dataclasses.dataclass
@@ -19,14 +23,16 @@ class State:
 
     Attributes:
         written: The latest copy of each tensor that was written to, by that tensor's id.
+        held: Those tensors, so that their ids are not reused.
         assigned: The buffers that were assigned to, by module and name.
     """
 
     written: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    held: list[Tensor] = dataclasses.field(default_factory=list)
     assigned: dict[tuple[nn.Module, str], Tensor | None] = dataclasses.field(default_factory=dict)
 
     def copy(self) -> "State":
-        return State(dict(self.written), dict(self.assigned))
+        return State(dict(self.written), list(self.held), dict(self.assigned))
 
 
 class Tensors:
@@ -39,9 +45,16 @@ class Tensors:
     """
 
     def __init__(
-        self, stand_ins: dict[int, Tensor], leaves: Leaves | None, state: State, *, copies_parameters: bool
+        self,
+        stand_ins: dict[int, Tensor],
+        leaves: Leaves | None,
+        state: State,
+        seen: Seen,
+        *,
+        copies_parameters: bool,
     ) -> None:
         self._base, self._leaves, self._state = stand_ins, leaves, state
+        self._seen = seen
         self.copies_parameters = copies_parameters
         self._stand_ins = {**stand_ins, **state.written}
         self._first_node = leaves.first_node if leaves else 0
@@ -54,6 +67,9 @@ class Tensors:
     def begin_at(self, inputs: Sequence[Tensor]) -> None:
         """Note the critic's inputs, from which its activations descend."""
         self._computed = {tensor.grad_fn for tensor in inputs} - {None}
+        self._seen.activations.update(
+            (id(tensor), weakref.ref(tensor)) for tensor in inputs if not tensor.is_leaf
+        )
 
     def use(self, stand_ins: dict[int, Tensor]) -> None:
         """For the tensors that have none yet."""
@@ -65,17 +81,19 @@ class Tensors:
             self._unsorted += tensors
             return
         for tensor in tensors:
-            if id(tensor) not in self._ours:
+            if id(self.current(tensor)) not in self._ours:
                 self._copy_if_trainable(tensor)
 
     def operands(self, values: Sequence[Argument]) -> Argument:
         """`values` with their stand-ins, also inside lists and tuples. The same object if there are none."""
-        swapped = None
+        swapped, stand_ins, activations = None, self._stand_ins, self._seen.activations
         for index, value in enumerate(values):
-            if isinstance(value, Tensor):
-                new = self._stand_ins.get(id(value))
-                if new is None:
-                    new = self._unlisted(value)
+            if (number := id(value)) in stand_ins:
+                new = stand_ins[number]
+            elif type(value) in _NO_TENSORS or (number in activations and activations[number]() is value):
+                continue
+            elif isinstance(value, Tensor):
+                new = self._unlisted(value)
             elif type(value) in (list, tuple) and value and type(value[0]) is not int:
                 new = self.operands(value)
             else:
@@ -86,13 +104,15 @@ class Tensors:
         return values if swapped is None else type(values)(swapped)  # type: ignore[call-arg]
 
     def _unlisted(self, tensor: Tensor) -> Tensor:
-        if not tensor.requires_grad:
+        if not tensor.requires_grad or private.is_view_made_without_grad(tensor):
             return self._in_copy(tensor) if self._copies else tensor
         node = tensor.grad_fn
+        self._seen.hidden |= node is not None
         if self._leaves is None or (node is not None and private.node_number(node) >= self._first_node):
-            return self._in_copy(tensor) if self._copies and private.is_wrapped(tensor) else tensor
+            return tensor
         leaf = self._leaves.meet(tensor, self._computed)
         if leaf is tensor and tensor not in self._leaves:
+            self._seen.hidden = True
             return tensor
         self._base[id(tensor)] = self._stand_ins[id(tensor)] = leaf
         self.guard([tensor])
@@ -100,23 +120,27 @@ class Tensors:
 
     def before_write(self, target: Tensor) -> None:
         """Copy whatever is guarded in the memory of `target`, an operand."""
+        if id(target) in self._ours:
+            return
         with private.function_modes_off():
-            while self._unsorted:
-                tensor = self._unsorted.pop()
-                self._guarded.setdefault(_address(self._current(tensor)), {})[id(tensor)] = tensor
+            for tensor in self._unsorted:
+                self._guarded.setdefault(_address(self._stand_ins.get(id(tensor), tensor)), {})[
+                    id(tensor)
+                ] = tensor
+            self._unsorted = []
             address = _address(target)
-            sharers = list(self._guarded.pop(address, {}).values())
+            if address not in self._guarded:
+                return
+            sharers = list(self._guarded.pop(address).values())
             if any(map(self._is_trainable, sharers)):
                 raise Restart(Need.PARAMETER_COPIES)
-        if not sharers:
-            return
-        first = self._current(sharers[0])
-        size = _size_of_storage(first)
-        is_whole = address < 0 or (first.is_contiguous() and first.numel() == size)
+            first = self.current(sharers[0])
+            size = 0 if address < 0 else _plain(first).untyped_storage().nbytes() // first.element_size()
+            is_whole = address < 0 or (first.numel() == size and first.is_contiguous())
         whole = (first if is_whole else first.as_strided((size,), (1,), 0)).clone()
         self._copies[address] = first, whole
         for tensor in sharers:
-            current = self._current(tensor)
+            current = self.current(tensor)
             self._keep(tensor, whole if is_whole and current is first else self._in_copy(current))
 
     def is_ours(self, tensor: Tensor) -> bool:
@@ -125,7 +149,7 @@ class Tensors:
             _address(tensor) == _address(c) for _, c in self._copies.values()
         )
 
-    def _current(self, tensor: Tensor) -> Tensor:
+    def current(self, tensor: Tensor) -> Tensor:
         return self._stand_ins.get(id(tensor), tensor)
 
     def _is_trainable(self, tensor: Tensor) -> bool:
@@ -146,7 +170,8 @@ class Tensors:
 
     def _keep(self, tensor: Tensor, copy: Tensor) -> None:
         self._stand_ins[id(tensor)] = self._state.written[id(tensor)] = self._stand_ins[id(copy)] = copy
-        self._ours.update((id(tensor), id(copy)))
+        self._state.held.append(tensor)
+        self._ours.add(id(copy))
 
     def _in_copy(self, view: Tensor) -> Tensor:
         """The same view of the copy, if `view` is of memory that has one."""
@@ -159,17 +184,14 @@ class Tensors:
         return whole.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    return torch.func.debug_unwrap(tensor) if private.is_wrapped(tensor) else tensor
+
+
 def _address(tensor: Tensor) -> int:
     """Of its storage. A tensor with none gets a negative number of its own."""
-    plain = torch.func.debug_unwrap(tensor) if private.is_wrapped(tensor) else tensor
+    tensor = _plain(tensor)
     try:
-        return plain.untyped_storage().data_ptr() or -id(plain)
+        return tensor.untyped_storage().data_ptr() or -id(tensor)
     except (RuntimeError, NotImplementedError, ValueError):
-        return -id(plain)
-
-
-def _size_of_storage(tensor: Tensor) -> int:
-    with private.function_modes_off():
-        if _address(tensor) < 0:
-            return 0
-        return torch.func.debug_unwrap(tensor).untyped_storage().nbytes() // tensor.element_size()
+        return -id(tensor)

@@ -32,17 +32,8 @@ def fusable(x: Tensor) -> bool:
     return tracked(x) and x.dtype not in xp.HALF and not private.in_transform() and not xp.autocasts(x)
 
 
-def is_large(elements: int) -> bool:
-    """Whether a rule is worth its Python for so many elements.
-
-    For small ones the autograd engine prunes torch's own graph instead, which it cannot do inside
-    `torch.func` or a trace.
-    """
-    return elements >= xp.SMALL or private.in_transform() or private.is_tracing()
-
-
 def has_large_input(input: Tensor, *args: object, **kwargs: object) -> bool:
-    return is_large(input.numel())
+    return input.numel() >= xp.SMALL
 
 
 def needed(ctx: Context, index: int) -> bool:
@@ -51,7 +42,7 @@ def needed(ctx: Context, index: int) -> bool:
 
 
 def per_axis(value: Sizes, axes: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value]
+    values: list[Argument] = list(value) if isinstance(value, tuple | list) else [value]
     return values * axes if len(values) == 1 else values
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from purepen._core.options import Function
+from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
-from purepen._torch.rules.fast.common import Sizes, autocast_operands, is_large, needed, per_axis, tracked
+from purepen._torch.rules.fast.common import Sizes, autocast_operands, needed, per_axis, tracked
 from purepen._torch.rules.fast.kernels import Convolution, Dense, Kernels
 from purepen._torch.rules.rule import Rule
 
@@ -45,11 +46,11 @@ class PurepenLayer(torch.autograd.Function):
         kernels, wanted = ctx.kernels, [needed(ctx, index) for index in range(3)]
         if not (wanted[0] and torch.is_grad_enabled()):
             return *kernels.gradients(g, x, weight, wanted), None
-        if private.in_transform():  # where a second Function would be slow to dispatch
+        if private.in_transform() or (not ctx.share and x.numel() < xp.SMALL):  # a second Function is slow
             by_x = kernels.adjoint(g, x.detach(), weight)
         else:
-            by_x = PurepenInputGradient.apply(
-                g, weight, bias if ctx.share else None, x.detach(), kernels, ctx.share
+            by_x = private.apply(
+                PurepenInputGradient, g, weight, bias if ctx.share else None, x.detach(), kernels, ctx.share
             )
         rest = kernels.gradients(g, x, weight, [False, *wanted[1:]])[1:] if any(wanted[1:]) else (None, None)
         return by_x, *rest, None
@@ -120,7 +121,7 @@ def conv(
     elif isinstance(padding, str):
         return NotImplemented
     kernels = Convolution(stride, per_axis(padding, axes), dilation, False, [0] * axes, groups)
-    return PurepenLayer.apply(*autocast_operands(input, weight, bias), kernels)
+    return private.apply(PurepenLayer, *autocast_operands(input, weight, bias), kernels)
 
 
 def conv_transpose(
@@ -139,8 +140,10 @@ def conv_transpose(
     stride, padding, dilation, extra = (
         per_axis(size, axes) for size in (stride, padding, dilation, output_padding)
     )
-    return PurepenLayer.apply(
-        *autocast_operands(input, weight, bias), Convolution(stride, padding, dilation, True, extra, groups)
+    return private.apply(
+        PurepenLayer,
+        *autocast_operands(input, weight, bias),
+        Convolution(stride, padding, dilation, True, extra, groups),
     )
 
 
@@ -155,16 +158,17 @@ def shared_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     plain = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
     if not tracked(input) or input.ndim < 2 or not plain or private.in_transform():
         return linear(input, weight, bias)
-    return PurepenLayer.apply(*autocast_operands(input, weight, bias), Dense())
+    return private.apply(PurepenLayer, *autocast_operands(input, weight, bias), Dense())
 
 
 def _is_much_work(input: Tensor, weight: Tensor, *args: object, **kwargs: object) -> bool:
     """By its multiplications, or else its groups, over which torch's double backward loops."""
-    if input.ndim != weight.ndim or not weight.numel():
+    if private.in_transform() or private.is_tracing():
+        return True
+    if input.ndim != weight.ndim or input.ndim < 3:
         return False
     channels = input.shape[1]
-    many_groups = weight.requires_grad and channels > 4 * weight.shape[1]
-    return many_groups or is_large(input.numel() // max(channels, 1) * weight.numel() // 64)
+    return channels > 2 * weight.shape[1] or input.numel() * weight.numel() >= 64 * xp.SMALL * channels
 
 
 def _convolutions(replacement: Function, *ops: Function) -> list[Rule]:

@@ -47,8 +47,8 @@ class PurepenRectifier(torch.autograd.Function):
 
 def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
     """Keeps the output where torch's op does, else a mask of its own, so in-place ops stay as safe."""
-    if private.is_tracing() or (x.numel() < xp.SMALL and private.in_transform()):
-        sign = x.detach().clone()
+    if x.numel() < xp.SMALL or private.is_tracing():
+        sign = x.detach() if slope and not inplace else x.detach().clone()
     elif (slope == 0 or (inplace and slope > 0)) and not private.in_transform():
         return PurepenRectifier.apply(x, slope, inplace)
     else:
@@ -108,7 +108,7 @@ def _in_place(rule: Function) -> Function:
 
 def _rectifier(ops: list[Function], replacement: Function) -> Rule:
     kernels = ["threshold_backward", "leaky_relu_backward"]
-    return Rule(ops, replacement, "speed", pays=has_large_input, kernels=kernels)
+    return Rule(ops, replacement, "speed", pays=has_large_input, kernels=kernels, prunes=True)
 
 
 RULES = [

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
+from purepen._torch.compat import private
 from purepen._torch.rules.fast.common import Sizes, has_large_input, laid_out_like, per_axis, tracked
 from purepen._torch.rules.rule import Rule
 
@@ -45,7 +46,7 @@ class PurepenLinearMap(torch.autograd.Function):
     def backward(ctx: Context, g: Tensor | None) -> tuple[Tensor | None, None]:
         if g is None:
             return None, None
-        shaped = torch.zeros((), dtype=g.dtype, device=g.device).expand(ctx.shape)
+        shaped = torch.empty((), dtype=g.dtype, device=g.device).expand(ctx.shape)
         return ctx.linear.adjoint(g, shaped, *ctx.linear.adjoint_options), None
 
     @staticmethod
@@ -75,8 +76,10 @@ def avg_pool(
     if axes == 1:
         return avg_pool(2, input.unsqueeze(2), [1, *kernel], [1, *step], [0, *pad], *flags).squeeze(2)
     op, options = f"avg_pool{axes}d", (kernel, step, pad, *flags)
-    return PurepenLinearMap.apply(
-        input, LinearMap(getattr(F, op), options, getattr(aten, f"{op}_backward"), options)
+    return private.apply(
+        PurepenLinearMap,
+        input,
+        LinearMap(getattr(F, op), options, getattr(aten, f"{op}_backward").default, options),
     )
 
 
@@ -87,8 +90,8 @@ def adaptive_avg_pool(axes: int, input: Tensor, output_size: Sizes) -> Tensor:
     if axes == 1:
         return adaptive_avg_pool(2, input.unsqueeze(2), [1, *sizes]).squeeze(2)
     op = f"adaptive_avg_pool{axes}d"
-    return PurepenLinearMap.apply(
-        input, LinearMap(getattr(F, op), (sizes,), getattr(aten, f"_{op}_backward"), ())
+    return private.apply(
+        PurepenLinearMap, input, LinearMap(getattr(F, op), (sizes,), getattr(aten, f"_{op}_backward"), ())
     )
 
 
@@ -106,14 +109,21 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if name is None or value or not 1 <= axes <= 3 or not _covered(input, axes) or xp.autocasts(input):
         return NotImplemented
     adjoint = getattr(aten, f"{name}_pad{axes}d_backward")
-    return PurepenLinearMap.apply(input, LinearMap(F.pad, (list(pad), mode), adjoint, (list(pad),)))
+    return private.apply(PurepenLinearMap, input, LinearMap(F.pad, (list(pad), mode), adjoint, (list(pad),)))
 
 
 def _rules(axes: int) -> list[Rule]:
     average, adaptive = (getattr(F, f"{name}avg_pool{axes}d") for name in ("", "adaptive_"))
     kernel = f"avg_pool{max(axes, 2)}d_backward"  # one axis goes through the kernel for two
     rules = [
-        Rule([average], functools.partial(avg_pool, axes), "speed", pays=has_large_input, kernels=[kernel]),
+        Rule(
+            [average],
+            functools.partial(avg_pool, axes),
+            "speed",
+            pays=has_large_input,
+            prunes=True,
+            kernels=[kernel],
+        ),
         Rule(
             [adaptive], functools.partial(adaptive_avg_pool, axes), "speed", kernels=[f"_adaptive_{kernel}"]
         ),
