@@ -64,7 +64,7 @@ def run(settings: Settings, dtype: torch.dtype) -> None:
 
 
 def published(settings: Settings) -> None:
-    """R1 alone and a whole step, in float32: on the published architectures, and where the host bounds them."""
+    """R1 alone and a whole step, in float32, on the published architectures and their thin twins."""
     for title, names in (("Published architectures", PUBLISHED), ("The host's time", THIN)):
         print_table(title, _published_rows(settings, settings.among(*names), with_memory=names is PUBLISHED))
 
@@ -78,14 +78,15 @@ def _published_rows(
         row = {"workload": name}
         for job, found in medians.items():
             cells = _measure(dataclasses.replace(settings, scale=1), name, 1, JOBS[job], torch.float32)
-            assert isinstance(speed := cells["speed"], Ratio)
+            speed = cells["speed"]
+            assert isinstance(speed, Ratio)
             found.append(speed.median)
             row |= {f"{job} by hand": cells["by hand"], f"{job} speed": speed}
             row |= {f"{job} memory": cells["memory"]} if with_memory else {}
         yield row
     if names:
         means = {f"{job} speed": f"{statistics.geometric_mean(found):.2f}" for job, found in medians.items()}
-        yield dict.fromkeys(row, "") | {"workload": "geometric mean"} | means
+        yield {**dict.fromkeys(row, ""), "workload": "geometric mean", **means}
 
 
 def _rows(settings: Settings, dtype: torch.dtype) -> Iterator[dict[str, object]]:

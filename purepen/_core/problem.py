@@ -138,7 +138,7 @@ def _draw_alpha(xp: Arrays, key: Key, seed: Array | None, samples: int, like: Ar
 
 
 def _spread(xp: Arrays, real: Array, *, detached: bool) -> Array:
-    """The standard deviation. If differentiable, of a copy: the caller may change `real` before `backward()`."""
+    """The standard deviation. Its graph holds a copy, as the caller may change `real` before `backward()`."""
     if max(real.shape) == 1:
         raise ValueError(
             "real must hold at least two numbers for a kind that uses its standard deviation (dragan); got "

@@ -67,7 +67,7 @@ def sparse(
 
 
 def tied(value: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-    """Inside a transform: `value`, such that `backward()` gives each of `tensors` a gradient, if only zeros."""
+    """Inside a transform: `value`, such that `backward()` gives all `tensors` a gradient, if only zeros."""
     if "Grad" in private.transforms() or not torch.is_grad_enabled():
         return value
     trainable = [tensor for tensor in tensors if torch.func.debug_unwrap(tensor).requires_grad]

@@ -122,8 +122,8 @@ class TorchCall:
         """The sandbox on leaves for `tensors`, of which those that are `wanted` need a gradient."""
         deferred = problem.objective.reduction == "none" and (tracks or any(wanted))
         leaves = Leaves(tracks=tracks, copies=deferred, dtype=dtype)
-        # A function's `params` are differentiated apart from any other way in which it reaches those tensors.
-        apart = sandbox.parameters.given if sandbox.parameters.takes_params else 0
+        # Where gradients are returned, a function's `params` count apart from its other ways to them.
+        apart = sandbox.parameters.given if sandbox.parameters.takes_params and not tracks else 0
         bound = [
             (leaves.stand_in if index < apart else leaves.add)(tensor, wanted=want)
             for index, (tensor, want) in enumerate(zip(tensors, wanted, strict=True))

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class TorchCritic:
-    """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`. Each pass updates `state`."""
+    """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`."""
 
     def __init__(self, sandbox: Sandbox, evaluation: Evaluation, method: Method, state: State) -> None:
         self.sandbox, self.evaluation, self.method, self.state = sandbox, evaluation, method, state

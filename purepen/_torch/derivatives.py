@@ -62,7 +62,7 @@ class CustomFunctions:
     def _after_second(
         self, name: str, edges: list[tuple[Node, bool]], results: Gradients, given: Gradients
     ) -> None:
-        """A weight's gradient may be left out of the first pass, which has no use for it, but not this one."""
+        """The first pass has no use for a weight's gradient and may leave it out. This one may not."""
         for position, (result, (parent, _)) in enumerate(zip(results, edges, strict=True)):
             dropped = result is None and private.will_run(parent) and any(g is not None for g in given)
             if dropped and (name, position) in self._skipped:

@@ -52,8 +52,9 @@ def by_definition(sandbox: Sandbox, problem: Problem, rules: Rules) -> Gradients
         found = functional.per_sample_grads(
             sandbox, problem._replace(batches=batches, scalars=scalars), wanted
         )
-        # A gradient with a graph was reached by a parameter behind torch.func's back.
-        return None if any(gradient is not None and gradient.requires_grad for gradient in found) else found
+        # Unless a parameter took part behind torch.func's back: through an older graph, or an extension.
+        if not leaves.is_shared and not any(g is not None and g.requires_grad for g in found):
+            return found
     return None
 
 

@@ -32,7 +32,7 @@ def ensuring(fn: Callable[[], T], clean_up: Callable[[], None]) -> T:
 def run_settled(fn: Callable[[], T]) -> T:
     """Call `fn` out of `inference_mode`, and without autocast's cache, which would outlive its graph."""
     grad_enabled, caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-    depths = private.count_function_modes(), private.count_transforms()
+    modes, transforms = private.function_modes(), private.count_transforms()
 
     def settled() -> T:
         torch.set_autocast_cache_enabled(False)
@@ -47,7 +47,8 @@ def run_settled(fn: Callable[[], T]) -> T:
             raise
 
     def restore() -> None:
-        private.unwind(*depths)
+        private.set_function_modes(modes)
+        private.leave_transforms(transforms)
         torch.set_autocast_cache_enabled(caching)
         torch.set_grad_enabled(grad_enabled)
 
@@ -58,8 +59,9 @@ def _close_half_entered_blocks(traceback: TracebackType | None) -> None:
     """A `@contextmanager` that was interrupted on its way in or out would otherwise finish much later."""
     while traceback is not None:
         if traceback.tb_frame.f_globals is vars(contextlib):
-            with contextlib.suppress(AttributeError):
-                traceback.tb_frame.f_locals["self"].gen.close()
+            generator = getattr(traceback.tb_frame.f_locals.get("self"), "gen", None)
+            if generator is not None:
+                generator.close()
         traceback = traceback.tb_next
 
 

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Inputs:
-    """The tensors that JAX is given, each once, and the recordings that read them: each evaluation's and the loss's."""
+    """The tensors that JAX is given, each once, and the recordings that read them."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []

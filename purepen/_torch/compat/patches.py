@@ -38,7 +38,7 @@ class Listener(Protocol):
 listeners: dict[int, Listener] = {}
 """By thread. A thread has one while it runs a critic's forward pass."""
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _wrapped: set[tuple[object, str]] = set()
 
 
@@ -60,13 +60,13 @@ def _wrap(owner: object, name: str, wrapper: Function) -> None:
 def _assignment(original: Function) -> Function:
     """Tells a critic's own assignments to its modules, which are undone, from other threads'."""
 
-    @functools.wraps(original)
     def assign(self: nn.Module, name: str, *args: object, **kwargs: object) -> None:
         if (listener := _listener()) is not None:
             listener.before_assignment(self, name)
         original(self, name, *args, **kwargs)
 
-    return assign
+    assign.__code__ = assign.__code__.replace(co_name=original.__name__)  # Dynamo knows methods by their code
+    return functools.wraps(original)(assign)
 
 
 def _conversion(original: Function) -> Function:
@@ -132,7 +132,7 @@ def _checkpoint_steps(original: Function) -> Function:
 
 
 def _compiler(original: Function) -> Function:
-    """What `torch.compile` makes has no second derivative. `set_stance` would switch it off for all threads."""
+    """What `torch.compile` makes has no second derivative. `set_stance` would stop all threads' use of it."""
     return lambda callback: original(callback) if _listener() is None else None
 
 
@@ -166,7 +166,7 @@ _compiling = threading.local()
 
 @contextlib.contextmanager
 def without_outer_loop_fusion() -> Iterator[None]:
-    """Inductor's has no switch, and on a CPU miscompiles layer norm's second derivative beside a transpose."""
+    """Inductor's has no switch, and miscompiles layer norm's second derivative beside a transpose."""
     from torch._inductor.codegen.cpp import CppScheduling
 
     def unless_ours(original: Function) -> Function:

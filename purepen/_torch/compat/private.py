@@ -15,6 +15,7 @@ import torch
 import torch.utils._pytree as pytree  # the registry that torch.func itself uses
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.compat.features import find
@@ -100,7 +101,7 @@ def gradients(
 
 
 def apply(function: type[torch.autograd.Function], *args: object) -> Tensor:
-    """`function.apply` with every argument given. That takes longer to look up defaults than a small op to run."""
+    """`function.apply`, less its search for default arguments, which takes longer than a small op."""
     if _apply is None or in_transform():
         return function.apply(*args)
     return _apply.__get__(None, function)(*args)
@@ -182,7 +183,7 @@ DDP_BEFORE, DDP_AFTER = "_pre_forward", "_post_forward"
 
 
 def is_lazy(module: torch.nn.Module) -> bool:
-    """Whether its next call will change the module for good: a lazy one of torch's, or an unbuilt Keras layer."""
+    """Whether its next call will change it for good: a lazy module, or an unbuilt Keras layer."""
     own = module.__dict__
     return "_initialize_hook" in own or own.get("built") is False
 
@@ -251,13 +252,19 @@ def with_tensors(module: ScriptModule, swap: Callable[[Tensor], Tensor]) -> Scri
     return twin
 
 
-def count_function_modes() -> int:
-    return torch._C._len_torch_function_stack()
+def function_modes() -> list[TorchFunctionMode]:
+    return [torch._C._get_function_stack_at(depth) for depth in range(torch._C._len_torch_function_stack())]
 
 
-def unwind(function_modes: int, transform_levels: int) -> None:
-    """Leave the modes and transforms above these depths, as an interrupted `with` block would have."""
-    while count_function_modes() > function_modes:
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
+    """A `with` block will not do: interrupted while torch has taken its mode off, it takes off another."""
+    while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
-    if count_transforms() > transform_levels:
-        _leave_transforms(transform_levels)
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def leave_transforms(depth: int) -> None:
+    """Those that an interrupt left open."""
+    if count_transforms() > depth:
+        _leave_transforms(depth)

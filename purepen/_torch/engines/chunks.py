@@ -69,7 +69,7 @@ class Solver:
             return _reduced(self.sandbox, problem, joined(xp, parts), result), of_all
 
     def _in_two_sweeps(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
-        """Measure the whole batch, differentiate the reduction alone, and pull that back through each chunk."""
+        """Measure the whole batch, differentiate the reduction, and pull that back through each chunk."""
         parts = []
         with self.sandbox.generators.forked() if differentiates else NO_CHANGE:
             for chunk in _chunks(problem, Chunk.of(problem.objective, has_value=False)):

@@ -18,7 +18,7 @@ from purepen._torch.sandbox.tensors import State
 
 
 class Result(NamedTuple):
-    """The objective's value and constants, and the buffers that real and then fake leave, if it reports them."""
+    """The objective's value and constants and, if it reports them, the buffers after real and then fake."""
 
     value: Array
     aux: Tree
@@ -38,7 +38,7 @@ def run_objective(
     make_critic: Callable[[Sandbox, Evaluation, Method, State], Critic],
     wrap: Callable[[Function], Function] = lambda function: function,
 ) -> Result:
-    """`evaluate`, with the critic and the user's other functions in the sandbox, and `wrap` around the latter."""
+    """`evaluate` in the sandbox, with `wrap` around each of the user's functions but the critic."""
     state = State()
     critics: Sequence[Critic] = [
         make_critic(sandbox, evaluation, problem.method, state if evaluation.advances_state else State())

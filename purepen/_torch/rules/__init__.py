@@ -1,1 +1,1 @@
-"""Replacements for the torch ops that a penalty cannot use as they are, or can do better than. See `table`."""
+"""Replacements for the torch ops that are wrong or slow to differentiate twice. See `table`."""

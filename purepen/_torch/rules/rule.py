@@ -20,7 +20,7 @@ class Rule(NamedTuple):
         ops: Each spelling that `__torch_function__` receives. None stands for one that this torch lacks.
         order: The lowest derivative that needs the rule.
         pays: From the op's arguments, whether the rule saves more time than its own Python takes.
-        prunes: Whether it keeps zeros out of the forward graph. Where no loss needs that graph, this always pays.
+        prunes: Whether it keeps zeros out of the forward graph, which pays unless a loss enters that anyway.
         kernels: The ATen ops that it calls by name. Without one of them, the rule is left out.
     """
 

@@ -1,4 +1,4 @@
-"""The generators that a critic's dropout draws from. All threads share them, so none is touched needlessly."""
+"""The generators that a critic draws from. All threads share them, so none is touched needlessly."""
 
 import contextlib
 from collections.abc import Iterator

@@ -109,7 +109,7 @@ class Leaves:
     def by_tensor(
         self, gradients: Gradients, tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]
     ) -> Gradients:
-        """A dense gradient or None for each of `tensors`: that of its stand-in, and of any other leaf for it."""
+        """A dense gradient or None for each of `tensors`: the sum over its stand-in and its other leaves."""
         listed, parts = set(map(id, stand_ins)), collections.defaultdict(list)
         for original, leaf, gradient in zip(self.originals, self.tensors, gradients, strict=False):
             if gradient is not None:

@@ -1,6 +1,7 @@
 """The function mode that sees every torch call in a pass: it gives each op its operands, and its rule."""
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -32,9 +33,10 @@ _ASKING = frozenset(
     [vars(Tensor.__base__)[name].__get__ for name in ("shape", "ndim", "dtype", "device")]
     + [Tensor.dim, Tensor.size, Tensor.numel, private.set_grad_enabled]
 )
+_FACTORY = re.compile(r"(new_)?(empty|zeros|ones|full|rand|randn|eye|tensor|arange|linspace)(_like)?")
 _LEAVING_TORCH = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
 
-# Where running_mean stands in each spelling of a norm that updates statistics, and the flag that says it will.
+# Where running_mean stands in each spelling of a norm with statistics, and the flag that updates them.
 _NORMS: dict[Function, tuple[int, str]] = {
     F.batch_norm: (1, "training"),
     torch.batch_norm: (3, "training"),
@@ -65,12 +67,14 @@ class _Op(NamedTuple):
 
     Attributes:
         only_asks: It returns no tensor and changes none.
+        is_factory: It allocates the tensor that it returns.
         lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
         prepare: Sees its arguments first, and may change them.
         instead: Runs in its place if no rule does.
     """
 
     only_asks: bool
+    is_factory: bool
     lowest: Rule | None
     rule: Rule | None
     highest: Rule | None
@@ -108,8 +112,12 @@ class Mode(TorchFunctionMode):
         if result is NotImplemented:
             result = op.instead(self, func, args, kwargs) if op.instead else func(*args, **kwargs)
         self._note(result)
+        if op.is_factory and type(result) is Tensor:
+            self.tensors.note_allocation(result)
         if self.transcript is not None:
             self.transcript.note(func, held, result)
+        if args is not held[0] or kwargs is not held[1]:
+            return _as_held(result, (args, kwargs), held)
         return result
 
     def hidden_operand(self, tensor: Tensor) -> Tensor:
@@ -148,8 +156,12 @@ class Mode(TorchFunctionMode):
 
     def _entered(self, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
         """For a function written in Python, so that the rules apply inside it."""
-        with self:
+        below = private.function_modes()
+        try:
+            private.set_function_modes([*below, self])
             return private.without_dispatch(func)(*args, **kwargs)
+        finally:
+            private.set_function_modes(below)
 
     def _note(self, result: Argument) -> None:
         kind = type(result)
@@ -238,6 +250,17 @@ class Mode(TorchFunctionMode):
         return tuple(args), kwargs
 
 
+def _as_held(
+    result: Argument, used: tuple[Arguments, Keywords], held: tuple[Arguments, Keywords]
+) -> Argument:
+    """An op that returns its operand returns the critic's own tensor: `self.n += 1` assigns no copy."""
+    if not isinstance(result, Tensor):
+        return result
+    if result is used[1].get("out"):
+        return held[1]["out"]
+    return held[0][0] if held[0] and result is used[0][0] else result
+
+
 def _may_be_activation(value: object) -> bool:
     if isinstance(value, Tensor):
         return not value.is_leaf
@@ -270,4 +293,13 @@ def _describe(func: Function, rules: Rules) -> _Op:
     elif func in _LEAVING_TORCH or draws.is_foreign(func):
         prepare = Mode._hidden
     instead = {F.multi_head_attention_forward: Mode._entered, private.mask_is_left_aligned: lambda *_: False}
-    return _Op(func in _ASKING, lowest, own, highest, draws.draws_if(func), prepare, instead.get(func))
+    return _Op(
+        func in _ASKING,
+        bool(_FACTORY.fullmatch(name)),
+        lowest,
+        own,
+        highest,
+        draws.draws_if(func),
+        prepare,
+        instead.get(func),
+    )

@@ -99,7 +99,7 @@ class _Before(NamedTuple):
 
 _before: dict[tuple[int, str], _Before] = {}
 """Shared, so that two threads that assign one attribute leave its first value, and not each other's."""
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 class UndoLog:

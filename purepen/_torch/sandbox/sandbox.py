@@ -93,7 +93,7 @@ class Sandbox:
         finds_modules: bool = False,
         transcript: Transcript | None = None,
     ) -> T:
-        """`fn()`, as a pass that will be differentiated `order` times. It starts from `state`, and updates it.
+        """`fn()`, as a pass to be differentiated `order` times. It starts from `state`, and updates that.
 
         With `finds_modules`, those that it calls are left unchanged too, and not only those already known.
         """
@@ -103,7 +103,7 @@ class Sandbox:
         return ensuring(lambda: this.run(fn, inputs, finds_modules=finds_modules), this.close)
 
     def watched(self, function: Function, state: State) -> Function:
-        """A loss of the user's. It may call the critic, which is left unchanged, and keep state of its own."""
+        """A loss of the user's. It may keep state of its own, and call the critic, which stays unchanged."""
 
         def in_sandbox(*scores: Tensor) -> Tensor:
             scores = xp.tree_map(Tensor.clone, scores)  # a leaf would pass for a closed-over tensor
@@ -139,6 +139,7 @@ class _Pass(Mode):
         self._sandbox, self._modules, self._state = sandbox, sandbox.modules, state
         self._undo, self._thread = UndoLog(), threading.get_ident()
         self._outer = patches.listeners.get(self._thread)
+        self._modes = private.function_modes()
         self._hook: RemovableHandle | None = None
         self._cached = set(private.parametrize_cache())
 
@@ -152,8 +153,11 @@ class _Pass(Mode):
         if finds_modules:
             self._hook = register_module_forward_pre_hook(_Finder(self))
         patches.listeners[self._thread] = self
-        with self:
-            result = fn()
+        private.set_function_modes([*self._modes, self])
+        result = fn()
+        private.set_function_modes(self._modes)
+        self.tensors.finish()
+        (result,) = self.tensors.operands([result])
         self._state.assigned.update(self._undo.assigned_buffers())
         self.seen.hidden |= any(
             isinstance(leaf, Tensor) and not self.seen.made(leaf) for leaf in xp.flatten(result)[0]
@@ -161,6 +165,7 @@ class _Pass(Mode):
         return result
 
     def close(self) -> None:
+        private.set_function_modes(self._modes)
         if self._outer is None:
             patches.listeners.pop(self._thread, None)
         else:

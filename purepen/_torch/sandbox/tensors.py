@@ -41,7 +41,7 @@ class Tensors:
     Args:
         stand_ins: The call's own, by the id of the tensor that the critic holds.
         leaves: None inside a `torch.func` transform, where closed-over tensors are used as they are.
-        copies_parameters: Whether to copy them at once. Views of one may be in the graph before it is written.
+        copies_parameters: Whether to copy them at once, before a view of one can enter the graph.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class Tensors:
         self._guarded: dict[int, dict[int, Tensor]] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._ours: set[int] = set()
+        self._allocations: set[int] = set()
 
     def begin_at(self, inputs: Sequence[Tensor]) -> None:
         """Note the critic's inputs, from which its activations descend."""
@@ -110,6 +111,9 @@ class Tensors:
         self._seen.hidden |= node is not None
         if self._leaves is None or (node is not None and private.node_number(node) >= self._first_node):
             return tensor
+        if node is None and self._is_new(tensor):
+            self._leaves.adopt([tensor] if self._leaves.tracks else [])
+            return tensor
         leaf = self._leaves.meet(tensor, self._computed)
         if leaf is tensor and tensor not in self._leaves:
             self._seen.hidden = True
@@ -117,6 +121,21 @@ class Tensors:
         self._base[id(tensor)] = self._stand_ins[id(tensor)] = leaf
         self.guard([tensor])
         return self._stand_ins[id(tensor)]
+
+    def note_allocation(self, tensor: Tensor) -> None:
+        with private.function_modes_off():
+            self._allocations.add(_address(tensor))
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        """Whether the critic allocated it in this pass, as for a layer that it builds and initialises."""
+        with private.function_modes_off():
+            return bool(self._allocations) and _address(tensor) in self._allocations
+
+    def finish(self) -> None:
+        """A copy that the critic froze is still among the leaves to differentiate by."""
+        for tensor in self._state.written.values() if self._leaves and self.copies_parameters else ():
+            if tensor in self._leaves:  # type: ignore[operator]
+                tensor.requires_grad_()
 
     def before_write(self, target: Tensor) -> None:
         """Copy whatever is guarded in the memory of `target`, an operand."""
@@ -129,7 +148,7 @@ class Tensors:
                 ] = tensor
             self._unsorted = []
             address = _address(target)
-            if address not in self._guarded:
+            if address not in self._guarded or address in self._allocations:
                 return
             sharers = list(self._guarded.pop(address).values())
             if any(map(self._is_trainable, sharers)):

@@ -139,3 +139,21 @@ def test_an_activation_in_place_on_a_view_keeps_nothing():
     critic[1].register_forward_hook(lambda *call: outputs.append(weakref.ref(call[2].untyped_storage())))
     purepen.penalty(critic, None, x, kind="r1").backward()
     assert [output() for output in outputs] == [None]
+
+
+@BACKENDS
+def test_a_loss_of_one_s_own_sees_the_whole_batch_once_in_chunks(backend):
+    critic, (real, fake), sizes = conv_critic(), images(), []
+
+    def loss(on_real, on_fake):
+        sizes.append((len(on_real), len(on_fake)))
+        return on_fake.max() - on_real.mean()
+
+    whole, in_chunks = (
+        purepen.critic_loss(
+            critic, None, real, fake[:3], loss=loss, kind="r1", backend=backend, chunk_size=size
+        )[0]
+        for size in (None, 2)
+    )
+    assert sizes == [(5, 3)] * 2
+    assert_close(gradients(in_chunks, critic), gradients(whole, critic))

@@ -1,5 +1,8 @@
 """A key is cheap, and one on the device is read only for a critic that draws."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -161,3 +164,45 @@ def test_the_host_and_the_device_draw_the_released_numbers(key, device):
         return (purepen.penalty(lambda _, x: x**2 / 2, None, *ends, **options) * 2**24).round().tolist()
 
     assert alphas(key) == alphas(torch.tensor(key, device=device)) == RELEASED[key]
+
+
+def linear_with(noise):
+    """Its gradient does not depend on the noise, so only the difference's own direction is left."""
+    return lambda _, x: (x + noise(x)).sum(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"backend": "jax"}], ids=str)
+def test_approx_r1_repeats_the_draws_of_a_critic_s_own_generator(options):
+    own, x = torch.Generator().manual_seed(0), torch.randn(8, 4, dtype=torch.float64)
+    noisy, plain = (
+        purepen.penalty(linear_with(noise), None, x, kind="approx-r1", key=0, **options)
+        for noise in (lambda x: torch.randn(x.shape, generator=own), torch.zeros_like)
+    )
+    torch.testing.assert_close(noisy, plain)
+    assert not torch.equal(own.get_state(), torch.Generator().manual_seed(0).get_state())
+
+
+OUTSIDE = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x: torch.from_numpy(np.random.randn(*x.shape)),
+        lambda x: torch.tensor(OUTSIDE.normal(size=x.shape)),
+        lambda x: random.random(),
+    ],
+    ids=["NumPy", "a NumPy generator", "Python"],
+)
+def test_approx_r1_refuses_draws_from_outside_torch(noise):
+    with pytest.raises(ValueError, match=r"approx-r1.*same random draws"):
+        purepen.penalty(linear_with(noise), None, torch.randn(8, 4), kind="approx-r1")
+
+
+def test_approx_r1_takes_a_python_number_that_comes_from_the_data():
+    x = torch.randn(8, 4, dtype=torch.float64)
+    on_the_host, in_torch = (
+        purepen.penalty(linear_with(noise), None, x, kind="approx-r1", key=0)
+        for noise in (lambda x: x.max().item(), lambda x: x.max().detach())
+    )
+    torch.testing.assert_close(on_the_host, in_torch)

@@ -1,15 +1,18 @@
-"""Parts of a forward pass that run on other threads, as on an accelerator they do unasked."""
+"""Other threads: those that run part of a forward pass, and those that go about their own business."""
 
+import copy
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import purepen
-from tests.torch.critics.checks import assert_same
+from tests.torch.critics.checks import PASSINGS, assert_same, unchanged
 from tests.torch.critics.harness import Net, result, textbook
 
 pytestmark = pytest.mark.usefixtures("explicit_devices")
@@ -55,3 +58,79 @@ print(*ThreadPoolExecutor(4).map(call, range(4)))
 
 def test_threads_may_make_the_first_call_together():
     assert subprocess.check_output([sys.executable, "-c", FIRST_CALLS]).split() == [b"2.0"] * 4
+
+
+class Pause(nn.Module):
+    """Runs `during` on another thread, in the middle of a forward pass."""
+
+    def __init__(self, during):
+        super().__init__()
+        self.during = during
+
+    def forward(self, x):
+        if threading.current_thread() is threading.main_thread():
+            on_a_new_thread(self.during)
+        return x
+
+
+def stateful(between):
+    first = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 8))
+    return nn.Sequential(first, between, nn.Tanh(), nn.Linear(8, 1)).double()
+
+
+@pytest.mark.parametrize("passing", PASSINGS)
+@pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"backend": "jax"}], ids=str)
+def test_what_another_thread_does_to_the_module_meanwhile_is_kept(options, passing):
+    def bystander():
+        assert list(map(id, critic.parameters())) == list(map(id, owned))
+        if critic.training:
+            critic(x).mean().backward()
+            critic.eval()
+            critic.step = 7
+
+    critic, x = stateful(Pause(bystander)), torch.randn(4, 3, dtype=torch.float64)
+    twin, owned = copy.deepcopy(critic), list(critic.parameters())
+    purepen.penalty(*PASSINGS[passing](critic), x, kind="r1", **options)
+    twin[1].during = lambda: None
+    twin(x).mean().backward()
+    assert (critic.training, critic.step) == (False, 7)
+    assert_same(critic.state_dict(), twin.state_dict())
+    assert_same(*([parameter.grad for parameter in model.parameters()] for model in (critic, twin)))
+
+
+def test_two_calls_inside_one_module_at_once():
+    meeting = threading.Barrier(2, timeout=60)
+    critic, x = stateful(nn.Identity()), torch.randn(4, 3, dtype=torch.float64)
+    expected = purepen.value_and_grad(critic, None, x, kind="r1")
+    critic[1].register_forward_hook(lambda module, args, out: setattr(module, "turn", meeting.wait()))
+    with unchanged(critic), ThreadPoolExecutor(2) as workers:
+        for found in workers.map(lambda _: purepen.value_and_grad(critic, None, x, kind="r1"), range(20)):
+            assert_same(found, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}, {"kind": "approx-r1"}], ids=str)
+def test_a_key_leaves_other_threads_draws_alone_if_the_critic_makes_none(options):
+    draws, x = [], torch.randn(4, 3, dtype=torch.float64)
+    critic = stateful(Pause(lambda: draws.append(torch.rand((), dtype=torch.float64).item())))
+    for _ in range(3):
+        purepen.penalty(critic, None, x, -x, key=0, **options)
+    assert len(set(draws)) == len(draws) >= 3
+
+
+def test_other_threads_still_compile_and_checkpoint():
+    graphs, runs = [], []
+
+    def block(x):
+        runs.append(None)
+        return x.sin()
+
+    def bystander():
+        x = torch.ones(2, requires_grad=True)
+        torch.compile(nn.Tanh(), backend=lambda graph, inputs: graphs.append(graph) or graph)(x)
+        for reentrant in (True, False):
+            checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+
+    torch.compiler.reset()
+    critic = stateful(Pause(bystander))
+    purepen.penalty(lambda _, x: critic(x), None, torch.randn(4, 3, dtype=torch.float64), kind="r1")
+    assert (len(graphs), len(runs)) == (1, 4)

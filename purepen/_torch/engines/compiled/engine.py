@@ -80,7 +80,7 @@ def solve(
 
 
 class _Call:
-    """`given` are the inputs that are known without the critic's state. A deferred gradient's cotangent is last."""
+    """`given` are the inputs that lie outside the critic's state. A deferred gradient's cotangent is last."""
 
     def __init__(self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool) -> None:
         self.sandbox, self.leaves, self.differentiates = sandbox, leaves, differentiates
