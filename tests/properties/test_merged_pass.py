@@ -23,8 +23,12 @@ ONE_SCORE = {"heads": ("column", "vector"), "generated_kinds": False, "extras": 
 
 
 def solve_noting_merges(problem, device):
-    with mock.patch.object(merge, "Merge", wraps=merge.Merge) as merges:
-        result = solve(problem.but(large=True), device)
+    """As if it paid, whatever the tensors' sizes."""
+    with (
+        mock.patch.object(merge, "pays", return_value=True),
+        mock.patch.object(merge, "Merge", wraps=merge.Merge) as merges,
+    ):
+        result = solve(problem, device)
     event(f"merged: {merges.called}")
     return result, merges.called
 

@@ -11,7 +11,6 @@ from typing import TypeVar
 import jax
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purepen._bridge.dlpack import start_jax, to_jax, to_torch
 from purepen._bridge.torch_to_jax.record import record
@@ -107,8 +106,7 @@ def solve(
 
         return recorded
 
-    # The fused attention kernels draw their dropout where no recording can see it.
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+    with torch.no_grad():
         buffers = run_objective(
             sandbox, problem, functools.partial(RecordingCritic, inputs), recording
         ).buffers

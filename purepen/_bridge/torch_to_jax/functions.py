@@ -1,11 +1,13 @@
 """Following a forward pass into custom autograd Functions, where autograd does not look."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -53,6 +55,10 @@ def _called_by_checkpoint() -> bool:
     return frame is not None and frame.f_code is _CHECKPOINT
 
 
+def _on_cpu(args: Sequence[object], kwargs: Mapping[str, object] | None) -> bool:
+    return all(item.is_cpu for item in (*args, *(kwargs or {}).values()) if isinstance(item, Tensor))
+
+
 class FunctionWatch(TorchFunctionMode):
     """Watches the calls that never reach the dispatcher."""
 
@@ -73,7 +79,11 @@ class FunctionWatch(TorchFunctionMode):
             self._tracker.scope = scope
             if self._tracker.is_live(args[0]):
                 raise UnsupportedCritic(refusals.left_torch(func.__name__))
-        elif func in _RECURRENT and torch.backends.cudnn.enabled:
+        elif func is F.scaled_dot_product_attention and not _on_cpu(args, kwargs):
+            # A GPU's fused kernels draw their dropout where no recording can see it.
+            with sdpa_kernel(SDPBackend.MATH):
+                return func(*args, **(kwargs or {}))
+        elif func in _RECURRENT and torch.backends.cudnn.enabled and not _on_cpu(args, kwargs):
             # cuDNN runs a whole stack as one op, with dropout masks that it does not return.
             torch.backends.cudnn.enabled = False
             try:

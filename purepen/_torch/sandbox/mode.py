@@ -170,7 +170,7 @@ class Mode(TorchFunctionMode):
                 self.seen.activations[id(result)] = weakref.ref(result)
             if result.dtype is torch.float16:
                 self.seen.float16 = True
-        elif kind is tuple or kind is list:
+        elif kind is list or issubclass(kind, tuple):
             for part in result:
                 self._note(part)
 

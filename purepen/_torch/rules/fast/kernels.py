@@ -20,6 +20,9 @@ class Kernels(Protocol):
     def input_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Reads only the shape and layout of `x`."""
 
+    def adjoint(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """The same, by ops that autograd can differentiate well."""
+
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Reads only the shape and layout of `weight`."""
 
@@ -36,6 +39,8 @@ class Dense:
 
     def input_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return g @ weight
+
+    adjoint = input_gradient
 
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return g.flatten(0, -2).T @ x.flatten(0, -2)
