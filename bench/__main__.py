@@ -33,7 +33,7 @@ def main() -> None:
         "--sections", nargs="+", choices=sections, help="default: all, less the last two on a CPU"
     )
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=10, help="of timing for each row")
+    parser.add_argument("--seconds", type=float, default=5, help="of timing for each row")
     parser.add_argument("--steps", type=int, default=5000, help="of the leak section")
     parser.add_argument(
         "--scale", type=int, help="the large batch, in small ones (default: 64 on a GPU, else 1)"

@@ -1,6 +1,7 @@
 """Find out whether a critic's samples interact: spoil some of them, and watch the others' scores."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,8 +11,8 @@ from purepen._core.errors import interacting
 from purepen._core.evaluate import take
 from purepen._core.evaluation import Scores, each
 
-FEWEST, MOST = 8, 32
-"""How many samples are shown to the critic, if the batch has so many: a chunk's worth, within these."""
+_CHEAP_SAMPLE = 1024
+"""Samples of so few numbers cost no memory to speak of, however small the chunks."""
 
 _PATTERNS: list[Callable[[int], int]] = [lambda n: n.bit_count() % 2, lambda n: n % 2, lambda n: n // 2 % 2]
 """Which samples to spoil. The first has no period for a critic's groups to fall in with; between them, the
@@ -33,7 +34,10 @@ class Probe:
     samples: int
 
     def refuse_interaction(self, needed_by: str, chunk_size: int | None) -> None:
-        count = min(self.samples, max(FEWEST, min(MOST, 2 ** ((chunk_size or 1).bit_length() - 1))))
+        """The critic sees a chunk's worth of samples, as a power of two from 4 (or 8, if cheap) to 32."""
+        size = sum(math.prod(array.shape) for array in self.inputs[0]) // self.samples
+        fewest = 8 if size <= _CHEAP_SAMPLE else 4
+        count = min(self.samples, 32, max(fewest, 2 ** (int(chunk_size or 1).bit_length() - 1)))
         if count < 2:
             return
         try:

@@ -16,9 +16,8 @@ from purepen._core.options import Function
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.rules import table
-from purepen._torch.rules.common import batched
 from purepen._torch.rules.rule import Rule
-from purepen._torch.sandbox import draws
+from purepen._torch.sandbox import draws, statistics
 from purepen._torch.sandbox.draws import Arguments, Keywords, Transcript, given
 from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.restart import Need, Restart
@@ -35,15 +34,6 @@ _ASKING = frozenset(
 )
 _FACTORY = re.compile(r"(new_)?(empty|zeros|ones|full|rand|randn|eye|tensor|arange|linspace)(_like)?")
 _LEAVING_TORCH = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
-
-# Where running_mean stands in each spelling of a norm with statistics, and the flag that updates them.
-_NORMS: dict[Function, tuple[int, str]] = {
-    F.batch_norm: (1, "training"),
-    torch.batch_norm: (3, "training"),
-    torch.native_batch_norm: (3, "training"),
-    F.instance_norm: (1, "use_input_stats"),
-    torch.instance_norm: (3, "use_input_stats"),
-}
 
 
 class Rules(NamedTuple):
@@ -123,7 +113,7 @@ class Mode(TorchFunctionMode):
     def hidden_operand(self, tensor: Tensor) -> Tensor:
         with private.function_modes_off():
             if id(tensor) in self.buffers:
-                self._before_writing([tensor])
+                self.tensors.before_writing([tensor])
             return self.tensors.operands([tensor])[0]
 
     def call_hidden(self, fn: Function, args: Arguments, kwargs: Keywords) -> Argument:
@@ -176,28 +166,19 @@ class Mode(TorchFunctionMode):
 
     def _keywords(self, args: Arguments, kwargs: Keywords) -> Keywords:
         if kwargs.get("inplace"):
-            self._before_writing(args[:1])
+            self.tensors.before_writing(args[:1])
         elif kwargs.get("out") is not None:
-            self._before_writing([kwargs["out"]])
+            self.tensors.before_writing([kwargs["out"]])
         elif kwargs.get("max_norm") is not None:
-            self._before_writing(args[1:2])
+            self.tensors.before_writing(args[1:2])
         values = tuple(kwargs.values())
         swapped = self.tensors.operands(values)
         return kwargs if swapped is values else dict(zip(kwargs, swapped, strict=True))
 
-    def _before_writing(self, targets: Arguments) -> None:
-        for target in targets:
-            if type(target) in (tuple, list):
-                self._before_writing(target)
-            elif isinstance(target, Tensor):
-                (operand,) = self.tensors.operands([target])
-                if operand.is_leaf or target.is_leaf or not torch.is_grad_enabled():
-                    self.tensors.before_write(operand)
-
     def _in_place(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         if func == REBIND and private.in_transform():  # torch would crash
             raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
-        self._before_writing([given(args, kwargs, 0, "tensor")])
+        self.tensors.before_writing([given(args, kwargs, 0, "tensor")])
         return args, kwargs
 
     def _hooking(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -206,7 +187,7 @@ class Mode(TorchFunctionMode):
 
     def _hidden(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         self.seen.hidden = True
-        self._before_writing([arg for arg in (*args, *kwargs.values()) if id(arg) in self.buffers])
+        self.tensors.before_writing([arg for arg in (*args, *kwargs.values()) if id(arg) in self.buffers])
         return args, kwargs
 
     def _differentiating(
@@ -225,29 +206,7 @@ class Mode(TorchFunctionMode):
         return args, kwargs
 
     def _normalising(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        """Let a norm update only this pass's copies of its running statistics, and only if it can."""
-        first, flag = _NORMS[func]
-        args, kwargs = list(args), dict(kwargs)
-        training = bool(args[5] if len(args) > 5 else kwargs.get(flag, func is F.instance_norm))
-        self.seen.batch_norm |= training and flag == "training"
-        x = args.pop(0) if args else kwargs.pop("input")
-        # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
-        args.insert(0, self.tensors.operands([x])[0].contiguous() if x.shape[:1] == (1,) else x)
-        for position, name in enumerate(("running_mean", "running_var"), first):
-            if (statistic := given(args, kwargs, position, name)) is None:
-                continue
-            self.seen.statistics |= training
-            self._before_writing([statistic] if training else [])
-            (statistic,) = self.tensors.operands([statistic])
-            if not training:
-                statistic = statistic.detach()
-            elif not self.tensors.is_ours(statistic) or (batched(x) and not batched(statistic)):
-                statistic = None
-            if len(args) > position:
-                args[position] = statistic
-            else:
-                kwargs[name] = statistic
-        return tuple(args), kwargs
+        return statistics.guarded(self.tensors, self.seen, func, args, kwargs)
 
 
 def _as_held(
@@ -280,7 +239,7 @@ def _describe(func: Function, rules: Rules) -> _Op:
     )
     name = getattr(func, "__name__", "").partition(".")[0]
     prepare = None
-    if func in _NORMS:
+    if func in statistics.NORMS:
         prepare = Mode._normalising
     elif func in _HOOKING:
         prepare = Mode._hooking

@@ -137,7 +137,17 @@ class Tensors:
             if tensor in self._leaves:  # type: ignore[operator]
                 tensor.requires_grad_()
 
-    def before_write(self, target: Tensor) -> None:
+    def before_writing(self, targets: Sequence[Argument]) -> None:
+        """Call this with the tensors that an op will overwrite, before asking for its operands."""
+        for target in targets:
+            if type(target) in (tuple, list):
+                self.before_writing(target)
+            elif isinstance(target, Tensor):
+                (operand,) = self.operands([target])
+                if operand.is_leaf or target.is_leaf or not torch.is_grad_enabled():
+                    self._copy_memory_of(operand)
+
+    def _copy_memory_of(self, target: Tensor) -> None:
         """Copy whatever is guarded in the memory of `target`, an operand."""
         if id(target) in self._ours:
             return

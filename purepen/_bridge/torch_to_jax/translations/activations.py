@@ -112,17 +112,17 @@ def log_sigmoid(out: Out, x: Array) -> Array:
 
 
 @translates("_softmax")
-def softmax(out: Out, x: Array, dim: int, *_: Any) -> Array:
+def softmax(out: Out, x: Array, dim: int, *_: object) -> Array:
     return jax.nn.softmax(out.cast(x), dim if x.ndim else None)
 
 
 @translates("_log_softmax")
-def log_softmax(out: Out, x: Array, dim: int, *_: Any) -> Array:
+def log_softmax(out: Out, x: Array, dim: int, *_: object) -> Array:
     return jax.nn.log_softmax(out.cast(x), dim if x.ndim else None)
 
 
 @translates("_safe_softmax")
-def safe_softmax(out: Out, x: Array, dim: int, *_: Any) -> Array:
+def safe_softmax(out: Out, x: Array, dim: int, *_: object) -> Array:
     """Zero for a row that is masked throughout."""
     masked = jnp.all(x == -jnp.inf, dim, keepdims=True)
     return jnp.where(masked, 0, softmax(out, jnp.where(masked, 0, x), dim))

@@ -1,12 +1,12 @@
 """Element-wise mathematics and selection, with torch's derivatives at the kinks."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import torch
 from jax import lax
 from jax.scipy import special
+from jax.typing import ArrayLike
 
 from purepen._bridge.torch_to_jax.translations.table import Array, Out, translates
 
@@ -33,32 +33,32 @@ for _name, _function in PLAIN.items():
     translates(_name)(_promoting(_function))
 
 
-def _scaled(out: Out, x: Any, factor: Any) -> Array:
+def _scaled(out: Out, x: ArrayLike, factor: ArrayLike) -> Array:
     return out.cast(x) if isinstance(factor, int) and factor == 1 else out.cast(x) * out.cast(factor)
 
 
 @translates("add", lifts_scalars=True)
-def add(out: Out, x: Array, y: Any, alpha: Any) -> Array:
+def add(out: Out, x: Array, y: ArrayLike, alpha: ArrayLike) -> Array:
     return out.cast(x) + _scaled(out, y, alpha)
 
 
 @translates("sub", lifts_scalars=True)
-def sub(out: Out, x: Array, y: Any, alpha: Any) -> Array:
+def sub(out: Out, x: ArrayLike, y: ArrayLike, alpha: ArrayLike) -> Array:
     return out.cast(x) - _scaled(out, y, alpha)
 
 
 @translates("rsub", lifts_scalars=True)
-def rsub(out: Out, x: Array, y: Any, alpha: Any) -> Array:
+def rsub(out: Out, x: Array, y: ArrayLike, alpha: ArrayLike) -> Array:
     return sub(out, y, x, alpha)
 
 
 @translates("mul", lifts_scalars=True)
-def mul(out: Out, x: Array, y: Any) -> Array:
+def mul(out: Out, x: Array, y: ArrayLike) -> Array:
     return _scaled(out, x, y)
 
 
 @translates("div", lifts_scalars=True)
-def div(out: Out, x: Array, y: Any, rounding: str | None = None) -> Array:
+def div(out: Out, x: Array, y: ArrayLike, rounding: str | None = None) -> Array:
     x, y = out.cast(x), out.cast(y)
     if rounding is None:
         return x / y
@@ -66,7 +66,7 @@ def div(out: Out, x: Array, y: Any, rounding: str | None = None) -> Array:
 
 
 @translates("lerp", lifts_scalars=True)
-def lerp(out: Out, start: Array, end: Array, weight: Any) -> Array:
+def lerp(out: Out, start: Array, end: Array, weight: ArrayLike) -> Array:
     start, end, weight = map(out.cast, (start, end, weight))
     return jnp.where(
         jnp.abs(weight) < 0.5, start + weight * (end - start), end - (1 - weight) * (end - start)
@@ -74,17 +74,17 @@ def lerp(out: Out, start: Array, end: Array, weight: Any) -> Array:
 
 
 @translates("addcmul", lifts_scalars=True)
-def addcmul(out: Out, x: Array, a: Array, b: Array, value: Any) -> Array:
+def addcmul(out: Out, x: Array, a: Array, b: Array, value: ArrayLike) -> Array:
     return add(out, x, mul(out, a, b), value)
 
 
 @translates("addcdiv", lifts_scalars=True)
-def addcdiv(out: Out, x: Array, a: Array, b: Array, value: Any) -> Array:
+def addcdiv(out: Out, x: Array, a: Array, b: Array, value: ArrayLike) -> Array:
     return add(out, x, div(out, a, b), value)
 
 
 @translates("pow")
-def power(out: Out, base: Any, exponent: Any) -> Array:
+def power(out: Out, base: ArrayLike, exponent: ArrayLike) -> Array:
     if isinstance(exponent, (int, float)) and float(exponent).is_integer():
         return lax.integer_pow(out.cast(base), int(exponent))
     base, exponent = out.cast(base), out.cast(exponent)
@@ -139,11 +139,11 @@ def fmin(out: Out, x: Array, y: Array) -> Array:
 
 
 @translates("copysign")
-def copysign(out: Out, x: Array, sign: Any) -> Array:
+def copysign(out: Out, x: Array, sign: ArrayLike) -> Array:
     return magnitude(out.cast(x)) * jnp.where(jnp.signbit(out.cast(sign)), -1, 1)
 
 
-def _bounded(out: Out, x: Array, bound: Any, beyond: Callable[[Array, Array], Array]) -> Array:
+def _bounded(out: Out, x: Array, bound: ArrayLike, beyond: Callable[[Array, Array], Array]) -> Array:
     if isinstance(bound, int | float) and torch.__version__ >= "2.14":  # a number takes the whole tie
         x = jnp.where(x == bound, bound, x)
     bound = out.cast(bound)
@@ -152,17 +152,17 @@ def _bounded(out: Out, x: Array, bound: Any, beyond: Callable[[Array, Array], Ar
 
 
 @translates("clamp_min")
-def clamp_min(out: Out, x: Array, low: Any) -> Array:
+def clamp_min(out: Out, x: Array, low: ArrayLike) -> Array:
     return _bounded(out, x, low, jnp.less)
 
 
 @translates("clamp_max")
-def clamp_max(out: Out, x: Array, high: Any) -> Array:
+def clamp_max(out: Out, x: Array, high: ArrayLike) -> Array:
     return _bounded(out, x, high, jnp.greater)
 
 
 @translates("clamp")
-def clamp(out: Out, x: Array, low: Any, high: Any) -> Array:
+def clamp(out: Out, x: Array, low: ArrayLike | None, high: ArrayLike | None) -> Array:
     x = x if low is None else clamp_min(out, x, low)
     return x if high is None else clamp_max(out, x, high)
 
@@ -173,7 +173,7 @@ def where(out: Out, condition: Array, x: Array, y: Array) -> Array:
 
 
 @translates("masked_fill")
-def masked_fill(out: Out, x: Array, mask: Array, value: Any) -> Array:
+def masked_fill(out: Out, x: Array, mask: Array, value: ArrayLike) -> Array:
     return jnp.where(mask, out.cast(value), x)
 
 

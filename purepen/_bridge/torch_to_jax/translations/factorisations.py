@@ -1,7 +1,5 @@
 """Inverses and spectra, as Lipschitz-constrained layers use them."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax.scipy import linalg
 
@@ -9,12 +7,12 @@ from purepen._bridge.torch_to_jax.translations.table import Array, Out, translat
 
 
 @translates("linalg_inv_ex")
-def inverse(out: Out, x: Array, *_: Any) -> Array:
+def inverse(out: Out, x: Array, *_: object) -> Array:
     return jnp.linalg.inv(x)
 
 
 @translates("_linalg_solve_ex")
-def solve(out: Out, a: Array, b: Array, left: bool, *_: Any) -> Array:
+def solve(out: Out, a: Array, b: Array, left: bool, *_: object) -> Array:
     if len(out.shape) < a.ndim:
         return jnp.linalg.solve(a, b[..., None])[..., 0]
     return jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT
@@ -32,6 +30,6 @@ def matrix_exp(out: Out, x: Array) -> Array:
 
 
 @translates("_linalg_svd")
-def singular_values(out: Out, x: Array, *_: Any) -> tuple[None, Array]:
+def singular_values(out: Out, x: Array, *_: object) -> tuple[None, Array]:
     """The singular vectors are left out: their signs need not be torch's."""
     return None, jnp.linalg.svd(x, compute_uv=False)

@@ -31,7 +31,9 @@ def index(out: Out, x: Array, indices: Indices) -> Array:
     return x[_key(indices)]
 
 
-def _keep_filling_mask(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *_: Any) -> list[Any]:
+def _keep_filling_mask(
+    x: Tensor, indices: list[Any], values: Tensor, accumulate: bool, *_: object
+) -> list[Any]:
     """Filling with one number stays the same program however many elements the mask selects."""
     if values.numel() == 1 and _is_mask(indices[-1]) and all(index is None for index in indices[:-1]):
         return [x, indices, values, accumulate]
@@ -79,7 +81,7 @@ def _leading(source: Any, positions: Array) -> Any:
 
 
 @translates("gather")
-def gather(out: Out, x: Array, dim: int, positions: Array, *_: Any) -> Array:
+def gather(out: Out, x: Array, dim: int, positions: Array, *_: object) -> Array:
     return x[_element_key(dim, positions)]
 
 
@@ -112,7 +114,7 @@ def scatter_reduce(out: Out, x: Array, dim: int, positions: Array, source: Array
 
 
 @translates("embedding")
-def embedding(out: Out, weight: Array, rows: Array, padding_row: int, *_: Any) -> Array:
+def embedding(out: Out, weight: Array, rows: Array, padding_row: int, *_: object) -> Array:
     vectors = weight[rows]
     return jnp.where((rows == padding_row)[..., None], lax.stop_gradient(vectors), vectors)
 

@@ -10,7 +10,7 @@ from purepen._bridge.torch_to_jax.translations.table import Array, Ints, Out, tr
 
 
 @translates("mm", "bmm", "mv", "dot")
-def matmul(out: Out, x: Array, y: Array, *_: Any) -> Array:
+def matmul(out: Out, x: Array, y: Array, *_: object) -> Array:
     return x @ y
 
 
@@ -35,7 +35,7 @@ def trilinear(out: Out, a: Array, b: Array, c: Array, *axes: Any) -> Array:
 
 
 @translates("_cdist_forward")
-def cdist(out: Out, x: Array, y: Array, p: float, *_: Any) -> Array:
+def cdist(out: Out, x: Array, y: Array, p: float, *_: object) -> Array:
     return norm(x[..., :, None, :] - y[..., None, :, :], p, (-1,))
 
 

@@ -16,7 +16,7 @@ def _flatten(x: Array, rank: int) -> Array:
     return x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:]))
 
 
-def max_pool(rank: int, out: Out, x: Array, *_: Any) -> Array:
+def max_pool(rank: int, out: Out, x: Array, *_: object) -> Array:
     indices = _flatten(out.recorded, rank)
     return jnp.take_along_axis(_flatten(x, rank), indices, -1, mode="promise_in_bounds").reshape(out.shape)
 
@@ -46,7 +46,7 @@ def avg_pool(
 
 
 @translates("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def adaptive_avg_pool(out: Out, x: Array, *_: Any) -> Array:
+def adaptive_avg_pool(out: Out, x: Array, *_: object) -> Array:
     for axis, (size, count) in enumerate(zip(x.shape, out.shape, strict=True)):
         if size % count == 0:
             x = _window_sums(x, axis, count, size // count, size // count, 0) / (size // count)

@@ -57,7 +57,7 @@ def median(out: Out, x: Array) -> Array:
 
 
 @translates("logsumexp")
-def logsumexp(out: Out, x: Array, dims: Dims, *_: Any) -> Array:
+def logsumexp(out: Out, x: Array, dims: Dims, *_: object) -> Array:
     return jax.nn.logsumexp(x, _axes(x, dims)).reshape(out.shape)
 
 
@@ -90,7 +90,7 @@ def vector_norm(out: Out, x: Array, p: float | None, *rest: Any) -> Array:
 
 
 @translates("var_mean.correction")
-def var_mean(out: Out, x: Array, dims: Dims, correction: float | None, *_: Any) -> tuple[Array, Array]:
+def var_mean(out: Out, x: Array, dims: Dims, correction: float | None, *_: object) -> tuple[Array, Array]:
     axes = _axes(x, dims)
     centre = x.mean(axes, keepdims=True)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
@@ -114,12 +114,12 @@ def std(out: Out, x: Array, *rest: Any) -> Array:
 
 
 @translates("cumsum")
-def cumsum(out: Out, x: Array, dim: int, *_: Any) -> Array:
+def cumsum(out: Out, x: Array, dim: int, *_: object) -> Array:
     return jnp.cumsum(jnp.atleast_1d(out.cast(x)), dim).reshape(out.shape)
 
 
 @translates("cumprod")
-def cumprod(out: Out, x: Array, dim: int, *_: Any) -> Array:
+def cumprod(out: Out, x: Array, dim: int, *_: object) -> Array:
     return jnp.cumprod(jnp.atleast_1d(out.cast(x)), dim).reshape(out.shape)
 
 
@@ -129,7 +129,7 @@ def logcumsumexp(out: Out, x: Array, dim: int) -> Array:
 
 
 @translates("max.dim", "min.dim", "median.dim", "mode", "sort.default", "cummax", "cummin", recorded=1)
-def chosen(out: Out, x: Array, dim: int, *_: Any) -> Array:
+def chosen(out: Out, x: Array, dim: int, *_: object) -> Array:
     if x.ndim == 0:
         return x
     indices = out.recorded if out.recorded.ndim == x.ndim else jnp.expand_dims(out.recorded, dim)
@@ -137,5 +137,5 @@ def chosen(out: Out, x: Array, dim: int, *_: Any) -> Array:
 
 
 @translates("topk", "kthvalue", "sort.stable", recorded=1)
-def chosen_with_option(out: Out, x: Array, option: Any, dim: int, *_: Any) -> Array:
+def chosen_with_option(out: Out, x: Array, option: Any, dim: int, *_: object) -> Array:
     return chosen(out, x, dim)

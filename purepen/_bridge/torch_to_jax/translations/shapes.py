@@ -1,7 +1,6 @@
 """Ops that move or copy elements without changing them."""
 
 from itertools import accumulate
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,17 +9,17 @@ from purepen._bridge.torch_to_jax.translations.table import Array, Ints, Out, tr
 
 
 @translates("alias", "detach", "clone")
-def identity(out: Out, x: Array, *_: Any) -> Array:
+def identity(out: Out, x: Array, *_: object) -> Array:
     return x
 
 
 @translates("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
-def reshape(out: Out, x: Array, *_: Any) -> Array:
+def reshape(out: Out, x: Array, *_: object) -> Array:
     return x.reshape(out.shape)
 
 
 @translates("expand", "_to_copy")
-def broadcast(out: Out, x: Array, *_: Any) -> Array:
+def broadcast(out: Out, x: Array, *_: object) -> Array:
     return jnp.broadcast_to(x if jnp.issubdtype(out.dtype, jnp.complexfloating) else x.real, out.shape)
 
 

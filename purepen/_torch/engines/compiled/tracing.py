@@ -73,7 +73,7 @@ class Graph:
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype, device in self._layouts
         ]
-        options = {"fallback_random": True}  # draw dropout as the eager engine does
+        options = {"fallback_random": True}  # draw dropout as the autograd engine does
         if self.draws:  # and in the same order, which older compilers do not keep by themselves
             options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
         if examples[0].is_cpu:  # there only the forward convolutions would go channels-last

@@ -14,7 +14,14 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
-from purepen._torch.rules.fast.common import Sizes, autocast_operands, needed, per_axis, tracked
+from purepen._torch.rules.fast.common import (
+    Sizes,
+    autocast_operands,
+    has_large_input,
+    needed,
+    per_axis,
+    tracked,
+)
 from purepen._torch.rules.fast.kernels import Convolution, Dense, Kernels
 from purepen._torch.rules.rule import Rule
 
@@ -162,8 +169,8 @@ def shared_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def _is_much_work(input: Tensor, weight: Tensor, *args: object, **kwargs: object) -> bool:
-    """By its multiplications, or else its groups, over which torch's double backward loops."""
-    if private.in_transform() or private.is_tracing():
+    """By its input, its multiplications, or its groups, over which torch's double backward loops."""
+    if has_large_input(input) or private.in_transform() or private.is_tracing():
         return True
     if input.ndim != weight.ndim or input.ndim < 3:
         return False

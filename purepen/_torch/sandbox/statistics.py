@@ -1,0 +1,47 @@
+"""Running statistics, which a norm's kernel overwrites though its name does not say so."""
+
+import torch
+from torch.nn import functional as F
+
+from purepen._core.options import Function
+from purepen._torch.rules.common import batched
+from purepen._torch.sandbox.draws import Arguments, Keywords, given
+from purepen._torch.sandbox.seen import Seen
+from purepen._torch.sandbox.tensors import Tensors
+
+# Where running_mean stands in each spelling of a norm with statistics, and the flag that updates them.
+NORMS: dict[Function, tuple[int, str]] = {
+    F.batch_norm: (1, "training"),
+    torch.batch_norm: (3, "training"),
+    torch.native_batch_norm: (3, "training"),
+    F.instance_norm: (1, "use_input_stats"),
+    torch.instance_norm: (3, "use_input_stats"),
+}
+
+
+def guarded(
+    tensors: Tensors, seen: Seen, func: Function, args: Arguments, kwargs: Keywords
+) -> tuple[Arguments, Keywords]:
+    """Let a norm update only this pass's copies of its running statistics, and only if it can."""
+    first, flag = NORMS[func]
+    args, kwargs = list(args), dict(kwargs)
+    training = bool(args[5] if len(args) > 5 else kwargs.get(flag, func is F.instance_norm))
+    seen.batch_norm |= training and flag == "training"
+    x = args.pop(0) if args else kwargs.pop("input")
+    # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
+    args.insert(0, tensors.operands([x])[0].contiguous() if x.shape[:1] == (1,) else x)
+    for position, name in enumerate(("running_mean", "running_var"), first):
+        if (statistic := given(args, kwargs, position, name)) is None:
+            continue
+        seen.statistics |= training
+        tensors.before_writing([statistic] if training else [])
+        (statistic,) = tensors.operands([statistic])
+        if not training:
+            statistic = statistic.detach()
+        elif not tensors.is_ours(statistic) or (batched(x) and not batched(statistic)):
+            statistic = None
+        if len(args) > position:
+            args[position] = statistic
+        else:
+            kwargs[name] = statistic
+    return tuple(args), kwargs
