@@ -1,7 +1,8 @@
 """Following a forward pass into custom autograd Functions, where autograd does not look."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ _NATIVE_FUNCTION = object()
 
 _EXITS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.tolist}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_switching = threading.RLock()
+"""Kernel switches are global, and two threads that overlapped would put back each other's."""
 
 
 def custom_functions() -> list[type[torch.autograd.Function]]:
@@ -55,10 +58,6 @@ def _called_by_checkpoint() -> bool:
     return frame is not None and frame.f_code is _CHECKPOINT
 
 
-def _on_cpu(args: Sequence[object], kwargs: Mapping[str, object] | None) -> bool:
-    return all(item.is_cpu for item in (*args, *(kwargs or {}).values()) if isinstance(item, Tensor))
-
-
 class FunctionWatch(TorchFunctionMode):
     """Watches the calls that never reach the dispatcher."""
 
@@ -79,15 +78,17 @@ class FunctionWatch(TorchFunctionMode):
             self._tracker.scope = scope
             if self._tracker.is_live(args[0]):
                 raise UnsupportedCritic(refusals.left_torch(func.__name__))
-        elif func is F.scaled_dot_product_attention and not _on_cpu(args, kwargs):
-            # A GPU's fused kernels draw their dropout where no recording can see it.
-            with sdpa_kernel(SDPBackend.MATH):
+        elif func is F.scaled_dot_product_attention:
+            # The fused kernels draw their dropout where no recording can see it, and `vmap` loops over them.
+            with _switching, sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **(kwargs or {}))
-        elif func in _RECURRENT and torch.backends.cudnn.enabled and not _on_cpu(args, kwargs):
+        elif func in _RECURRENT:
             # cuDNN runs a whole stack as one op, with dropout masks that it does not return.
-            torch.backends.cudnn.enabled = False
-            try:
-                return func(*args, **(kwargs or {}))
-            finally:
-                torch.backends.cudnn.enabled = True
+            with _switching:
+                enabled = torch.backends.cudnn.enabled
+                try:
+                    torch.backends.cudnn.enabled = False
+                    return func(*args, **(kwargs or {}))
+                finally:
+                    torch.backends.cudnn.enabled = enabled
         return func(*args, **(kwargs or {}))

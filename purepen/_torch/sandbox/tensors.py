@@ -1,5 +1,6 @@
 """Which tensor an op is given in place of each of the caller's. A write goes to a copy, made just before."""
 
+import collections
 import dataclasses
 import weakref
 from collections.abc import Iterable, Sequence
@@ -60,7 +61,7 @@ class Tensors:
         self._first_node = leaves.first_node if leaves else 0
         self._computed: set[private.Node] = set()
         self._unsorted: list[Tensor] = []
-        self._guarded: dict[int, dict[int, Tensor]] = {}
+        self._guarded: dict[int, dict[int, Tensor]] = collections.defaultdict(dict)
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._ours: set[int] = set()
         self._allocations: set[int] = set()
@@ -153,9 +154,7 @@ class Tensors:
             return
         with private.function_modes_off():
             for tensor in self._unsorted:
-                self._guarded.setdefault(_address(self._stand_ins.get(id(tensor), tensor)), {})[
-                    id(tensor)
-                ] = tensor
+                self._guarded[_address(self.current(tensor))][id(tensor)] = tensor
             self._unsorted = []
             address = _address(target)
             if address not in self._guarded or address in self._allocations:
@@ -188,7 +187,7 @@ class Tensors:
     def _copy_if_trainable(self, tensor: Tensor) -> None:
         leaves = self._leaves
         if leaves is not None and tensor.requires_grad and id(tensor) not in self._base:
-            self._base[id(tensor)] = leaves.meet(tensor, self._computed)
+            return  # until an op uses it, since it may be a leftover whose graph is spent
         base = self._base.get(id(tensor), tensor)
         if not self._is_trainable(tensor):
             self._unsorted.append(tensor)

@@ -78,3 +78,4 @@ def test_a_compiled_module_is_recorded_as_it_is_written():
     layer, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).double(), normal(3, 2)
     compiled = torch.compile(layer, backend="eager")
     assert compare.recorded(compiled, x).program == compare.recorded(layer, x).program
+    torch.compiler.reset()  # under a bare recording, Dynamo gives up on compiled modules for good

@@ -118,3 +118,16 @@ def test_a_weight_clipped_at_every_pass_keeps_the_first_pass_s_gradient():
     with unchanged(critic):
         total, _ = purepen.critic_loss(critic, None, x, x, loss="wasserstein", kind="r1")
     assert_same(torch.autograd.grad(total, list(critic.parameters())), by_hand(twin, x))
+
+
+def test_a_leftover_activation_is_not_taken_for_a_parameter_to_copy():
+    def run(net, x):
+        net.body.weight.data.clamp_(-0.2, 0.2)
+        net.features = net.body(x).sin()
+        return net.features
+
+    critic, x = Net(run, body=nn.Linear(4, 1)).double(), data()
+    expected = by_hand(critic, x)
+    critic(x).sum().backward()
+    value = purepen.penalty(critic, None, x, kind="r1")
+    assert_same(torch.autograd.grad(value, list(critic.parameters())), expected)
