@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from purepen._bridge.dlpack import start_jax, to_jax, to_torch
+from purepen._bridge.torch_to_jax.functions import PlainAttention
 from purepen._bridge.torch_to_jax.record import record
 from purepen._bridge.torch_to_jax.solver import Recorded, Replayed, solver
 from purepen._core.arrays import Tree
@@ -106,7 +107,7 @@ def solve(
 
         return recorded
 
-    with torch.no_grad():
+    with torch.no_grad(), PlainAttention():
         buffers = run_objective(
             sandbox, problem, functools.partial(RecordingCritic, inputs), recording
         ).buffers

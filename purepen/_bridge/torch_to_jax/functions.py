@@ -78,10 +78,6 @@ class FunctionWatch(TorchFunctionMode):
             self._tracker.scope = scope
             if self._tracker.is_live(args[0]):
                 raise UnsupportedCritic(refusals.left_torch(func.__name__))
-        elif func is F.scaled_dot_product_attention:
-            # The fused kernels draw their dropout where no recording can see it, and `vmap` loops over them.
-            with _switching, sdpa_kernel(SDPBackend.MATH):
-                return func(*args, **(kwargs or {}))
         elif func in _RECURRENT:
             # cuDNN runs a whole stack as one op, with dropout masks that it does not return.
             with _switching:
@@ -92,3 +88,15 @@ class FunctionWatch(TorchFunctionMode):
                 finally:
                     torch.backends.cudnn.enabled = enabled
         return func(*args, **(kwargs or {}))
+
+
+class PlainAttention(TorchFunctionMode):
+    """The fused kernels draw their dropout where no recording can see it, and `vmap` loops over them."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        with _switching, sdpa_kernel(SDPBackend.MATH):
+            return func(*args, **(kwargs or {}))

@@ -1,6 +1,6 @@
 """The parts of torch that purepen wraps, because no function mode or hook shows them to it.
 
-Each wrapper is put in place once, by the first call that needs it, and never taken away, so no interrupt and
+Each wrapper is put in place once, by the first call that needs it, and left there, so no interrupt and
 no second thread can catch it half done. It calls straight through unless its own thread has a listener.
 """
 
@@ -15,6 +15,7 @@ from typing import Protocol
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.autograd import Function as Custom
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
@@ -84,8 +85,7 @@ def _conversion(original: Function) -> Function:
 
 def _custom_function(original: Function) -> object:
     """`Function.apply` is not shown to modes. Callers may hold it by name, so its base class's is wrapped."""
-    base = find("autograd.function._SingleLevelFunction")
-    unbound = inspect.getattr_static(base, "apply")
+    unbound = inspect.getattr_static(find("autograd.function._SingleLevelFunction", Custom), "apply")
 
     def apply(cls: type, /, *args: object, **kwargs: object) -> Argument:
         native, listener = unbound.__get__(None, cls), _listener()
@@ -94,6 +94,23 @@ def _custom_function(original: Function) -> object:
         return listener.call_hidden(native, args, kwargs)
 
     return classmethod(apply)
+
+
+_APPLY = vars(Custom)["apply"]
+APPLY_IS_NATIVE = not isinstance(_APPLY, classmethod)
+"""Then it asks no base class, and one that is held by name goes unseen. `Function.apply` itself is wrapped
+instead, and only during passes, since Dynamo would not recognise a held one beside the wrapper."""
+_WRAPPED_APPLY = _custom_function(_APPLY)
+
+
+def set_listener(listener: Listener | None) -> None:
+    with _lock:
+        if listener is None:
+            listeners.pop(threading.get_ident(), None)
+        else:
+            listeners[threading.get_ident()] = listener
+        if APPLY_IS_NATIVE:
+            Custom.apply = _WRAPPED_APPLY if listeners else _APPLY  # type: ignore[method-assign, assignment]
 
 
 def _script(original: Function) -> Function:
@@ -112,10 +129,11 @@ def _script(original: Function) -> Function:
 
 def _reentrant_checkpoint(original: Function) -> object:
     """It refuses `autograd.grad`, and the second derivative's graph would keep its activations anyway."""
+    unbound = inspect.getattr_static(torch.utils.checkpoint.CheckpointFunction, "apply")
 
     def apply(cls: type, function: Function, preserve_rng_state: bool, *args: object) -> Argument:
         if _listener() is None:
-            return original.__func__(cls, function, preserve_rng_state, *args)  # type: ignore[attr-defined]
+            return unbound.__get__(None, cls)(function, preserve_rng_state, *args)
         return function(*args)
 
     return classmethod(apply)
@@ -146,7 +164,8 @@ def install() -> None:
         _wrap(nn.Module, name, _assignment)
     _wrap(nn.Module, "_apply", _conversion)
     _wrap(find("nn.modules.module"), "_has_any_global_hook", _hook_warning)
-    _wrap(find("autograd.function._SingleLevelFunction"), "apply", _custom_function)
+    if not APPLY_IS_NATIVE:
+        _wrap(find("autograd.function._SingleLevelFunction"), "apply", _custom_function)
     _wrap(find("_C.ScriptFunction"), "__call__", _script)
     _wrap(find("_C.ScriptMethod"), "__call__", _script)
     _wrap(find("utils.checkpoint.CheckpointFunction"), "apply", _reentrant_checkpoint)

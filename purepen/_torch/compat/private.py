@@ -63,6 +63,7 @@ _apply = vars(find("_C._FunctionBase", object)).get("apply")
 _will_run = find("_C._will_engine_execute_node", lambda node: True)
 _transforms = find("_C._functorch.get_interpreter_stack")
 _dispatch_mode, _TRACER = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
+_is_forward_grad_enabled = find("_C._is_fwd_grad_enabled", lambda: False)
 _leave_transforms = find("_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", lambda depth: None)
 _knows_dual_level = find("autograd.forward_ad._current_level") is not None
 
@@ -72,6 +73,11 @@ def unobserved() -> Iterator[None]:
     """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
     with function_modes_off(), _dispatch_modes_off(), temporarily_clear_interpreter_stack():
         yield
+
+
+def in_custom_function() -> bool:
+    """Whether an `autograd.Function`'s forward may be running: unlike `no_grad`, it stops forward mode."""
+    return not torch.is_grad_enabled() and not _is_forward_grad_enabled()
 
 
 @functools.cache

@@ -154,8 +154,9 @@ class AutogradCritic(TorchCritic):
         unseen = [leaf for leaf in graph.leaves_among(nodes) if leaf not in leaves and id(leaf) not in known]
         if unseen and not self.sandbox.parameters.overruled.isdisjoint(map(id, unseen)):
             raise UnsupportedCritic(
-                "params stands in for a module's tensor, but critic_fn uses that tensor on another thread or "
-                "in an extension, where it cannot be replaced. Load the values into the module and pass None."
+                "params stands in for a module's tensor, but critic_fn uses that tensor where it cannot be "
+                "replaced: on another thread, in an extension, or through a Function's apply that it holds by "
+                "name. Call Function.apply afresh, or load the values into the module and pass None."
             )
         if unseen and self.backward.differentiates:
             leaves.adopt(unseen)

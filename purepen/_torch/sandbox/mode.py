@@ -15,6 +15,7 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
+from purepen._torch.compat.patches import APPLY_IS_NATIVE
 from purepen._torch.rules import table
 from purepen._torch.rules.rule import Rule
 from purepen._torch.sandbox import draws, statistics
@@ -90,7 +91,7 @@ class Mode(TorchFunctionMode):
         if op.only_asks and not kwargs:
             return func(self.tensors.current(args[0]), *args[1:])
         held = args, (kwargs := kwargs or {})
-        if op.draws_if and op.draws_if(args, kwargs):
+        if (op.draws_if and op.draws_if(args, kwargs)) or (APPLY_IS_NATIVE and private.in_custom_function()):
             self.generators.before_draw(kwargs.get("generator"))
         if op.prepare:
             args, kwargs = op.prepare(self, func, args, kwargs)

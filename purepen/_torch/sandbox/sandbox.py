@@ -137,8 +137,8 @@ class _Pass(Mode):
         tensors = Tensors(sandbox.stand_ins, sandbox.leaves, state, sandbox.seen, copies_parameters=copies)
         super().__init__(tensors, sandbox.generators, sandbox.seen, rules)
         self._sandbox, self._modules, self._state = sandbox, sandbox.modules, state
-        self._undo, self._thread = UndoLog(), threading.get_ident()
-        self._outer = patches.listeners.get(self._thread)
+        self._undo = UndoLog()
+        self._outer = patches.listeners.get(threading.get_ident())
         self._modes = private.function_modes()
         self._hook: RemovableHandle | None = None
         self._cached = set(private.parametrize_cache())
@@ -152,7 +152,7 @@ class _Pass(Mode):
             self._assign_buffer(module, name, tensor)
         if finds_modules:
             self._hook = register_module_forward_pre_hook(_Finder(self))
-        patches.listeners[self._thread] = self
+        patches.set_listener(self)
         private.set_function_modes([*self._modes, self])
         result = fn()
         private.set_function_modes(self._modes)
@@ -166,10 +166,7 @@ class _Pass(Mode):
 
     def close(self) -> None:
         private.set_function_modes(self._modes)
-        if self._outer is None:
-            patches.listeners.pop(self._thread, None)
-        else:
-            patches.listeners[self._thread] = self._outer
+        patches.set_listener(self._outer)
         if self._hook is not None:
             self._hook.remove()
         self._undo.undo()
