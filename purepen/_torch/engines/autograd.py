@@ -155,8 +155,8 @@ class AutogradCritic(TorchCritic):
         if unseen and not self.sandbox.parameters.overruled.isdisjoint(map(id, unseen)):
             raise UnsupportedCritic(
                 "params stands in for a module's tensor, but critic_fn uses that tensor where it cannot be "
-                "replaced: on another thread, in an extension, or through a Function's apply that it holds by "
-                "name. Call Function.apply afresh, or load the values into the module and pass None."
+                "replaced: on another thread, in an extension, or through a Function's apply that it holds "
+                "by name. Call Function.apply afresh, or load the values into the module and pass None."
             )
         if unseen and self.backward.differentiates:
             leaves.adopt(unseen)
