@@ -5,6 +5,9 @@ from functools import cache
 from typing import Any
 
 import torch
+
+# A decomposition would import it in the middle of a recording, which on torch 2.8 fails and leaves it broken.
+import torch._dynamo
 from torch import Tensor
 
 # An ATen overload has no public type.
