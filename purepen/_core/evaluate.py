@@ -122,6 +122,11 @@ def take(xp: Arrays, tree: Tree, samples: int, start: int, stop: int) -> Tree:
     return xp.tree_map(rows, tree)
 
 
+def each_alone(xp: Arrays, x: list[Array], arrays: list[Array], pack: int) -> Tree:
+    """A critic's arguments, for `vmap`."""
+    return by_sample(xp, (x, arrays), len(x[0]) // pack)
+
+
 def by_sample(xp: Arrays, tree: Tree, samples: int) -> Tree:
     """Give each sample a batch axis of its own, for `vmap`."""
     return xp.tree_map(lambda a: a.reshape((samples, a.shape[0] // samples, *a.shape[1:])), tree)

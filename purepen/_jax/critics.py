@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import no_path
-from purepen._core.evaluate import by_sample, rejoined
+from purepen._core.evaluate import each_alone, rejoined
 from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
 from purepen._core.options import Method
 from purepen._jax import arrays as xp
@@ -30,7 +30,9 @@ class JaxCritic:
     def scores(self, x: list[Array], arrays: list[Array]) -> Scores:
         if self.method == "batch":
             return self.forward(x, arrays)
-        return self._joined(jax.vmap(self.forward)(*self._split(x, arrays)), x, arrays)
+        return self._joined(
+            jax.vmap(self.forward)(*each_alone(xp, x, arrays, self.evaluation.pack)), x, arrays
+        )
 
     def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
         jax.eval_shape(lambda: definition.input_gradient(weighted(self.scores, None), x, arrays))
@@ -58,11 +60,10 @@ class JaxCritic:
         if self.method == "batch":
             return term(*definition.input_gradient(forward, x, arrays))
         return definition.penalties(
-            forward, lambda *found: term(*self._joined(found, x, arrays)), *self._split(x, arrays)
+            forward,
+            lambda *found: term(*self._joined(found, x, arrays)),
+            *each_alone(xp, x, arrays, self.evaluation.pack),
         )
-
-    def _split(self, x: list[Array], arrays: list[Array]) -> Tree:
-        return by_sample(xp, (x, arrays), len(x[0]) // self.evaluation.pack)
 
     def _joined(self, results: Tree, x: list[Array], arrays: list[Array]) -> Tree:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:

@@ -103,8 +103,13 @@ def is_inexact(value: object) -> bool:
 
 
 def autocasts(array: Tensor) -> bool:
-    kind = array.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return autocast_dtype(array.device.type) is not None
+
+
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """What autocast casts to on this kind of device, if it is on."""
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def cast(array: Tensor, dtype: torch.dtype) -> Tensor:
@@ -198,7 +203,7 @@ def softplus(array: Tensor) -> Tensor:
 
 
 def epsilon(array: Tensor) -> float:
-    return torch.finfo(torch.get_autocast_dtype(array.device.type) if autocasts(array) else array.dtype).eps
+    return torch.finfo(autocast_dtype(array.device.type) or array.dtype).eps
 
 
 def anywhere(flags: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic, no_path
-from purepen._core.evaluate import by_sample, rejoined
+from purepen._core.evaluate import each_alone, rejoined
 from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
 from purepen._core.options import Method
 from purepen._torch import arrays as xp
@@ -84,7 +84,7 @@ class TorchCritic:
         def of_batch(gradients: tuple[list[Tensor], Tensor], scores: Scores) -> T:
             return term(*self._joined((gradients[0], scores), x, arrays))
 
-        alone, arrays_alone = self._split(x, arrays)
+        alone, arrays_alone = each_alone(xp, x, arrays, self.evaluation.pack)
         with refusals_explained():
             return definition.penalties(
                 summands, of_batch, (alone, x[0].new_ones(len(alone[0]))), arrays_alone
@@ -123,11 +123,10 @@ class TorchCritic:
         if self.method == "batch":
             return forward(x, arrays)
         with refusals_explained():
-            scores = torch.vmap(forward, randomness="different")(*self._split(x, arrays))
+            scores = torch.vmap(forward, randomness="different")(
+                *each_alone(xp, x, arrays, self.evaluation.pack)
+            )
         return self._joined(scores, x, arrays)
-
-    def _split(self, x: list[Tensor], arrays: list[Tensor]) -> Tree:
-        return by_sample(xp, (x, arrays), len(x[0]) // self.evaluation.pack)
 
     def _joined(self, results: Tree, x: list[Tensor], arrays: list[Tensor]) -> Tree:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from purepen._core.errors import UnsupportedCritic
+from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.compat import messages, private
 from purepen._torch.compat.patches import OURS
@@ -56,7 +57,7 @@ class CustomFunctions:
                 continue
             elif result.grad_fn is not None and result.grad_fn.name() == "torch::autograd::Error":
                 raise no_second_derivative(f"{name}, which is marked once_differentiable,")
-            elif not result.requires_grad and bool(torch.func.debug_unwrap(result).any()):
+            elif not result.requires_grad and xp.anywhere(result):
                 raise no_second_derivative(f"{name}, whose backward is not differentiable,")
 
     def _after_second(

@@ -10,12 +10,8 @@ from purepen._torch.compat.private import Node
 
 def nodes_behind(tensors: Iterable[Tensor], besides: Iterable[Node] = ()) -> list[Node]:
     """The walk stops at the nodes in `besides`."""
-    return nodes_from([tensor.grad_fn for tensor in tensors], besides)
-
-
-def nodes_from(roots: Iterable[Node], besides: Iterable[Node] = ()) -> list[Node]:
     seen = {None, *besides}
-    nodes = list(set(roots) - seen)
+    nodes: list[Node] = list({tensor.grad_fn for tensor in tensors} - seen)
     seen.update(nodes)
     for node in nodes:
         for parent, _ in node.next_functions:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from purepen._torch.arrays import autocast_dtype
 from purepen._torch.compat import private
 
 T = TypeVar("T")
@@ -67,9 +68,7 @@ def _close_half_entered_blocks(traceback: TracebackType | None) -> None:
 
 def autocast_off(device: torch.device) -> AbstractContextManager[object]:
     """Backward passes take their dtypes from the forward pass, as they do in a training loop."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return _without_autocast(device.type)
-    return NO_CHANGE
+    return _without_autocast(device.type) if autocast_dtype(device.type) else NO_CHANGE
 
 
 @contextlib.contextmanager

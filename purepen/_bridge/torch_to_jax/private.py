@@ -1,4 +1,4 @@
-"""Every private torch name that recording uses, with the reason. The replay uses none of JAX's."""
+"""The private torch names that only recording uses, with the reason. The replay uses none of JAX's."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -24,16 +24,6 @@ __all__ = ["OpOverload", "TorchDispatchMode"]
 # else tells the two apart.
 is_forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled: Callable[[bool], None] = torch._C._set_fwd_grad_enabled
-
-# Reading a tensor's attributes while recording must not go through function modes or subclasses.
-no_torch_function = torch._C.DisableTorchFunction
-
-# Autograd numbers its nodes in order, which dates a tensor that no ATen op produced.
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

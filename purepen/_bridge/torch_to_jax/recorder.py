@@ -17,6 +17,7 @@ from purepen._bridge.torch_to_jax.tracker import Tracker
 from purepen._bridge.torch_to_jax.translations import Translation
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.arrays import is_inexact
+from purepen._torch.compat.private import function_modes_off
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -46,7 +47,7 @@ class Recorder(private.TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         tracker = self._tracker
-        with private.no_torch_function():
+        with function_modes_off():
             if not self._decomposing:
                 tracker.scope = function_scope()
             if func is _DETACH and tracker.scope is None:

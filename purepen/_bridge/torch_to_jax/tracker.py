@@ -20,6 +20,7 @@ from torch.autograd.graph import get_gradient_edge
 from purepen._bridge.torch_to_jax import private, refusals
 from purepen._bridge.torch_to_jax.graph import Graph, Value
 from purepen._bridge.torch_to_jax.program import TENSOR, Layout
+from purepen._torch.compat.private import next_node_number, node_number
 
 
 @dataclass(slots=True)
@@ -64,7 +65,7 @@ class Tracker:
         self._given: list[tuple[Tensor, Tensor]] = []
         self._untouched: dict[int, list[Tensor]] = {}
         self._backups: list[tuple[Tensor, Tensor]] = []
-        self._first_node = private.next_node_number()
+        self._first_node = next_node_number()
         self._input_nodes = [get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad]
         for tensor, node in zip(inputs, self.graph.inputs, strict=True):
             self._give(tensor, (node, 0))
@@ -168,7 +169,7 @@ class Tracker:
         made = id(tensor) in self.made
         if made and (node is None or custom or id(tensor) in self.draws):
             return self.bind(tensor, self.constant(tensor))
-        if made or (custom and private.node_number(node) >= self._first_node) or self._leads_to_inputs(node):
+        if made or (custom and node_number(node) >= self._first_node) or self._leads_to_inputs(node):
             return self.bind(tensor, self.graph.refuse(refusals.computed_elsewhere()))
         return self._give(tensor, self.graph.capture(tensor))
 

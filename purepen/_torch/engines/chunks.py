@@ -1,10 +1,12 @@
 """Drive an engine over a problem, whole or in chunks."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from purepen._core.evaluate import Chunk, chunks, differentiable, joined, take
-from purepen._core.objectives import PerSample, Results
+from purepen._core.objectives import Results
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback, stored
@@ -26,9 +28,7 @@ class Solver:
         self.engine, self.sandbox, self.leaves = engine, sandbox, leaves
 
     def solve(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
-        objective = problem.objective
-        if self.leaves.copies or not problem.is_constant:
-            problem = problem._replace(scalars=xp.tree_map(self.leaves.add_input, problem.scalars))
+        objective, problem = problem.objective, self._with_stand_ins(problem, "scalars")
         if problem.chunk_size is None:
             result, pullback = self._run(problem, differentiates=differentiates)
             if objective.reduction == "mean":
@@ -43,20 +43,23 @@ class Solver:
 
     def _in_one_sweep(self, problem: Problem) -> tuple[Result, Pullback]:
         gradients: Gradients = []
-        parts = []
-        for chunk in _chunks(problem, Chunk.of(problem.objective)):
+
+        def add_share(chunk: Problem, start: int) -> Result:
             result, pullback = self._run(chunk, differentiates=True)
             accumulate(gradients, pullback(None, again=False), chunk.samples[0] / problem.samples[0])
-            parts.append(_measured(chunk, result.aux))
+            return result
+
+        swept = _sweep(problem, Chunk.of(problem.objective), add_share)
         with torch.no_grad():
-            return _reduced(self.sandbox, problem, joined(xp, parts), result), stored(gradients)
+            return _reduced(self.sandbox, problem, *swept), stored(gradients)
 
     def _each_sample(self, problem: Problem) -> tuple[Result, Pullback]:
-        parts, pullbacks = [], []
-        for chunk in _chunks(problem, Chunk.of(problem.objective)):
+        pullbacks = []
+
+        def keep_graph(chunk: Problem, start: int) -> Result:
             result, pullback = self._run(chunk, differentiates=True)
-            parts.append(_measured(chunk, result.aux))
             pullbacks.append(pullback)
+            return result
 
         def of_all(cotangent: Tensor | None, *, again: bool) -> Gradients:
             assert cotangent is not None
@@ -65,20 +68,21 @@ class Solver:
                 accumulate(gradients, pullback(share, again=again))
             return gradients
 
+        swept = _sweep(problem, Chunk.of(problem.objective), keep_graph)
         with torch.no_grad():
-            return _reduced(self.sandbox, problem, joined(xp, parts), result), of_all
+            return _reduced(self.sandbox, problem, *swept), of_all
 
     def _in_two_sweeps(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
         """Measure the whole batch, differentiate the reduction, and pull that back through each chunk."""
-        parts = []
         with self.sandbox.generators.forked() if differentiates else NO_CHANGE:
-            for chunk in _chunks(problem, Chunk.of(problem.objective, has_value=False)):
-                result, _ = self._run(chunk, differentiates=False)
-                parts.append(_measured(chunk, result.aux))
-        results = joined(xp, parts)
+            results, last = _sweep(
+                problem,
+                Chunk.of(problem.objective, has_value=False),
+                lambda chunk, start: self._run(chunk, differentiates=False)[0],
+            )
         with torch.set_grad_enabled(differentiates):
             arrays = [array.requires_grad_(differentiates) for array in differentiable(xp, results)]
-            whole = _reduced(self.sandbox, problem, results, result)
+            whole = _reduced(self.sandbox, problem, results, last)
         if not differentiates or not whole.value.requires_grad:
             return whole, stored([])
 
@@ -92,43 +96,51 @@ class Solver:
             place: ([next(filled) for _ in differentiable(xp, {place: results[place]})], samples)
             for place, samples in zip(results, problem.samples, strict=True)
         }
-        size = problem.chunk_size or 0
-        for number, chunk in enumerate(_chunks(problem, Chunk.of(problem.objective, weighted=True))):
-            shares = [
-                take(xp, *cotangents[e.place], number * size, (number + 1) * size) for e in chunk.evaluations
-            ]
-            scalars = chunk.scalars._replace(constants=[share for part in shares for share in part])
-            _, pullback = self._run(chunk._replace(scalars=scalars), differentiates=True)
+
+        def pull_back(chunk: Problem, start: int) -> Result:
+            stop = start + (problem.chunk_size or 0)
+            shares = [part for e in chunk.evaluations for part in take(xp, *cotangents[e.place], start, stop)]
+            chunk = chunk._replace(scalars=chunk.scalars._replace(constants=shares))
+            result, pullback = self._run(chunk, differentiates=True)
             accumulate(gradients, pullback(None, again=False))
+            return result
+
+        _sweep(problem, Chunk.of(problem.objective, weighted=True), pull_back)
         return whole, stored(gradients)
 
     def _run(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
-        if self.leaves.copies or not problem.is_constant:
-            problem = problem._replace(batches=xp.tree_map(self.leaves.add_input, problem.batches))
+        problem = self._with_stand_ins(problem, "batches")
         result, pullback = self.engine(self.sandbox, self.leaves, problem, differentiates=differentiates)
         if isinstance(problem.objective, Chunk):
             result = xp.tree_map(Tensor.detach, result)
         return result, pullback
+
+    def _with_stand_ins(self, problem: Problem, field: str) -> Problem:
+        if problem.is_constant and not self.leaves.copies:
+            return problem
+        return problem._replace(**{field: xp.tree_map(self.leaves.add_input, getattr(problem, field))})
 
 
 def with_graph(sandbox: Sandbox, problem: Problem) -> Result:
     """The objective inside the caller's transform. That keeps what it needs, so chunks save no memory."""
     if problem.chunk_size is None:
         return run_objective(sandbox, problem, TorchCritic)
-    parts = []
-    for chunk in _chunks(problem, Chunk.of(problem.objective, has_value=False)):
-        result = run_objective(sandbox, chunk, TorchCritic)
-        parts.append(_measured(chunk, result.aux))
-    return _reduced(sandbox, problem, joined(xp, parts), result)
+    objective = Chunk.of(problem.objective, has_value=False)
+    swept = _sweep(problem, objective, lambda chunk, start: run_objective(sandbox, chunk, TorchCritic))
+    return _reduced(sandbox, problem, *swept)
 
 
-def _chunks(problem: Problem, objective: Chunk) -> list[Problem]:
+def _sweep(
+    problem: Problem, objective: Chunk, solve: Callable[[Problem, int], Result]
+) -> tuple[Results, Result]:
+    """`solve` each chunk, given its first sample's number. What they all measured, and the last's result."""
     with torch.enable_grad():  # slices of data that is differentiated
-        return list(chunks(xp, problem._replace(objective=objective), problem.chunk_size))
-
-
-def _measured(chunk: Problem, aux: list[PerSample]) -> Results:
-    return {evaluation.place: part for evaluation, part in zip(chunk.evaluations, aux, strict=True)}
+        every = list(chunks(xp, problem._replace(objective=objective), problem.chunk_size))
+    parts = []
+    for number, chunk in enumerate(every):
+        result = solve(chunk, number * (problem.chunk_size or 0))
+        parts.append({e.place: part for e, part in zip(chunk.evaluations, result.aux, strict=True)})
+    return joined(xp, parts), result
 
 
 def _reduced(sandbox: Sandbox, problem: Problem, results: Results, last: Result) -> Result:

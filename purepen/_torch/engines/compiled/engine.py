@@ -117,7 +117,7 @@ class _Call:
             self.sandbox.parameters.structure,
             tuple((layout(tensor), first.setdefault(id(tensor), len(first))) for tensor in self.given),
             repr(xp.tree_map(lambda _: 0, problem.batches)),
-            xp.autocasts(problem.data) and torch.get_autocast_dtype(self.device.type),
+            xp.autocast_dtype(self.device.type),
             torch.get_default_dtype(),
         )
 

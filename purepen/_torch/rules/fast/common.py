@@ -62,9 +62,8 @@ def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
 def autocast_operands(*operands: Tensor | None) -> list[Argument]:
     """The operands of a convolution or matrix product, cast as autocast would."""
     first = operands[0]
-    if first is None or not xp.autocasts(first):
+    if first is None or (dtype := xp.autocast_dtype(first.device.type)) is None:
         return list(operands)
-    dtype = torch.get_autocast_dtype(first.device.type)
     return [item if item is None or item.dtype == torch.float64 else item.to(dtype) for item in operands]
 
 

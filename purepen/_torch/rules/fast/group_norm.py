@@ -17,6 +17,7 @@ from torch import Tensor
 
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.rules.fast.common import backward_of_gradient, needed
+from purepen._torch.rules.rewrites.normalisation import standardised
 
 aten = torch.ops.aten
 MOST_GROUPS = 65_535
@@ -24,8 +25,7 @@ MOST_GROUPS = 65_535
 
 
 def spelled_out(x: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
-    variance, mean = torch.var_mean(grouped := x.reshape(len(x), groups, -1), 2, correction=0, keepdim=True)
-    return ((grouped - mean) * (variance + eps).rsqrt()).view_as(x) * weight[:, None]
+    return standardised(x.reshape(len(x), groups, -1), [2], eps)[0].view_as(x) * weight[:, None]
 
 
 def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from purepen._torch.arrays import Context
 from purepen._torch.rules.fast.common import backward_of_gradient, needed
+from purepen._torch.rules.rewrites.normalisation import standardised
 
 aten = torch.ops.aten
 
 
 def spelled_out(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    variance, mean = torch.var_mean(x, 1, correction=0, keepdim=True)
-    return (x - mean) * (variance + eps).rsqrt() * weight
+    return standardised(x, [1], eps)[0] * weight
 
 
 def _backward(

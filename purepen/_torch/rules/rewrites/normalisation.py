@@ -31,7 +31,7 @@ def fits(shape: Sequence[int], x: Tensor, *affine: Tensor | None) -> bool:
     return x.is_floating_point() and x.numel() > 0 and all(fitting)
 
 
-def _standardised(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def standardised(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result; then, as constants, the mean, the variance and the factor that scaled it."""
     x = widen(x)
     mean = x.mean(tuple(axes), keepdim=True)
@@ -52,7 +52,7 @@ def _group(
 ) -> Normalised | None:
     if x.ndim < 2 or x.shape[1] % groups or not fits(x.shape[1:2], x, weight, bias):
         return None
-    z, mean, _, scale = _standardised(x.reshape(len(x), groups, -1), [2], eps)
+    z, mean, _, scale = standardised(x.reshape(len(x), groups, -1), [2], eps)
     output = _affine(z.view(x.shape), weight, bias, x.ndim - 2, x)
     return Normalised(output, mean[..., 0], scale[..., 0])
 
@@ -63,7 +63,7 @@ def _layer(
     shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if not shape or x.shape[-len(shape) :] != shape or not fits(shape, x, weight, bias):
         return None
-    z, mean, _, scale = _standardised(x, range(-len(shape), 0), eps)
+    z, mean, _, scale = standardised(x, range(-len(shape), 0), eps)
     return Normalised(_affine(z, weight, bias, 0, x), mean, scale)
 
 
@@ -85,7 +85,7 @@ def _tracking(first_axes: list[int]) -> Callable[..., Normalised | None]:
             return None
         if (count := math.prod(x.shape[axis] for axis in axes)) == 1:
             return None
-        z, mean, variance, scale = _standardised(x, axes, eps)
+        z, mean, variance, scale = standardised(x, axes, eps)
         for running, seen in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None:
                 running.copy_(running.lerp(seen.mean(0).flatten().to(running.dtype), momentum or 0.0))
