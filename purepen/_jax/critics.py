@@ -30,9 +30,8 @@ class JaxCritic:
     def scores(self, x: list[Array], arrays: list[Array]) -> Scores:
         if self.method == "batch":
             return self.forward(x, arrays)
-        return self._joined(
-            jax.vmap(self.forward)(*each_alone(xp, x, arrays, self.evaluation.pack)), x, arrays
-        )
+        alone = each_alone(xp, x, arrays, self.evaluation.pack)
+        return self._joined(jax.vmap(self.forward)(*alone), x, arrays)
 
     def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
         jax.eval_shape(lambda: definition.input_gradient(weighted(self.scores, None), x, arrays))
@@ -59,11 +58,8 @@ class JaxCritic:
     def _apply(self, term: Term[T], forward: Forward, x: list[Array], arrays: list[Array]) -> T:
         if self.method == "batch":
             return term(*definition.input_gradient(forward, x, arrays))
-        return definition.penalties(
-            forward,
-            lambda *found: term(*self._joined(found, x, arrays)),
-            *each_alone(xp, x, arrays, self.evaluation.pack),
-        )
+        alone = each_alone(xp, x, arrays, self.evaluation.pack)
+        return definition.penalties(forward, lambda *found: term(*self._joined(found, x, arrays)), *alone)
 
     def _joined(self, results: Tree, x: list[Array], arrays: list[Array]) -> Tree:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:

@@ -122,10 +122,9 @@ class TorchCritic:
     def by_method(self, forward: Callable[..., Scores], x: list[Tensor], arrays: list[Tensor]) -> Scores:
         if self.method == "batch":
             return forward(x, arrays)
+        alone = each_alone(xp, x, arrays, self.evaluation.pack)
         with refusals_explained():
-            scores = torch.vmap(forward, randomness="different")(
-                *each_alone(xp, x, arrays, self.evaluation.pack)
-            )
+            scores = torch.vmap(forward, randomness="different")(*alone)
         return self._joined(scores, x, arrays)
 
     def _joined(self, results: Tree, x: list[Tensor], arrays: list[Tensor]) -> Tree:

@@ -14,8 +14,11 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from purepen._bridge.torch_to_jax import private, refusals
 from purepen._bridge.torch_to_jax.tracker import Tracker
+from purepen._core.attention import is_long
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.compat.private import set_grad_enabled
+from purepen._torch.rules.attention.scaled import attention
+from purepen._torch.sandbox.draws import given
 
 _CHECKPOINT = CheckpointFunction.forward.__code__
 _NATIVE_FUNCTION = object()
@@ -98,5 +101,12 @@ class PlainAttention(TorchFunctionMode):
     ) -> Any:
         if func is not F.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
+        query, key = (given(args, kwargs or {}, *place) for place in enumerate(("query", "key")))
+        if (
+            given(args, kwargs or {}, 4, "dropout_p")
+            and not query.is_cpu
+            and is_long(query.size(-2), key.size(-2))
+        ):
+            return attention(*args, **(kwargs or {}), fast=False)  # there, blocks draw other masks
         with _switching, sdpa_kernel(SDPBackend.MATH):
             return func(*args, **(kwargs or {}))

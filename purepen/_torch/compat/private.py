@@ -15,6 +15,7 @@ import torch
 import torch.utils._pytree as pytree  # the registry that torch.func itself uses
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
@@ -65,6 +66,7 @@ _transforms = find("_C._functorch.get_interpreter_stack")
 _dispatch_mode, _TRACER = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
 _is_forward_grad_enabled = find("_C._is_fwd_grad_enabled", lambda: False)
 _leave_transforms = find("_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", lambda depth: None)
+_attention_kernel = find("_fused_sdp_choice")
 _knows_dual_level = find("autograd.forward_ad._current_level") is not None
 
 
@@ -121,6 +123,14 @@ def will_run(node: Node) -> bool:
         return _will_run(node)
     except RuntimeError:  # its answer for a leaf that autograd.grad was asked for
         return True
+
+
+def has_fused_attention(*args: object, **kwargs: object) -> bool:
+    """Whether `scaled_dot_product_attention` would run a kernel that does not keep the whole matrix."""
+    try:
+        return _attention_kernel is not None and _attention_kernel(*args, **kwargs) > SDPBackend.MATH.value
+    except RuntimeError:  # the device has no choice to make, or none of those allowed applies
+        return False
 
 
 def saved(node: Node, name: str) -> tuple[int, ...]:

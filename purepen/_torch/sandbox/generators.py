@@ -2,39 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from purepen._core.options import Key
 from purepen._torch import arrays as xp
-from purepen._torch.compat import private
+from purepen._torch.positions import Position, seed_generators
 from purepen._torch.sandbox.restart import Need, Restart
-
-
-class Position:
-    """Where the global generators of the host and of `device` are now."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.seed = torch.initial_seed()
-        self.states = [torch.get_rng_state()]
-        if _has_generator(device):
-            self.states.append(_module(device).get_rng_state(device))
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.states[0])
-        if _has_generator(self._device):
-            _module(self._device).set_rng_state(self.states[1], self._device)
-
-    def is_unused_since(self, earlier: "Position") -> bool:
-        """False if the generators are freshly seeded, since to seed them so again would leave no trace."""
-        devices = [torch.device("cpu"), self._device][: len(self.states)]
-        with private.unobserved():
-            fresh = (torch.Generator(device).manual_seed(self.seed).get_state() for device in devices)
-            unmoved = all(map(torch.equal, self.states, earlier.states))
-            return unmoved and not all(map(torch.equal, self.states, fresh))
 
 
 class Fork:
@@ -78,16 +53,11 @@ class Generators:
             fork.drew = True
 
     def seed(self) -> None:
-        """`torch.manual_seed` would also touch every other device."""
         if self._key is None:
             return
         seed = xp.key_as_int(self._key) % 2**64
         self._seed = seed = seed ^ seed >> 32  # the host's generator reads only the low half
-        torch.default_generator.manual_seed(seed)
-        if _has_generator(self._device):
-            module = _module(self._device)
-            defaults = getattr(module, "default_generators", None)
-            (defaults[self._device.index] if defaults else module).manual_seed(seed)
+        seed_generators(seed, self._device)
         for fork in self._forks:
             fork.start = Position(self._device)
 
@@ -120,22 +90,3 @@ class Generators:
             for generator, state in fork.others.items():
                 generator.set_state(state)
             self._forks = [other for other in self._forks if other is not fork]
-
-
-@contextlib.contextmanager
-def rewound(device: torch.device, to: Position | None = None) -> Iterator[None]:
-    """For code that is known to draw: start it from `to`, and put the generators back afterwards."""
-    start = Position(device)
-    try:
-        (to or start).restore()
-        yield
-    finally:
-        start.restore()
-
-
-def _has_generator(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
-
-
-def _module(device: torch.device) -> ModuleType:
-    return torch.get_device_module(device.type)

@@ -20,7 +20,7 @@ from purepen._torch.engines.compiled.reads import Reads
 from purepen._torch.engines.compiled.state import PythonState, layout, refused
 from purepen._torch.engines.compiled.tracing import CACHE_SIZE, Graph, compiled
 from purepen._torch.engines.engine import Result
-from purepen._torch.sandbox.generators import Position, rewound
+from purepen._torch.positions import Position, rewound
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.restart import Need
 from purepen._torch.sandbox.sandbox import Sandbox

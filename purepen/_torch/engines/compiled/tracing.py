@@ -14,7 +14,7 @@ from purepen._core.options import Function
 from purepen._torch.arrays import HALF, Argument
 from purepen._torch.compat import messages, patches, private
 from purepen._torch.engines.compiled.state import layout, refused
-from purepen._torch.sandbox.generators import rewound
+from purepen._torch.positions import rewound
 from purepen._torch.sandbox.mode import REBIND
 from purepen._torch.settings import NO_CHANGE, autocast_off
 

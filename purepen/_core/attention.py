@@ -1,0 +1,9 @@
+"""When attention is computed a block of queries at a time, so that its memory is linear in the length."""
+
+BLOCK = 128
+"""The queries in a block, for each head and sample."""
+
+
+def is_long(queries: int, keys: int) -> bool:
+    """Whether the whole matrix is larger than a block's rows and columns together."""
+    return queries * keys > BLOCK * (queries + keys)

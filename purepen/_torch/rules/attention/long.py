@@ -1,0 +1,137 @@
+"""Long attention as one autograd Function, whose backward is the same Function at the next derivative."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._torch.arrays import Argument, Context
+from purepen._torch.compat import private
+from purepen._torch.positions import Position, rewound
+from purepen._torch.rules.attention import spelled_out
+from purepen._torch.rules.attention.blocks import Blocks
+from purepen._torch.settings import NO_CHANGE, autocast_off
+
+
+def attention(blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    return PurepenAttention.apply(Attention(blocks, q.device, mask), 0, q, k, v, mask)[0]
+
+
+class Attention:
+    """What the derivatives of one call share: its draws, or the graph of its fused kernel."""
+
+    def __init__(self, blocks: Blocks, device: torch.device, mask: Tensor | None) -> None:
+        self.blocks = blocks
+        self.learns_mask = mask is not None and mask.is_floating_point() and _may_learn(mask)
+        self._start = Position(device) if blocks.dropout_p else None
+        self._graph: tuple[Tensor, list[Tensor]] | None = None
+
+    def derivative(
+        self, order: int, q: Tensor, k: Tensor, v: Tensor, mask: Argument, *rest: Tensor
+    ) -> Argument:
+        """`rest` holds the cotangents of each lower derivative's results."""
+        with autocast_off(q.device), rewound(q.device, self._start) if order and self._start else NO_CHANGE:
+            if order == 2:
+                return self.blocks.second(q, k, v, mask, *rest)
+            if not self._fuse(q, k, v, mask):
+                if order == 0:
+                    return [self.blocks.output(q, k, v, mask).to(q.dtype)]
+                return self.blocks.first(q, k, v, mask, *rest, learns_mask=self.learns_mask)
+            assert self._graph is not None
+            output, inputs = self._graph
+            if order == 0:
+                return [output.clone()]  # which the critic may overwrite
+            return private.gradients([output], inputs, rest, keep=True, record=False)
+
+    def by_autograd(self, order: int, *tensors: Tensor) -> Argument:
+        """`derivative`, on the whole matrix, differentiable any number of times."""
+        if order:
+            given = self.arity(order - 1)
+            return _pulled(
+                functools.partial(self.by_autograd, order - 1), self, tensors[:given], tensors[given:]
+            )
+        blocks = self.blocks
+        with rewound(tensors[0].device, self._start) if self._start else NO_CHANGE:
+            dropout = blocks.dropped if blocks.dropout_p else None
+            options = {"scale": blocks.scale, "is_causal": blocks.is_causal, "dropout": dropout}
+            return (spelled_out.attention(torch.softmax, *tensors, **options),)  # type: ignore[arg-type]
+
+    def arity(self, order: int) -> int:
+        return (4, 5, 8 + self.learns_mask)[order]
+
+    def _fuse(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+        """Run the device's own kernel under autograd, if it has one and that has not been done."""
+        if self._graph is not None and self._graph[1][0].shape == q.shape:
+            return True
+        # The kernels' dropout cannot be repeated, and they would keep a whole mask again as floats.
+        is_padding = mask is not None and mask.dtype == torch.bool and mask.shape[-2] == 1
+        if self.blocks.dropout_p or not (mask is None or (is_padding and not self.blocks.is_causal)):
+            return False
+        with torch.enable_grad():
+            inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+            unseeing = None if mask is None else ~mask.any(-1, keepdim=True)
+            masks = [] if mask is None or unseeing is None else [mask | unseeing]
+            operands: Argument = [_as_heads(tensor, q) for tensor in (*inputs, *masks)]
+            options: Argument = {"is_causal": self.blocks.is_causal, "scale": self.blocks.scale}
+            if not private.has_fused_attention(*operands, **options):
+                return False
+            output = F.scaled_dot_product_attention(*operands, **options).reshape(*q.shape[:-1], -1)
+            self._graph = output if unseeing is None else output.masked_fill(unseeing, 0), inputs
+        return True
+
+
+class PurepenAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(attention: Attention, order: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        found = attention.derivative(order, *tensors)
+        likes = _differentiable(attention, tensors) if order else tensors
+        return tuple(result.to(like.dtype) for result, like in zip(found, likes, strict=False))
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Argument, ...], output: object) -> None:
+        ctx.attention, ctx.order, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Context, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        attention, tensors = ctx.attention, ctx.saved_tensors
+        if ctx.order < 2:
+            found = PurepenAttention.apply(attention, ctx.order + 1, *tensors, *cotangents)
+        else:
+            found = _pulled(functools.partial(attention.by_autograd, 2), attention, tensors, cotangents)
+        return None, None, *found[:3], *([] if attention.learns_mask else [None]), *found[3:]
+
+    @staticmethod
+    def vmap(info: Argument, in_dims: tuple[Argument, ...], *inputs: Argument) -> tuple[Argument, int]:
+        """The mapped axis is one more batch axis."""
+
+        def in_front(tensor: Tensor | None, axis: int | None) -> Tensor | None:
+            if tensor is None or axis is not None:
+                return None if tensor is None else tensor.movedim(axis or 0, 0)
+            return tensor.expand(info.batch_size, *tensor.shape)
+
+        return PurepenAttention.apply(*inputs[:2], *map(in_front, inputs[2:], in_dims[2:])), 0
+
+
+def _may_learn(mask: Tensor) -> bool:
+    return mask.requires_grad or private.is_wrapped(mask)
+
+
+def _differentiable(attention: Attention, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tensors if attention.learns_mask else (*tensors[:3], *tensors[4:])
+
+
+def _pulled(
+    fn: Argument, attention: Attention, tensors: tuple[Tensor, ...], cotangents: Argument
+) -> Argument:
+    def of_differentiable(*chosen: Tensor) -> Argument:
+        return fn(*chosen) if attention.learns_mask else fn(*chosen[:3], tensors[3], *chosen[3:])
+
+    return torch.func.vjp(of_differentiable, *_differentiable(attention, tensors))[1](tuple(cotangents))
+
+
+def _as_heads(tensor: Tensor, q: Tensor) -> Tensor:
+    """With the four axes that the kernels take."""
+    batch = q.shape[:-2] or (1,)
+    return tensor.expand(*batch, -1, -1).reshape(-1, batch[-1], *tensor.shape[-2:])

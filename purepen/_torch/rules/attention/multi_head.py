@@ -1,0 +1,93 @@
+"""`MultiheadAttention` in few copies, and in linear memory even where it returns its weights.
+
+torch picks query, key and value out of one projection by indexing. Each pick's derivative fills a tensor the
+size of all three, in both backward passes. What this rule declines is entered, and the other rules apply.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._core.attention import is_long
+from purepen._torch.arrays import Argument
+from purepen._torch.rules.attention.scaled import attention
+from purepen._torch.rules.rule import Rule
+
+
+def multi_head(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor | None,
+    in_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    *,
+    training: bool,
+    key_padding_mask: Tensor | None,
+    need_weights: bool,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    average_attn_weights: bool = True,
+    **rare: Argument,
+) -> tuple[Tensor, Tensor | None]:
+    dropout_p, extras = dropout_p if training else 0.0, (bias_k, bias_v, rare["static_k"], rare["static_v"])
+    if add_zero_attn or (is_causal and attn_mask is None) or any(extra is not None for extra in extras):
+        return NotImplemented
+    if query.is_nested or not (query.ndim == key.ndim == 3 and query.shape[2] == width) or width % heads:
+        return NotImplemented
+    (length, batch, _), sources = query.shape, len(key)
+    if not (key.shape[:2] == value.shape[:2] == (sources, batch) and length * batch * sources):
+        return NotImplemented
+    # Returned weights would have to show the dropout; and without them, torch heeds the causal hint.
+    long = is_long(length, sources)
+    if (dropout_p or not long) if need_weights else is_causal:
+        return NotImplemented
+    bias = None
+    shapes: Argument
+    for mask, shapes in (
+        (attn_mask, {(length, sources): (1, 1), (batch * heads, length, sources): (batch, heads)}),
+        (key_padding_mask, {(batch, sources): (batch, 1)}),
+    ):
+        if mask is not None:
+            if mask.shape not in shapes or mask.dtype not in (torch.bool, query.dtype):
+                return NotImplemented
+            if mask.dtype == torch.bool:
+                mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask, -math.inf)
+            mask = mask.reshape(*shapes[tuple(mask.shape)], -1, sources)
+            bias = mask if bias is None else bias + mask
+
+    separate = [rare[f"{name}_proj_weight"] for name in "qkv"]
+    matrices = separate if rare["use_separate_proj_weight"] or in_weight is None else in_weight.chunk(3)
+    rows = query.flatten(0, 1)
+    # With tokens outermost, batch and heads merge into one axis that the products take without a copy.
+    axes = (batch, heads) if long else (batch * heads,)
+    q, k, v = (
+        F.linear(rows if tensor is query else tensor.flatten(0, 1), matrix, offset)
+        .view(len(tensor), *axes, -1)
+        .movedim(0, -2)
+        for tensor, matrix, offset in zip(
+            (query, key, value), matrices, [None] * 3 if in_bias is None else in_bias.chunk(3), strict=True
+        )
+    )
+    if bias is not None and not long:
+        bias = (bias if bias.shape[:2] == (1, 1) else bias.expand(batch, heads, -1, -1)).flatten(0, 1)
+    mixed = attention(q, k, v, bias, dropout_p).movedim(-2, 0).reshape(-1, width)
+    output = F.linear(mixed, out_weight, out_bias).view(length, batch, -1)
+    if not need_weights:
+        return output, None
+    # Apart from the output, so that they are freed as soon as the critic drops them.
+    logits = (q / math.sqrt(q.shape[-1])) @ k.mT
+    weights = (logits if bias is None else logits + bias).softmax(-1)
+    return output, weights.mean(1) if average_attn_weights else weights
+
+
+RULES = [Rule([F.multi_head_attention_forward], multi_head, "speed")]

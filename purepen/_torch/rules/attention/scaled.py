@@ -1,0 +1,92 @@
+"""`scaled_dot_product_attention`: the choice between the whole matrix and blocks."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._core.attention import is_long
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument
+from purepen._torch.compat import private
+from purepen._torch.rules.attention import long, spelled_out
+from purepen._torch.rules.attention.blocks import Blocks
+from purepen._torch.rules.fast import smooth
+from purepen._torch.rules.fast.common import autocast_operands
+from purepen._torch.rules.rule import Rule
+from purepen._torch.settings import autocast_off
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    fast: bool = True,
+) -> Tensor:
+    """If not `fast`, by plain ops alone, which have a forward mode and any number of derivatives."""
+    query, key, value = autocast_operands(query, key, value)
+    if query.is_nested or not query.dtype == key.dtype == value.dtype:
+        return NotImplemented
+    if enable_gqa:
+        key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
+    blocks = Blocks(1 / math.sqrt(query.shape[-1]) if scale is None else scale, is_causal, dropout_p)
+    operands = _aligned(query, key, value, attn_mask)
+    # The compiler would unroll the blocks; and neither `vmap` nor a CUDA graph lets draws be repeated.
+    repeats = not dropout_p or not (private.in_transform() or xp.is_capturing(query.device))
+    if operands and fast and repeats and not private.is_tracing():
+        return long.attention(blocks, *operands)
+    dropout = blocks.dropped if operands and not query.is_cpu else functools.partial(F.dropout, p=dropout_p)
+    with autocast_off(query.device):
+        return spelled_out.attention(
+            fused_softmax if fast else torch.softmax,
+            *(query, key, value, attn_mask),
+            scale=blocks.scale,
+            is_causal=is_causal,
+            dropout=dropout if dropout_p else None,
+        )
+
+
+def _aligned(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Argument]:
+    """The operands as `Blocks` takes them, or none if the sequences are short or do not fit."""
+    if not is_long(query.shape[-2], key.shape[-2]) or key.shape[-2] != value.shape[-2]:
+        return []
+    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
+    fits = mask is None or _broadcasts(mask.shape, (*batch, query.shape[-2], key.shape[-2]))
+    if 0 in batch or not (fits and _broadcasts(value.shape[:-2], batch)):
+        return []
+    rest = [t if t is None else t[(None,) * (len(batch) + 2 - t.ndim)] for t in (key, value, mask)]
+    return [query.expand(*batch, -1, -1), *rest]
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) <= len(to) and all(m in (1, n) for m, n in zip(shape[::-1], to[::-1], strict=False))
+
+
+def unless_fused(query: Tensor, key: Tensor, value: Tensor, *args: Argument, **kwargs: Argument) -> Tensor:
+    """For one derivative, blocks replace only torch's reference kernel, which keeps the whole matrix."""
+    if query.is_nested or not is_long(query.shape[-2], key.shape[-2]):
+        return NotImplemented
+    cast = autocast_operands(query, key, value)
+    if not private.in_transform() and private.has_fused_attention(*cast, *args, **kwargs):
+        return NotImplemented
+    return attention(*cast, *args, **kwargs)
+
+
+def fused_softmax(logits: Tensor, dim: int) -> Tensor:
+    weights = smooth.softmax(logits, dim)
+    return logits.softmax(dim) if weights is NotImplemented else weights
+
+
+RULES = [
+    Rule([F.scaled_dot_product_attention], unless_fused, "speed", order=1),
+    Rule([F.scaled_dot_product_attention], functools.partial(attention, fast=False), "missing"),
+    Rule([F.scaled_dot_product_attention], attention, "speed"),
+]

@@ -1,0 +1,55 @@
+"""Attention as plain ops on the whole matrix. It is the fastest way for short sequences."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from purepen._torch import arrays as xp
+
+Softmax = Callable[[Tensor, int], Tensor]
+
+
+def attention(
+    softmax: Softmax,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    scale: float,
+    is_causal: bool,
+    dropout: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """As torch's reference kernel: half precision is computed as float32, and a fully masked row is zero."""
+    logits = (xp.widen(query) * scale) @ xp.widen(key).mT
+    bias, unseeing = bias_of(mask, logits, first_query=0 if is_causal else None)
+    weights = softmax(logits if bias is None else logits + bias, -1)
+    output = (dropout(weights) if dropout else weights) @ xp.widen(value)
+    return (output if unseeing is None else output.masked_fill(unseeing, 0)).to(query.dtype)
+
+
+def bias_of(
+    mask: Tensor | None, logits: Tensor, *, first_query: int | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """What to add to the logits, and the rows that see no key, whose bias is left at zero.
+
+    For causal attention, `first_query` is the position of the logits' first row.
+    """
+    causal = (
+        None if first_query is None else _filled(logits, logits.shape[-2:], -math.inf).triu(1 + first_query)
+    )
+    if mask is None:
+        return causal, None
+    bias = (
+        torch.where(mask, _filled(logits, (), 0), -math.inf) if mask.dtype == torch.bool else mask.to(logits)
+    )
+    bias = bias if causal is None else bias + causal
+    unseeing = (bias == -math.inf).all(-1, keepdim=True)
+    return bias.masked_fill(unseeing, 0), unseeing
+
+
+def _filled(like: Tensor, shape: tuple[int, ...], value: float) -> Tensor:
+    """Unlike `new_full`, it has no axis under `vmap`."""
+    return torch.full(shape, value, dtype=like.dtype, device=like.device)
