@@ -11,7 +11,7 @@ from purepen._core.errors import require_extra
 from purepen._core.kinds import Kind, KindName, as_kind, check_name
 from purepen._core.losses import LOSSES, LossName
 from purepen._core.objectives import CriticLoss, InputGradients, Objective, PathLength, Penalty, Stats
-from purepen._core.options import Backend, Function, Key, Method, Options, Reduction
+from purepen._core.options import Backend, Function, Key, Method, Options, Reduction, SecondDerivative
 from purepen._core.report import Report
 from purepen._core.untraced import untraced
 
@@ -56,6 +56,7 @@ def penalty(
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    second_derivative: SecondDerivative = "exact",
 ) -> A:
     """A gradient penalty, differentiable with respect to the critic's parameters.
 
@@ -81,6 +82,7 @@ def penalty(
         chunk_size: Work on this many samples at a time, in bounded memory.
         compile: Compile once for each critic, shape and mode.
         detach: False lets the gradient reach `real` and `fake` too.
+        second_derivative: `"difference"` needs first derivatives alone, and is close for a smooth critic.
 
     A linear critic's input gradient is its weight, here of norm 5, so WGAN-GP is (5 - 1)²:
 
@@ -93,7 +95,7 @@ def penalty(
     """
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach,
+        method, chunk_size, compile, detach, second_derivative,
     )  # fmt: skip
     return _call(Penalty(as_kind(kind), reduction), options).value()[0]
 
@@ -120,6 +122,7 @@ def value_and_grad(
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, Tree]:
     """`penalty` and its gradient, with no graph. The options are `penalty`'s.
 
@@ -137,7 +140,7 @@ def value_and_grad(
         )
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach,
+        method, chunk_size, compile, detach, second_derivative,
     )  # fmt: skip
     return _call(Penalty(as_kind(kind), reduction), options).value_and_grad()
 
@@ -196,6 +199,7 @@ def per_sample_grads(
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    second_derivative: SecondDerivative = "exact",
 ) -> Tree:
     """Each sample's own parameter gradient, batch axis first, not divided by the batch size.
 
@@ -209,7 +213,7 @@ def per_sample_grads(
     """
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach,
+        method, chunk_size, compile, detach, second_derivative,
     )  # fmt: skip
     only_penalty = loss is None and kind is not None
     objective = Penalty(as_kind(kind), "none") if only_penalty else _critic_loss(loss, kind, "none")
@@ -239,6 +243,7 @@ def critic_loss(
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, Stats[A]]:
     """The adversarial loss plus `weight` times the penalty, sharing passes where it can.
 
@@ -263,7 +268,7 @@ def critic_loss(
         raise ValueError('reduction="none" needs a named loss; got a function. Use reduction="mean".')
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach,
+        method, chunk_size, compile, detach, second_derivative,
     )  # fmt: skip
     return _call(_critic_loss(loss, kind, reduction), options).value()
 
@@ -282,6 +287,7 @@ def path_length(
     kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     backend: Backend = "auto",
+    second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, A]:
     """StyleGAN2's path length penalty (Karras et al. 2020), and the new running mean.
 
@@ -305,7 +311,7 @@ def path_length(
     options = Options(
         generator_fn, params, latents, backend=backend, key=key, args=args, kwargs=kwargs, score=score,
         detach=False, noise=noise, constants={"running_mean": running_mean, "decay": decay},
-        data_name="latents",
+        data_name="latents", second_derivative=second_derivative,
     )  # fmt: skip
     return _call(PathLength(Kind.named("r1"), has_noise=noise is not None), options).value()
 
@@ -332,6 +338,7 @@ def crosscheck(
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    second_derivative: SecondDerivative = "exact",
 ) -> Report:
     """Compare torch with JAX in float64: the value, the input gradients and each parameter's gradient.
 
@@ -344,7 +351,7 @@ def crosscheck(
     """
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach,
+        method, chunk_size, compile, detach, second_derivative,
     )  # fmt: skip
     objective = Penalty(as_kind(kind), reduction)
     if options.framework == "jax":

@@ -49,16 +49,18 @@ class MissingExtra(ModuleNotFoundError, ValueError):
 
 
 def warn_batch_norm() -> None:
-    """Warn at the caller's line, so that Python's default filter shows it once."""
-    frames = enumerate(_modules_on_stack(), start=1)
-    level = max(depth for depth, module in frames if module.startswith("purepen.")) + 1
-    warnings.warn(
+    warn(
         "The critic uses batch norm in training mode, so a sample's score depends on the rest of its batch. "
         'method="batch" penalises the gradient of the summed scores, as published code does; method="vmap" '
-        "normalises each sample alone. Layer, group or instance norm has no such ambiguity.",
-        UserWarning,
-        stacklevel=level - 1,
+        "normalises each sample alone. Layer, group or instance norm has no such ambiguity."
     )
+
+
+def warn(message: str) -> None:
+    """At the caller's line, so that Python's default filter shows it once."""
+    frames = enumerate(_modules_on_stack(), start=1)
+    level = max(depth for depth, module in frames if module.startswith("purepen.")) + 1
+    warnings.warn(message, UserWarning, stacklevel=level - 1)
 
 
 def _modules_on_stack() -> list[str]:

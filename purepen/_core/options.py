@@ -21,6 +21,7 @@ from purepen._core.kinds import check_choice, check_count
 Backend: TypeAlias = Literal["auto", "torch", "jax"]
 Method: TypeAlias = Literal["batch", "vmap"]
 Reduction: TypeAlias = Literal["mean", "none"]
+SecondDerivative: TypeAlias = Literal["exact", "difference"]
 Function: TypeAlias = Callable[..., Any]
 """One of the user's: a critic, a `score` or a `loss`."""
 Key: TypeAlias = Any
@@ -53,6 +54,7 @@ class Options:
     chunk_size: int | None = None
     compile: bool = False
     detach: bool = True
+    second_derivative: SecondDerivative = "exact"
     noise: Array | None = None
     constants: Mapping[str, float | Array] = dataclasses.field(default_factory=dict)
     data_name: str = "real"
@@ -85,6 +87,7 @@ class Options:
 
     def _check_settings(self) -> None:
         check_choice("method", self.method, ("batch", "vmap"))
+        check_choice("second_derivative", self.second_derivative, ("exact", "difference"))
         if self.chunk_size is not None:
             check_count("chunk_size", self.chunk_size)
         for name, flag in (("compile", self.compile), ("detach", self.detach)):

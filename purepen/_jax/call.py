@@ -13,7 +13,7 @@ from purepen._core.objectives import Objective, PerSample
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
 from purepen._jax import arrays as xp
-from purepen._jax import batch_norm, compiled, definition, probe
+from purepen._jax import batch_norm, compiled, definition, difference, probe
 from purepen._jax.chunks import in_chunks
 from purepen._jax.critics import Forward, JaxCritic
 from purepen._jax.parameters import Parameters
@@ -31,6 +31,7 @@ class JaxCall:
         self.parameters = Parameters(options.critic_fn, options.params)
         self.problem = make_problem(xp, objective, options, None)
         self._folds_keys = False
+        self._differences = options.second_derivative == "difference" and objective.takes_input_gradient
 
     def value(self) -> tuple[Array, Tree]:
         return self._perform(self._objective)
@@ -63,10 +64,13 @@ class JaxCall:
         return self.parameters.gradient_tree(self._perform(gradients, per_sample=True), (samples,))
 
     def _perform(self, fn: Callable[..., Tree], *, per_sample: bool = False) -> Tree:
-        options, problem = self.options, self.problem
+        options, problem, parameters = self.options, self.problem, self.parameters
+        if self._differences:
+            forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
+            difference.warn_of_kinks(forward, problem.batches[0].x, problem.batches[0].arrays)
         if per_sample or problem.method == "vmap" or problem.chunk_size:
             problem = self._ready_to_split(problem, per_sample=per_sample)
-        inputs = self.parameters.arrays, problem.batches, problem.scalars
+        inputs = parameters.arrays, problem.batches, problem.scalars
         models = (options.critic_fn, options.params)
         with batch_norm.warning_of_it(*models) if problem.objective.warns_of_batch_norm else nullcontext():
             return compiled.run(fn, *inputs) if options.compile else fn(*inputs)
@@ -95,7 +99,8 @@ class JaxCall:
         objective, critics, state = problem.objective, [], self.parameters.state
         for evaluation, batch in zip(problem.evaluations, batches, strict=True):
             start = state if evaluation.advances_state else self.parameters.state
-            critics.append(JaxCritic(self._forward(evaluation, arrays, start), evaluation, problem.method))
+            forward = self._forward(evaluation, arrays, start)
+            critics.append(JaxCritic(forward, evaluation, problem.method, differences=self._differences))
             if (
                 evaluation.advances_state
                 and state

@@ -1,5 +1,6 @@
 """A JAX critic, as the objectives see it."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,7 +15,8 @@ from purepen._core.evaluate import each_alone, rejoined
 from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
 from purepen._core.options import Method
 from purepen._jax import arrays as xp
-from purepen._jax import definition, float16
+from purepen._jax import definition, difference, float16
+from purepen._jax.memory import in_bounded_memory
 
 T = TypeVar("T")
 Forward = Callable[[list[Array], list[Array]], Scores]
@@ -24,8 +26,11 @@ Forward = Callable[[list[Array], list[Array]], Scores]
 class JaxCritic:
     """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`."""
 
-    def __init__(self, forward: Forward, evaluation: Evaluation, method: Method) -> None:
-        self.forward, self.evaluation, self.method = forward, evaluation, method
+    def __init__(
+        self, forward: Forward, evaluation: Evaluation, method: Method, *, differences: bool
+    ) -> None:
+        self.forward, self.evaluation, self.method = in_bounded_memory(forward), evaluation, method
+        self.differences = differences
 
     def scores(self, x: list[Array], arrays: list[Array]) -> Scores:
         if self.method == "batch":
@@ -57,9 +62,15 @@ class JaxCritic:
 
     def _apply(self, term: Term[T], forward: Forward, x: list[Array], arrays: list[Array]) -> T:
         if self.method == "batch":
-            return term(*definition.input_gradient(forward, x, arrays))
+            return term(*(difference if self.differences else definition).input_gradient(forward, x, arrays))
+
+        def of_batch(*found: Tree) -> T:
+            return term(*self._joined(found, x, arrays))
+
         alone = each_alone(xp, x, arrays, self.evaluation.pack)
-        return definition.penalties(forward, lambda *found: term(*self._joined(found, x, arrays)), *alone)
+        if self.differences:
+            return of_batch(*jax.vmap(functools.partial(difference.input_gradient, forward))(*alone))
+        return definition.penalties(forward, of_batch, *alone)
 
     def _joined(self, results: Tree, x: list[Array], arrays: list[Array]) -> Tree:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:

@@ -9,6 +9,7 @@ from jax import Array
 from purepen._core.arrays import Tree
 from purepen._core.float16 import COTANGENT_NORM, FACTOR, REACH, WINDOW
 from purepen._jax import arrays as xp
+from purepen._jax.closure import opened
 
 
 def in_range(scaled: Callable[[list[Array], Array], Tree], x: list[Array], trial: list[Array]) -> Tree:
@@ -19,33 +20,22 @@ def in_range(scaled: Callable[[list[Array], Array], Tree], x: list[Array], trial
     largest = jnp.stack([jnp.abs(xp.widen(xp.constant(g))).max() for g in trial]).max()
     size = jnp.round(jnp.log2(jnp.nan_to_num(largest, nan=jnp.inf)))
     scale = jnp.exp2(jnp.clip(size.clip(*WINDOW) - size, *FACTOR))
-    closed = jax.make_jaxpr(lambda x, scale: jax.tree.map(xp.widen, scaled(x, scale)), return_shape=True)
-    traced, shapes = closed(x, scale)
-    floats = [index for index, const in enumerate(traced.consts) if xp.is_inexact(const)]
-    others = [const for const in traced.consts if not xp.is_inexact(const)]
+    plain, floats, others, _ = opened(lambda x, scale: jax.tree.map(xp.widen, scaled(x, scale)), x, scale)
 
-    def plain(x: list[Array], captured: list[Array], others: list[Array], scale: Array) -> Tree:
-        parts = iter(others), iter(captured)
-        consts = [next(parts[index in floats]) for index in range(len(traced.consts))]
-        return jax.tree.unflatten(
-            jax.tree.structure(shapes), jax.core.eval_jaxpr(traced.jaxpr, consts, *x, scale)
-        )
-
-    def forward(x: list[Array], captured: list[Array], others: list[Array], scale: Array) -> Tree:
-        outputs, pull = jax.vjp(lambda x, captured: plain(x, captured, others, scale), x, captured)
-        return outputs, pull
+    def forward(floats: list[Array], others: list[Array], x: list[Array], scale: Array) -> Tree:
+        return jax.vjp(lambda floats, x: plain(floats, others, x, scale), floats, x)
 
     def backward(pull: Callable[[Tree], Tree], cotangents: Tree) -> Tree:
         """One pass for the scores and one for the gradients, which may differ by more than the range."""
         zeros = jax.tree.map(jnp.zeros_like, cotangents)
         by_scores = _pulled(pull, (zeros[0], cotangents[1]), 1.0)
         by_gradients = _pulled(pull, (cotangents[0], zeros[1]), 2.0**COTANGENT_NORM)
-        return *jax.tree.map(jnp.add, by_scores, by_gradients), None, None
+        by_floats, by_x = jax.tree.map(jnp.add, by_scores, by_gradients)
+        return by_floats, None, by_x, None
 
     guarded = jax.custom_vjp(plain)
     guarded.defvjp(forward, backward)
-    found = guarded(x, [traced.consts[index] for index in floats], others, scale)
-    return jax.tree.map(lambda array: array / scale, found)
+    return jax.tree.map(lambda array: array / scale, guarded(floats, others, x, scale))
 
 
 def _pulled(pull: Callable[[Tree], Tree], cotangents: Tree, norm: float) -> Tree:

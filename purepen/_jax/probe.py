@@ -15,6 +15,7 @@ from purepen._core.probe import Probe
 from purepen._core.problem import Problem
 from purepen._jax import arrays as xp
 from purepen._jax.critics import Forward
+from purepen._jax.jaxprs import equations
 
 
 def refuse_interaction(forward: Forward, problem: Problem, needed_by: str) -> None:
@@ -65,10 +66,7 @@ def refuse_repeated_draws(forward: Forward, problem: Problem, size: int) -> None
 
 def _draws(jaxpr: Jaxpr) -> int:
     """How many random numbers it makes."""
-    own = [eqn.outvars[0].aval for eqn in jaxpr.eqns if eqn.primitive.name == "random_bits"]
-    inner = [item for eqn in jaxpr.eqns for item in jax.tree.leaves(list(eqn.params.values()))]
-    nested = [getattr(item, "jaxpr", item) for item in inner if hasattr(item, "eqns")]
-    return sum(aval.size for aval in own) + sum(map(_draws, nested))  # type: ignore[attr-defined]
+    return sum(e.outvars[0].aval.size for e in equations(jaxpr) if e.primitive.name == "random_bits")
 
 
 def _concrete(like: Array) -> Array:

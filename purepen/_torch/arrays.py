@@ -93,6 +93,15 @@ def device_of(array: Tensor) -> torch.device:
     return array.device
 
 
+def address(tensor: Tensor) -> int:
+    """Of its storage. A tensor with none gets a negative number of its own."""
+    tensor = torch.func.debug_unwrap(tensor) if private.is_wrapped(tensor) else tensor
+    try:
+        return tensor.untyped_storage().data_ptr() or -id(tensor)
+    except (RuntimeError, NotImplementedError, ValueError):
+        return -id(tensor)
+
+
 def is_float(array: Tensor) -> bool:
     return isinstance(array, Tensor) and array.is_floating_point()
 

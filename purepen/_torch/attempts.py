@@ -1,15 +1,17 @@
 """Check a call's arguments and run it, again each time that its critic turns out to need something."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 
+from purepen._core.difference import warn_of_kink
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
 from purepen._torch import arrays as xp
+from purepen._torch import sharding
 from purepen._torch.critics import TorchCritic
 from purepen._torch.parameters import Parameters
 from purepen._torch.sandbox.generators import Generators
@@ -20,18 +22,30 @@ from purepen._torch.sandbox.tensors import State
 from purepen._torch.settings import ensuring, run_settled
 
 T = TypeVar("T")
+_NEED_WHOLE = (Need.WHOLE_PARAMETERS, Need.PARAMETER_COPIES, Need.THIRD_DERIVATIVE)
 Task = Callable[[Sandbox, Problem], T]
 
 
-def perform(objective: Objective, options: Options, task: Task[T]) -> T:
-    return run_settled(functools.partial(_perform, objective, options, task))
+def perform(objective: Objective, options: Options, task: Task[T], *, may_shard: bool = False) -> T:
+    """A task that `may_shard` can do with this rank's part of FSDP2's parameters."""
+    return run_settled(functools.partial(_perform, objective, options, task, may_shard))
 
 
-def _perform(objective: Objective, options: Options, task: Task[T]) -> T:
-    parameters = Parameters(options.critic_fn, options.params)
+def _perform(objective: Objective, options: Options, task: Task[T], may_shard: bool) -> T:
+    needs: set[Need] = set()
+
+    def stays_sharded(units: Sequence[sharding.Unit]) -> bool:
+        if not (may_shard and needs.isdisjoint(_NEED_WHOLE) and sharding.pays(units)):
+            return False
+        # Every pass then communicates, so the ranks must have as many chunks.
+        return not options.chunk_size or sharding.ranks_agree(units, _rows(options))
+
+    parameters = Parameters(options.critic_fn, options.params, stays_sharded)
     problem = make_problem(xp, objective, options, parameters.device)
     parameters.check_against(options.data_name, problem.data)
-    key, needs = xp.drawn_key(options.key), {Need.INITIALISATION} if parameters.lazy else set()
+    key = xp.drawn_key(options.key)
+    if parameters.lazy:
+        needs.add(Need.INITIALISATION)
 
     def attempt(generators: Generators) -> T:
         nonlocal parameters
@@ -39,10 +53,12 @@ def _perform(objective: Objective, options: Options, task: Task[T]) -> T:
             generators.seed()
         if Need.INITIALISATION in needs:
             _initialise(Sandbox(parameters, generators, needs, initialising=True), problem)
-            parameters = Parameters(options.critic_fn, options.params)
-        result = task(Sandbox(parameters, generators, needs), problem)
+            parameters = Parameters(options.critic_fn, options.params, stays_sharded)
+        result = task(sandbox := Sandbox(parameters, generators, needs), problem)
         if generators.was_overruled and Need.EARLY_SEED not in needs:
             raise Restart(Need.EARLY_SEED)
+        if sandbox.seen.kink and objective.has_gradient:
+            warn_of_kink(sandbox.seen.kink)
         return result
 
     while True:
@@ -54,6 +70,13 @@ def _perform(objective: Objective, options: Options, task: Task[T]) -> T:
                 raise AssertionError(f"purepen twice found that {restart.need.value}.") from restart
             needs.add(restart.need)
             generators.rewind()
+            if parameters.left_sharded:
+                parameters = Parameters(options.critic_fn, options.params, stays_sharded)
+
+
+def _rows(options: Options) -> torch.Tensor:
+    firsts = [next(iter(xp.flatten(data)[0]), None) for data in (options.real, options.fake)]
+    return torch.tensor([sum(getattr(first, "shape", ())[:1]) for first in firsts])
 
 
 def _initialise(sandbox: Sandbox, problem: Problem) -> None:

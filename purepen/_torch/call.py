@@ -11,7 +11,7 @@ from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
-from purepen._torch import attach, definition, per_sample
+from purepen._torch import attach, definition, per_sample, sharding
 from purepen._torch.attach import Pullback
 from purepen._torch.attempts import perform
 from purepen._torch.compat import private
@@ -35,16 +35,21 @@ class TorchCall:
         self.objective, self.options = objective, options
 
     def value(self) -> tuple[Array, Tree]:
-        return perform(self.objective, self.options, self._value)
+        return perform(self.objective, self.options, self._value, may_shard=self._is_plain)
 
     def input_gradients(self) -> Tree:
-        return perform(self.objective, self.options, self._input_gradients)
+        return perform(self.objective, self.options, self._input_gradients, may_shard=self._is_plain)
 
     def value_and_grad(self) -> tuple[Array, Tree]:
         return perform(self.objective, self.options, self._value_and_grad)
 
     def per_sample_grads(self) -> Tree:
         return perform(self.objective, self.options, self._per_sample_grads)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the critic's own graph is what gets differentiated."""
+        return self.options.backend == "torch" and self.options.method == "batch" and not self.options.compile
 
     def _value(self, sandbox: Sandbox, problem: Problem) -> tuple[Array, Tree]:
         tensors = sandbox.parameters.tensors
@@ -102,10 +107,12 @@ class TorchCall:
         return result.value, leaves.by_tensor(pullback(None, again=False), tensors, sandbox.tensors)
 
     def _attached(self, value: Tensor, pullback: Pullback, sandbox: Sandbox, leaves: Leaves) -> Tensor:
-        modules, options = sandbox.modules, self.options
+        modules, parameters = sandbox.modules, sandbox.parameters
         if modules.sparse:
-            is_native = options.backend == "torch" and options.method == "batch" and not options.compile
-            pullback = attach.sparse(pullback, leaves.originals, modules.sparse, is_native=is_native)
+            pullback = attach.sparse(pullback, leaves.originals, modules.sparse, is_native=self._is_plain)
+        if parameters.units:
+            is_averaged = bool(parameters.left_sharded) and not leaves.copies
+            pullback = sharding.in_step(pullback, parameters.units, is_averaged=is_averaged)
         idle = modules.wrappers.idle(leaves.originals, leaves.tensors)
         return modules.wrappers.announce(attach.attach(value, leaves.originals, pullback, idle))
 
@@ -149,7 +156,8 @@ class TorchCall:
     # What the JAX oracle does otherwise:
 
     def rules(self) -> Rules:
-        return Rules(2, fast=not private.in_forward_mode())
+        fast, differences = not private.in_forward_mode(), self.options.second_derivative == "difference"
+        return Rules(2, fast, differences=differences, recomputes=fast and not self.options.compile)
 
     def engine(self, sandbox: Sandbox, problem: Problem) -> Engine:
         if self.options.compile:
@@ -161,7 +169,7 @@ class TorchCall:
 
     def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
         sandbox = sandbox.bound(tensors, None, self.rules())
-        sandbox.modules.wrappers.refuse_transform(sharded=sandbox.parameters.sharded)
+        sandbox.modules.wrappers.refuse_transform(sharded=bool(sandbox.parameters.units))
         if problem.chunk_size:
             refuse_interaction(sandbox, problem, "chunk_size")
         return with_batch_statistics(sandbox, problem, chunks.with_graph(sandbox, problem))

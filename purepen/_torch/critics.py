@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -95,20 +95,21 @@ class TorchCritic:
         sandbox, evaluation = self.sandbox, self.evaluation
         finds_modules = sandbox.parameters.takes_params or evaluation.score is not None
 
+        outputs = []
+
+        def scored(data: Tree, args: Sequence[object], kwargs: dict[str, object]) -> Tree:
+            outputs.append(sandbox.parameters.critic_fn(*sandbox.leading, data, *args, **kwargs))
+            return evaluation.scored(outputs[0])
+
         def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:
-            outputs, inputs, transcript = [], xp.flatten(data)[0], None
-
-            def run() -> Tree:
-                outputs.append(sandbox.parameters.critic_fn(*sandbox.leading, data, *args, **kwargs))
-                return evaluation.scored(outputs[0])
-
-            if self._transcripts is not None:
-                self._transcripts.append(transcript := Transcript(inputs))
-            scored = sandbox.run(
-                run, self.state, inputs, order=order, finds_modules=finds_modules, transcript=transcript
+            scores = sandbox.run(
+                *(scored, self.state, data, args, kwargs),
+                order=order,
+                finds_modules=finds_modules,
+                transcripts=self._transcripts,
             )
             sandbox.modules.wrappers.note_output(outputs.pop())
-            return scored
+            return scores
 
         try:
             return evaluation(xp, critic, x, arrays)

@@ -92,7 +92,8 @@ def _computed_from(parent: Node, results: Gradients, given: Gradients) -> bool:
 def no_second_derivative(culprit: str) -> UnsupportedCritic:
     return UnsupportedCritic(
         f"critic_fn must be twice differentiable, but {culprit} has no second derivative. Replace it, or use "
-        'kind="approx-r1", which needs first derivatives only.'
+        'second_derivative="difference" (close, for a smooth critic) or kind="approx-r1", which need first '
+        "derivatives only."
     )
 
 

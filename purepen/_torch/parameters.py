@@ -1,6 +1,6 @@
 """The tensors behind `critic_fn` and `params`, as one flat list."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from purepen._core.arrays import Structure, Tree
 from purepen._core.frameworks import describe, is_array
 from purepen._core.options import Function
-from purepen._torch import arrays, distributed
+from purepen._torch import arrays, distributed, sharding
 from purepen._torch.compat.private import CHILDREN, PARAMETERS, is_lazy, pytree
+
+MayShard = Callable[[Sequence[sharding.Unit]], bool]
+"""Whether these units can be gathered one at a time, and not all before the call."""
 
 
 def named_submodules(root: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -40,13 +43,15 @@ class Parameters:
     Attributes:
         roots: The modules that the caller passed, as `critic_fn` or inside `params`.
         modules: Those and their descendants.
-        originals: Like `tensors`, but still sharded under FSDP2.
+        units: Their FSDP2 units.
+        left_sharded: The ids of the parameters of which `tensors` holds only this rank's part.
+        originals: Like `tensors`, but with FSDP2's own parameters.
         given: How many of `tensors` come from `params`.
         lazy: Whether a module has yet to create a parameter or buffer.
         replaced: The ids of the module's tensors that a dict of parameters stands in for.
     """
 
-    def __init__(self, critic_fn: Function, params: Tree) -> None:
+    def __init__(self, critic_fn: Function, params: Tree, may_shard: MayShard = lambda units: False) -> None:
         self.critic_fn = critic_fn
         owner = getattr(critic_fn, "__self__", critic_fn)
         self.owner = owner if isinstance(owner, nn.Module) else None
@@ -57,7 +62,8 @@ class Parameters:
         self._leaves, self.structure = ([], None) if params is None else pytree.tree_flatten(params)
         self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
         self.modules = submodules(self.roots)
-        self.sharded = distributed.reshard(self.modules)
+        distributed.refuse_deepspeed(self.modules)
+        self.units = sharding.units_of(self.modules)
 
         self._slots = [slot for slot, leaf in enumerate(self._leaves) if is_array(leaf)]
         self.given = len(self._slots)
@@ -79,7 +85,9 @@ class Parameters:
         self.device = next((tensor.device for tensor in found if isinstance(tensor, Tensor)), None)
         self.tensors = [arrays.convert("params", leaf, self.device) for leaf in found[: self.given]]
         self.originals = self.tensors + self.own
-        self.tensors += distributed.gathered(self.own, sharded=self.sharded)
+        whole = not (self.units and not self.replaced and may_shard(self.units))
+        self.left_sharded = [] if whole else [id(p) for unit in self.units for p in unit.parameters]
+        self.tensors += sharding.in_place_of(self.own, self.units, whole=whole)
 
     def _named(self, params: dict[str, Tree]) -> list[Tensor]:
         """The module's tensors that a dict of parameters stands in for."""

@@ -24,6 +24,10 @@ class Position:
         if _has_generator(self._device):
             _module(self._device).set_rng_state(self.states[1], self._device)
 
+    def is_current(self) -> bool:
+        with private.unobserved():
+            return all(map(torch.equal, self.states, Position(self._device).states))
+
     def is_unused_since(self, earlier: "Position") -> bool:
         """False if the generators are freshly seeded, since to seed them so again would leave no trace."""
         devices = [torch.device("cpu"), self._device][: len(self.states)]

@@ -1,4 +1,4 @@
-"""Strategies for whole critics: stacks of layers, with residuals, branches and shared weights."""
+"""Strategies for whole critics: stacks of layers, with residuals, branches, shared weights and checkpoints."""
 
 import math
 
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.properties.layers import LAYERS, mixer, names_of, pick
-from tests.properties.modules import Critic, Fork, Twice
+from tests.properties.modules import Checkpointed, Critic, Fork, Twice
 
 PLAIN = names_of("linear", "pooling", "norm", "attention", "piecewise", "smooth", "in place")
 """The layers that keep samples apart, draw nothing and have no state to update."""
@@ -33,6 +33,9 @@ def stack(draw, shape, palette, depth, *, nested=False):
         else:
             layers.append(_block(draw, shape, palette, structure))
         shape = shape_after(layers[-1], shape)
+        if (reentrant := pick(draw, None, False, None, True, None)) is not None:
+            first = pick(draw, len(layers) - 1, 0)
+            layers[first:] = [Checkpointed(nn.Sequential(*layers[first:]), reentrant)]
     return nn.Sequential(*layers)
 
 

@@ -214,6 +214,11 @@ def dropout(draw, shape):
     return nn.Dropout(0.3)
 
 
+@layer("stateful", has_few_positions, keeps_shape=True)
+def attention_with_dropout(draw, shape):
+    return Attention(shape[1], pick(draw, "causal", "mask", None), None, dropout=0.3)
+
+
 @layer("stateful", keeps_shape=True)
 def spectral_norm(draw, shape):
     return nn.utils.parametrizations.spectral_norm(mixer(draw, shape))

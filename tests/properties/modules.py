@@ -6,6 +6,9 @@ import operator
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from purepen._torch.compat import patches
 
 
 class Call(nn.Module):
@@ -74,13 +77,29 @@ class Twice(nn.Module):
         return self.body(self.body(x))
 
 
+class Checkpointed(nn.Module):
+    """Outside purepen it only calls its body, since the textbook cannot take a checkpoint."""
+
+    def __init__(self, body, reentrant):
+        super().__init__()
+        self.body, self.reentrant = body, reentrant
+
+    def forward(self, x):
+        if not patches.listeners:
+            return self.body(x)
+        return checkpoint(self.body, x, use_reentrant=self.reentrant)
+
+    def extra_repr(self):
+        return f"reentrant={self.reentrant}"
+
+
 class Attention(nn.Module):
     """Two heads over a sample's positions. The mask's first row hides every position."""
 
-    def __init__(self, channels, masking, scale):
+    def __init__(self, channels, masking, scale, dropout=0.0):
         super().__init__()
         self.project, self.out = nn.Linear(channels, 12), nn.Linear(4, channels)
-        self.masking, self.scale = masking, scale
+        self.masking, self.scale, self.dropout = masking, scale, dropout
 
     def forward(self, x):
         tokens = x.flatten(2).mT
@@ -89,12 +108,12 @@ class Attention(nn.Module):
         if self.masking == "mask":
             mask = torch.ones((tokens.shape[1],) * 2, dtype=torch.bool, device=x.device).tril(-1)
         mixed = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=self.masking == "causal", scale=self.scale
+            query, key, value, mask, self.dropout, is_causal=self.masking == "causal", scale=self.scale
         )
         return x + self.out(mixed.transpose(1, 2).flatten(2)).mT.reshape(x.shape)
 
     def extra_repr(self):
-        return f"masking={self.masking}, scale={self.scale}"
+        return f"masking={self.masking}, scale={self.scale}, dropout={self.dropout}"
 
 
 class Encoder(nn.TransformerEncoderLayer):

@@ -9,6 +9,7 @@ import torch
 from torch.func import functional_call
 
 import purepen
+from purepen._core import attention
 from purepen._torch import arrays
 from purepen._torch.rules.fast import kernels
 
@@ -45,7 +46,7 @@ class Setup:
         options = {**self.problem.options(), **self.arrays._asdict(), "weight": self.weight, **changes}
         options = {name: value for name, value in options.items() if name not in leave_out}
         critic_fn, params = SPELLINGS[self.problem.spelling](self.critic)
-        with _thresholds(self.problem.large):
+        with thresholds(self.problem.large):
             return function(critic_fn, **{"params": params, **options})
 
     def objective(self, **changes):
@@ -57,7 +58,7 @@ class Setup:
     def differentiated(self, value):
         """The value and what `backward()` makes of it. Each sample of a vector gets a weight of its own."""
         if value.requires_grad:
-            with _thresholds(self.problem.large):
+            with thresholds(self.problem.large):
                 value.backward(torch.as_tensor(cotangent(value)).to(value))
         return {
             "value": value.detach(),
@@ -81,7 +82,7 @@ def _gradient(leaf):
 
 
 @contextlib.contextmanager
-def _thresholds(large):
+def thresholds(large):
     """With `large`, tensors of any size take the routes that only pay for large ones."""
     is_narrow = kernels.Convolution._has_narrow_input
 
@@ -91,5 +92,6 @@ def _thresholds(large):
     with contextlib.ExitStack() as patches:
         if large:
             patches.enter_context(mock.patch.object(arrays, "SMALL", 0))
+            patches.enter_context(mock.patch.object(attention, "BLOCK", 2))
             patches.enter_context(mock.patch.object(kernels.Convolution, "_has_narrow_input", as_if_large))
         yield

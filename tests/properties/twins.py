@@ -9,8 +9,8 @@ from jax import lax
 from torch import nn
 
 import purepen
-from tests.properties.modules import Attention, Fork, Twice, shaped
-from tests.properties.running import cotangent
+from tests.properties.modules import Attention, Checkpointed, Fork, Twice, shaped
+from tests.properties.running import cotangent, thresholds
 
 ACTIVATIONS = {
     nn.LeakyReLU: functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
@@ -49,7 +49,8 @@ def solve(problem):
         return {"value": value, "parameters": by_params, "inputs": inputs, **stats}
 
     weight = jnp.asarray(problem.weight, problem.dtype)
-    return differentiated(params_of(problem), arrays.real, arrays.fake, weight)
+    with thresholds(problem.large):
+        return differentiated(params_of(problem), arrays.real, arrays.fake, weight)
 
 
 def value_and_grad(problem, **changes):
@@ -88,6 +89,8 @@ def _apply(module, arrays, x):
     match module:
         case nn.Sequential():
             return functools.reduce(lambda x, part: _apply(part, arrays, x), module, x)
+        case Checkpointed():
+            return jax.checkpoint(lambda x: _apply(module.body, arrays, x))(x)
         case Twice():
             return _apply(module.body, arrays, _apply(module.body, arrays, x))
         case Fork():

@@ -26,7 +26,7 @@ class OracleCall(TorchCall):
         return engine.solve
 
     def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
-        sandbox.modules.wrappers.refuse_transform(sharded=sandbox.parameters.sharded)
+        sandbox.modules.wrappers.refuse_transform(sharded=bool(sandbox.parameters.units))
         return opaque.evaluate(self, sandbox, problem, tensors)
 
     def per_sample(self, sandbox: Sandbox, problem: Problem) -> Gradients | None:

@@ -35,6 +35,9 @@ class Listener(Protocol):
     def call_hidden(self, fn: Function, args: Sequence[Argument], kwargs: dict[str, Argument]) -> Argument:
         """Call such code."""
 
+    def checkpointed(self, function: Function) -> Function:
+        """`function`, as the block of a checkpoint that can be differentiated twice."""
+
 
 listeners: dict[int, Listener] = {}
 """By thread. A thread has one while it runs a critic's forward pass."""
@@ -128,25 +131,36 @@ def _script(original: Function) -> Function:
 
 
 def _reentrant_checkpoint(original: Function) -> object:
-    """It refuses `autograd.grad`, and the second derivative's graph would keep its activations anyway."""
+    """It refuses `autograd.grad`."""
     unbound = inspect.getattr_static(torch.utils.checkpoint.CheckpointFunction, "apply")
 
     def apply(cls: type, function: Function, preserve_rng_state: bool, *args: object) -> Argument:
-        if _listener() is None:
+        if (listener := _listener()) is None:
             return unbound.__get__(None, cls)(function, preserve_rng_state, *args)
-        return function(*args)
+        return listener.checkpointed(function)(*args)
 
     return classmethod(apply)
 
 
 def _checkpoint_steps(original: Function) -> Function:
-    """The other sort of checkpoint, which would run its block again outside the sandbox."""
+    """The other sort would run its block again outside the sandbox, and keep it for the second derivative."""
 
     @functools.wraps(original)
     def steps(*args: object, **kwargs: object) -> Iterator[None]:
         return original(*args, **kwargs) if _listener() is None else (None for _ in range(1))
 
     return steps
+
+
+def _checkpoint(original: Function) -> Function:
+    """Those steps cannot change the block's result, so the block itself is wrapped."""
+
+    def checkpoint(*args: Argument, **kwargs: Argument) -> Argument:
+        if (listener := _listener()) is not None and args and kwargs.get("use_reentrant") is False:
+            args = listener.checkpointed(args[0]), *args[1:]
+        return original(*args, **kwargs)
+
+    return checkpoint
 
 
 def _compiler(original: Function) -> Function:
@@ -172,6 +186,12 @@ def install() -> None:
     steps = "_checkpoint_without_reentrant_generator"
     has_impl = find(f"utils.checkpoint.{steps}_impl")
     _wrap(torch.utils.checkpoint, f"{steps}_impl" if has_impl else steps, _checkpoint_steps)
+    if find("utils.checkpoint._checkpoint_impl"):
+        _wrap(torch.utils.checkpoint, "_checkpoint_impl", _checkpoint)
+    elif (body := find("utils.checkpoint.checkpoint.__wrapped__")) and (disable := find("_disable_dynamo")):
+        # Callers hold `checkpoint` by name, but it calls whatever it has cached under this name.
+        vars(body).setdefault("__dynamo_disable", disable(functools.partial(body)))
+        _wrap(body, "__dynamo_disable", _checkpoint)
 
 
 def install_for_compiler() -> None:

@@ -94,6 +94,16 @@ def is_view_made_without_grad(tensor: Tensor) -> bool:
     return tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been changed in place. An inference tensor cannot be, outside `inference_mode`."""
+    tensor = torch.func.debug_unwrap(tensor)
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def node_number(node: Node) -> int:
     return node._sequence_nr()
 
@@ -228,17 +238,6 @@ def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:
     wrapper.require_forward_param_sync = False  # no broadcast: the call changes no buffer
     wrapper._pre_forward(value)
     return wrapper._post_forward(value)
-
-
-def fsdp_groups(module: Any) -> list[Any]:
-    """Where a `fully_shard` module keeps its policies."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    return [group for group in ([state._fsdp_param_group] if groups is None else groups) if group]
-
-
-def fsdp_divide_factor(group: Any) -> float | None:
-    return getattr(group, "gradient_divide_factor", getattr(group, "reduce_scatter_divide_factor", None))
 
 
 def inductor_compile(

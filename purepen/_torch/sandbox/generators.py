@@ -30,7 +30,7 @@ class Generators:
         # A CUDA graph's replays draw from the generator that was captured.
         self._is_captured = xp.is_capturing(device)
         unusable = self._is_captured or (isinstance(key, Tensor) and key.is_meta)
-        self._key, self._device = None if unusable else key, device
+        self._key, self.device = None if unusable else key, device
         self._start = None if self._key is None else Position(device)
         self._seed: int | None = None
         self._forks: list[Fork] = []
@@ -44,9 +44,9 @@ class Generators:
             if generator.device.type == "cpu":
                 return
         if self._start is None and not self._is_captured:
-            self._start = Position(self._device)
+            self._start = Position(self.device)
         elif self._start is not None and self._key is not None and self._seed is None:
-            if not Position(self._device).is_unused_since(self._start):
+            if not Position(self.device).is_unused_since(self._start):
                 raise Restart(Need.EARLY_SEED)
             self.seed()
         for fork in self._forks:
@@ -57,9 +57,9 @@ class Generators:
             return
         seed = xp.key_as_int(self._key) % 2**64
         self._seed = seed = seed ^ seed >> 32  # the host's generator reads only the low half
-        seed_generators(seed, self._device)
+        seed_generators(seed, self.device)
         for fork in self._forks:
-            fork.start = Position(self._device)
+            fork.start = Position(self.device)
 
     @property
     def was_overruled(self) -> bool:
@@ -80,7 +80,7 @@ class Generators:
     @contextlib.contextmanager
     def forked(self) -> Iterator[None]:
         """What the critic draws in the block, it will draw again after it."""
-        fork = Fork(self._device)
+        fork = Fork(self.device)
         try:
             self._forks.append(fork)
             yield

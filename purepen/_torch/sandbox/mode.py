@@ -24,16 +24,22 @@ from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.seen import Seen
 from purepen._torch.sandbox.tensors import Tensors
+from purepen._torch.tape.recorder import Recorder
 
 REBIND = vars(Tensor.__base__)["data"].__set__
 _HOOKING = (Tensor.register_hook, vars(Tensor.__base__)["grad_fn"].__get__)
 _ACCUMULATING = (torch.autograd.backward, Tensor.backward)
 _DIFFERENTIATING = (torch.autograd.grad, *_ACCUMULATING)
 _ASKING = frozenset(
-    [vars(Tensor.__base__)[name].__get__ for name in ("shape", "ndim", "dtype", "device")]
-    + [Tensor.dim, Tensor.size, Tensor.numel, private.set_grad_enabled]
+    [
+        vars(Tensor.__base__)[name].__get__
+        for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_meta")
+    ]
+    + [Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, private.set_grad_enabled]
 )
 _FACTORY = re.compile(r"(new_)?(empty|zeros|ones|full|rand|randn|eye|tensor|arange|linspace)(_like)?")
+_ALIASES = [vars(Tensor.__base__)[name].__get__ for name in ("data", "grad", "_base")]
+_BLANK = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided)?")
 _LEAVING_TORCH = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
 
 
@@ -45,12 +51,16 @@ class Rules(NamedTuple):
         fast: Whether to take those for speed.
         merging: Whether to take them even where they do not pay, as `engines/merge.py` needs.
         prunes: Whether the second backward pass could stay out of the forward graph, since no loss enters it.
+        differences: Whether the second derivative is a central difference of first ones.
+        recomputes: Whether checkpoints are honoured, and not just called.
     """
 
     order: int
     fast: bool = True
     merging: bool = False
     prunes: bool = True
+    differences: bool = False
+    recomputes: bool = False
 
 
 class _Op(NamedTuple):
@@ -59,6 +69,7 @@ class _Op(NamedTuple):
     Attributes:
         only_asks: It returns no tensor and changes none.
         is_factory: It allocates the tensor that it returns.
+        is_doubtful: Code that we cannot see may write to what it returns.
         lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
         prepare: Sees its arguments first, and may change them.
         instead: Runs in its place if no rule does.
@@ -66,6 +77,7 @@ class _Op(NamedTuple):
 
     only_asks: bool
     is_factory: bool
+    is_doubtful: bool
     lowest: Rule | None
     rule: Rule | None
     highest: Rule | None
@@ -79,6 +91,7 @@ class Mode(TorchFunctionMode):
 
     def __init__(self, tensors: Tensors, generators: Generators, seen: Seen, rules: Rules) -> None:
         self.tensors, self.generators, self.seen, self.rules = tensors, generators, seen, rules
+        self.recorder = Recorder(generators.device, tensors.is_ours)
         self.buffers: set[int] = set()
         self.transcript: Transcript | None = None
         self._ops = _known_ops(rules.order, rules.fast)
@@ -91,15 +104,25 @@ class Mode(TorchFunctionMode):
         if op.only_asks and not kwargs:
             return func(self.tensors.current(args[0]), *args[1:])
         held = args, (kwargs := kwargs or {})
-        if (op.draws_if and op.draws_if(args, kwargs)) or (APPLY_IS_NATIVE and private.in_custom_function()):
+        is_hidden = APPLY_IS_NATIVE and private.in_custom_function()
+        if may_draw := bool(is_hidden or (op.draws_if and op.draws_if(args, kwargs))):
             self.generators.before_draw(kwargs.get("generator"))
         if op.prepare:
             args, kwargs = op.prepare(self, func, args, kwargs)
         if kwargs:
             kwargs = self._keywords(args, kwargs)
         args = self.tensors.operands(args)
+        is_swapped = args is not held[0] or kwargs is not held[1]
 
-        result = self._by_rule(op, types, args, kwargs) if op.highest else NotImplemented
+        rule, recorder = self._rule_for(op, types, args, kwargs) if op.highest else None, self.recorder
+        if recorder.is_on:
+            if is_hidden:
+                recorder.spoil("holds a Function's apply by name, which this torch hides")
+            result = self._recorded(op, func, rule, args, kwargs, may_draw=may_draw)
+        else:
+            if recorder.is_inside and (is_swapped or kwargs.get("generator")):
+                recorder.spoil("has a custom Function that uses state which it is not given")
+            result = rule.replacement(*args, **kwargs) if rule else NotImplemented
         if result is NotImplemented:
             result = op.instead(self, func, args, kwargs) if op.instead else func(*args, **kwargs)
         self._note(result)
@@ -107,11 +130,14 @@ class Mode(TorchFunctionMode):
             self.tensors.note_allocation(result)
         if self.transcript is not None:
             self.transcript.note(func, held, result)
-        if args is not held[0] or kwargs is not held[1]:
-            return _as_held(result, (args, kwargs), held)
-        return result
+        return _as_held(result, (args, kwargs), held) if is_swapped else result
 
     def hidden_operand(self, tensor: Tensor) -> Tensor:
+        """For a module that runs where no mode sees it."""
+        self.recorder.spoil("runs a module in TorchScript, or on other threads")
+        return self._hidden_operand(tensor)
+
+    def _hidden_operand(self, tensor: Tensor) -> Tensor:
         with private.function_modes_off():
             if id(tensor) in self.buffers:
                 self.tensors.before_writing([tensor])
@@ -121,17 +147,22 @@ class Mode(TorchFunctionMode):
         """Call code that no mode sees: it may draw, and write to the buffers that it is given."""
         self.generators.before_draw()
         self.seen.hidden = True
-        args, kwargs = private.pytree.tree_map_only(Tensor, self.hidden_operand, (args, kwargs))
+        args, kwargs = private.pytree.tree_map_only(Tensor, self._hidden_operand, (args, kwargs))
         if self.seen.custom_calls is not None and isinstance(owner := getattr(fn, "__self__", None), type):
             with private.unobserved():
                 self.seen.custom_calls[owner] = private.pytree.tree_map_only(Tensor, Tensor.clone, args)
-        result = fn(*args, **kwargs)
+        result = (
+            self.recorder.run([fn], args, kwargs, draws=True) if self.recorder.is_on else fn(*args, **kwargs)
+        )
+        return self.noted(result)
+
+    def noted(self, result: Argument) -> Argument:
         with private.function_modes_off():
             self._note(result)
         return result
 
-    def _by_rule(self, op: _Op, types: Sequence[type], args: Arguments, kwargs: Keywords) -> Argument:
-        if private.in_transform():  # where no one knows how many derivatives are to come
+    def _rule_for(self, op: _Op, types: Sequence[type], args: Arguments, kwargs: Keywords) -> Rule | None:
+        if private.in_transform() and not self.rules.differences:  # any number of derivatives may follow
             rule = op.highest
         else:
             # An op on parameters alone lies off the path from the input, and is differentiated only once.
@@ -139,11 +170,22 @@ class Mode(TorchFunctionMode):
             rule = op.rule if on_path or private.is_tracing() else op.lowest
             self._lacks_a_derivative |= rule is not op.highest
         if rule is None or "out" in kwargs or (types and types != (Tensor,)):
-            return NotImplemented
+            return None
         is_wanted = self.rules.merging or (rule.prunes and self.rules.prunes)
-        if rule.pays and not is_wanted and not rule.pays(*args, **kwargs):
-            return NotImplemented
-        return rule.replacement(*args, **kwargs)
+        return rule if is_wanted or not rule.pays or rule.pays(*args, **kwargs) else None
+
+    def _recorded(
+        self, op: _Op, func: Function, rule: Rule | None, args: Arguments, kwargs: Keywords, *, may_draw: bool
+    ) -> Argument:
+        """The op's result, or `NotImplemented` if it is not a step of the tape."""
+        if op.is_doubtful:
+            self.recorder.doubt()
+        result = NotImplemented
+        if rule:
+            result = self.recorder.run([rule.replacement, func], args, kwargs, draws=may_draw)
+        if result is NotImplemented and not op.instead and func not in _ALIASES:
+            result = self.recorder.run([func], args, kwargs, draws=may_draw)
+        return result
 
     def _entered(self, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
         """For a function written in Python, so that the rules apply inside it."""
@@ -177,13 +219,16 @@ class Mode(TorchFunctionMode):
         return kwargs if swapped is values else dict(zip(kwargs, swapped, strict=True))
 
     def _in_place(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        if func == REBIND and private.in_transform():  # torch would crash
-            raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
+        if func == REBIND:
+            self.recorder.spoil("assigns to a tensor's .data")
+            if private.in_transform():  # torch would crash
+                raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
         self.tensors.before_writing([given(args, kwargs, 0, "tensor")])
         return args, kwargs
 
     def _hooking(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         self.seen.hook = self.seen.hidden = True
+        self.recorder.spoil("puts a hook on its graph")
         return self._in_place(func, args, kwargs) if func is Tensor.register_hook else (args, kwargs)
 
     def _hidden(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -195,6 +240,7 @@ class Mode(TorchFunctionMode):
         self, func: Function, args: Arguments, kwargs: Keywords
     ) -> tuple[Arguments, Keywords]:
         self.seen.hidden = True
+        self.recorder.spoil("takes a gradient in its forward pass")
         if func in _ACCUMULATING and not self.tensors.copies_parameters:
             raise Restart(Need.PARAMETER_COPIES)
         if kwargs.get("create_graph") and not self.rules.order:
@@ -256,6 +302,7 @@ def _describe(func: Function, rules: Rules) -> _Op:
     return _Op(
         func in _ASKING,
         bool(_FACTORY.fullmatch(name)),
+        bool(_BLANK.fullmatch(name)) or func in _LEAVING_TORCH or func in _ALIASES,
         lowest,
         own,
         highest,

@@ -48,7 +48,7 @@ class Modules:
         self.sparse: set[int] = set()
         self.wrappers = distributed.Wrappers()
 
-    def add(self, modules: Sequence[nn.Module], *, sharded: bool = False) -> None:
+    def add(self, modules: Sequence[nn.Module]) -> None:
         for module in modules:
             self.all[id(module)] = module
             own = module.__dict__
@@ -64,7 +64,7 @@ class Modules:
                     self.boxes.append(value)
                 elif isinstance(value, Tensor):
                     self.attributes.append(value)
-            if sharded or isinstance(module, _SPECIAL):
+            if isinstance(module, _SPECIAL):
                 self._add_special(module)
 
     def met(self, modules: Sequence[nn.Module]) -> "Modules":
@@ -77,10 +77,10 @@ class Modules:
         return new
 
     def _add_special(self, module: nn.Module) -> None:
-        self.wrappers.add([module])
-        if silencers := distributed.silencers(module):
-            self.overrides.append((module, silencers))
-        if isinstance(module, nn.RNNBase):  # it would move the parameters' memory
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self.wrappers.add([module])
+            self.overrides.append((module, distributed.SILENCERS))
+        elif isinstance(module, nn.RNNBase):  # it would move the parameters' memory
             self.overrides.append((module, {"flatten_parameters": lambda: None}))
         elif isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             self.replicated += module.modules()

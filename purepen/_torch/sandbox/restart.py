@@ -12,6 +12,8 @@ class Need(enum.StrEnum):
     THIRD_DERIVATIVE = "the critic takes a gradient in its forward pass"
     AUTOGRAD = "torch.func cannot take the second derivative"
     FLOAT16 = "the backward passes must be scaled"
+    WHOLE_GRAPH = "a checkpoint's replay would miss something"
+    WHOLE_PARAMETERS = "the critic uses or changes a sharded parameter outside its unit"
 
 
 class Restart(BaseException):

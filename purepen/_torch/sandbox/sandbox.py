@@ -4,29 +4,25 @@ The modules run as they are, with their own parameters. What differs is decided 
 alone: `mode.py` sees the op, `tensors.py` chooses its operands, and `modules.py` undoes assignments.
 """
 
-import threading
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
+from purepen._core.arrays import Tree
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
-from purepen._torch import distributed
 from purepen._torch.compat import patches, private
-from purepen._torch.parameters import Parameters, named_submodules, submodules
+from purepen._torch.parameters import Parameters, named_submodules
 from purepen._torch.sandbox.draws import Transcript
 from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.leaves import Leaves
-from purepen._torch.sandbox.mode import Mode, Rules
-from purepen._torch.sandbox.modules import Modules, UndoLog
-from purepen._torch.sandbox.restart import Need, Restart
+from purepen._torch.sandbox.mode import Rules
+from purepen._torch.sandbox.modules import Modules
+from purepen._torch.sandbox.passes import Pass
+from purepen._torch.sandbox.restart import Need
 from purepen._torch.sandbox.seen import Seen
-from purepen._torch.sandbox.tensors import State, Tensors
+from purepen._torch.sandbox.tensors import State
 from purepen._torch.settings import ensuring
 
 T = TypeVar("T")
@@ -41,6 +37,7 @@ class Sandbox:
         leaves: Where the call's graph ends. None inside the caller's `torch.func` transform.
         rules: Those of a pass that is differentiated twice.
         leading: What precedes `x` in the critic's call.
+        shards: This rank's part of each parameter that stays sharded, by that parameter's id.
     """
 
     def __init__(
@@ -53,11 +50,12 @@ class Sandbox:
     ) -> None:
         self.parameters, self.generators, self.needs, self.rules = parameters, generators, needs, Rules(0)
         self.seen, self.modules = Seen(float16=Need.FLOAT16 in needs), Modules(initialising=initialising)
-        self.modules.add(parameters.modules, sharded=parameters.sharded)
+        self.modules.add(parameters.modules)
         self.tensors: Sequence[Tensor] = parameters.tensors
         self.leaves: Leaves | None = None
         self.leading: tuple[object, ...] = ()
         self.stand_ins: dict[int, Tensor] = {}
+        self.shards: dict[int, Tensor] = {}
         self.guarded: list[Tensor] = []
 
     def bound(self, tensors: Sequence[Tensor], leaves: Leaves | None, rules: Rules) -> "Sandbox":
@@ -66,6 +64,7 @@ class Sandbox:
         vars(bound).update(vars(self))
         bound.tensors, bound.leaves, bound.rules = tensors, leaves, rules
         bound.leading, bound.stand_ins = self.parameters.bind(tensors)
+        bound.shards = {number: bound.stand_ins.pop(number) for number in self.parameters.left_sharded}
         bound.guarded = self.parameters.held(tensors)
         bound.stand_in_for_buffers(self.modules.buffers)
         return bound
@@ -85,29 +84,36 @@ class Sandbox:
 
     def run(
         self,
-        fn: Callable[[], T],
+        fn: Callable[..., T],
         state: State,
-        inputs: Sequence[Tensor],
-        *,
+        data: Tree,
+        *arguments: Tree,
         order: int,
         finds_modules: bool = False,
-        transcript: Transcript | None = None,
+        transcripts: list[Transcript] | None = None,
     ) -> T:
-        """`fn()`, as a pass to be differentiated `order` times. It starts from `state`, and updates that.
+        """`fn(data, *arguments)`, as a pass to be differentiated `order` times. It updates `state`.
 
         With `finds_modules`, those that it calls are left unchanged too, and not only those already known.
         """
-        order = 3 if Need.THIRD_DERIVATIVE in self.needs or not self.rules.fast else order
-        this = _Pass(self, state, Rules(self.rules.order and order, *self.rules[1:]))
-        this.transcript = transcript
-        return ensuring(lambda: this.run(fn, inputs, finds_modules=finds_modules), this.close)
+        rules, needs = self.rules, self.needs
+        differences = rules.differences and order == 2
+        if Need.THIRD_DERIVATIVE in needs or not rules.fast:
+            order = 3
+        recomputes = rules.recomputes and not (Need.WHOLE_GRAPH in needs or Need.PARAMETER_COPIES in needs)
+        order = rules.order and (1 if differences else order)
+        this = Pass(self, state, Rules(order, *rules[1:4], differences, recomputes))
+        if transcripts is not None:
+            this.transcript = Transcript(xp.flatten(data)[0])
+            transcripts.append(this.transcript)
+        return ensuring(lambda: this.run(fn, data, arguments, finds_modules=finds_modules), this.close)
 
     def watched(self, function: Function, state: State) -> Function:
         """A loss of the user's. It may keep state of its own, and call the critic, which stays unchanged."""
 
         def in_sandbox(*scores: Tensor) -> Tensor:
             scores = xp.tree_map(Tensor.clone, scores)  # a leaf would pass for a closed-over tensor
-            return self.run(lambda: function(*scores), state.copy(), xp.flatten(scores)[0], order=1)
+            return self.run(lambda scores: function(*scores), state.copy(), scores, order=1)
 
         return in_sandbox
 
@@ -127,97 +133,3 @@ class Sandbox:
                     tensor = tensor.clone() if held is own and tensor.numel() < xp.SMALL else tensor
                 named[prefix + name] = tensor.detach()
         return named
-
-
-class _Pass(Mode):
-    """One run of the user's code. It is the `patches.Listener` of its thread."""
-
-    def __init__(self, sandbox: Sandbox, state: State, rules: Rules) -> None:
-        copies = Need.PARAMETER_COPIES in sandbox.needs
-        tensors = Tensors(sandbox.stand_ins, sandbox.leaves, state, sandbox.seen, copies_parameters=copies)
-        super().__init__(tensors, sandbox.generators, sandbox.seen, rules)
-        self._sandbox, self._modules, self._state = sandbox, sandbox.modules, state
-        self._undo = UndoLog()
-        self._outer = patches.listeners.get(threading.get_ident())
-        self._modes = private.function_modes()
-        self._hook: RemovableHandle | None = None
-        self._cached = set(private.parametrize_cache())
-
-    def run(self, fn: Callable[[], T], inputs: Sequence[Tensor], *, finds_modules: bool) -> T:
-        patches.install_for_compiler()
-        self.tensors.begin_at(inputs)
-        self.tensors.guard(self._sandbox.guarded)
-        self._enter(self._modules)
-        for (module, name), tensor in self._state.assigned.items():
-            self._assign_buffer(module, name, tensor)
-        if finds_modules:
-            self._hook = register_module_forward_pre_hook(_Finder(self))
-        patches.set_listener(self)
-        private.set_function_modes([*self._modes, self])
-        result = fn()
-        private.set_function_modes(self._modes)
-        self.tensors.finish()
-        (result,) = self.tensors.operands([result])
-        self._state.assigned.update(self._undo.assigned_buffers())
-        self.seen.hidden |= any(
-            isinstance(leaf, Tensor) and not self.seen.made(leaf) for leaf in xp.flatten(result)[0]
-        )
-        return result
-
-    def close(self) -> None:
-        private.set_function_modes(self._modes)
-        patches.set_listener(self._outer)
-        if self._hook is not None:
-            self._hook.remove()
-        self._undo.undo()
-        cache = private.parametrize_cache()
-        for key in cache.keys() - self._cached if cache else ():  # their graph is about to be freed
-            cache.pop(key, None)
-
-    def before_assignment(self, module: nn.Module, name: str) -> None:
-        if id(module) in self._modules.ids:
-            self._undo.before_assignment(module, name)
-
-    def before_call(self, module: nn.Module) -> None:
-        known = self._modules
-        if id(module) in known.all or patches.listeners.get(threading.get_ident()) is not self:
-            return
-        with private.function_modes_off():
-            modules = [part for part in submodules([module]) if id(part) not in known.all]
-            if any(map(private.is_lazy, modules)) and Need.INITIALISATION not in self._sandbox.needs:
-                raise Restart(Need.INITIALISATION)
-            distributed.refuse_sharded(modules)
-            new = known.met(modules)
-            self._sandbox.stand_in_for_buffers(new.buffers)
-            self.tensors.use(self._sandbox.stand_ins)
-            self._enter(new)
-
-    def _enter(self, modules: Modules) -> None:
-        self._undo.keep_boxes(modules.boxes)
-        self.buffers.update(map(id, modules.buffers))
-        self.tensors.guard([*modules.buffers, *modules.attributes])
-        for module, attributes in modules.overrides:
-            for name, value in attributes.items():
-                self._undo.assign(module, name, value)
-        for module in modules.replicated:
-            self.generators.before_draw()
-            for name, buffer in module.named_buffers(recurse=False):
-                self._assign_buffer(module, name, self.hidden_operand(buffer))
-
-    def _assign_buffer(self, module: nn.Module, name: str, tensor: Tensor | None) -> None:
-        self._undo.assign(module, name, tensor, private.BUFFERS)
-        if tensor is not None and not tensor.requires_grad:
-            self.buffers.add(id(tensor))
-            self.tensors.guard([tensor])
-
-
-class _Finder:
-    """The global hook by which a pass meets the modules that a function closes over."""
-
-    def __init__(self, current: _Pass) -> None:
-        self._pass = weakref.ref(current)
-        setattr(self, patches.OURS, True)
-
-    def __call__(self, module: nn.Module, args: object) -> None:
-        if not torch.compiler.is_dynamo_compiling() and (current := self._pass()) is not None:
-            current.before_call(module)

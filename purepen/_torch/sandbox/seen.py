@@ -18,6 +18,7 @@ class Seen:
         batch_norm: A batch norm ran in training mode.
         statistics: A norm had running statistics to update.
         float16: An op returned float16.
+        kink: An op with a kink, in a pass whose second derivative is a difference.
         hook: The critic may have put a hook on its graph.
         hidden: Some of the graph may have been made out of the mode's sight, and has to be inspected.
         activations: The differentiable tensors that ops returned, by id.
@@ -27,6 +28,7 @@ class Seen:
     batch_norm: bool = False
     statistics: bool = False
     float16: bool = False
+    kink: str | None = None
     hook: bool = False
     hidden: bool = False
     activations: dict[int, weakref.ref[Tensor]] = dataclasses.field(default_factory=dict)

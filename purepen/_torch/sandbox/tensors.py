@@ -3,11 +3,12 @@
 import collections
 import dataclasses
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.rules.common import batched
@@ -42,6 +43,7 @@ class Tensors:
     Args:
         stand_ins: The call's own, by the id of the tensor that the critic holds.
         leaves: None inside a `torch.func` transform, where closed-over tensors are used as they are.
+        sharded: The ids of the parameters that have a stand-in only inside their FSDP2 unit.
         copies_parameters: Whether to copy them at once, before a view of one can enter the graph.
     """
 
@@ -51,11 +53,12 @@ class Tensors:
         leaves: Leaves | None,
         state: State,
         seen: Seen,
+        sharded: Container[int],
         *,
         copies_parameters: bool,
     ) -> None:
         self._base, self._leaves, self._state = stand_ins, leaves, state
-        self._seen = seen
+        self._seen, self._sharded = seen, sharded
         self.copies_parameters = copies_parameters
         self._stand_ins = {**stand_ins, **state.written}
         self._first_node = leaves.first_node if leaves else 0
@@ -76,6 +79,12 @@ class Tensors:
     def use(self, stand_ins: dict[int, Tensor]) -> None:
         """For the tensors that have none yet."""
         self._stand_ins = {**stand_ins, **self._stand_ins}
+
+    def swap(self, stand_ins: Mapping[int, Tensor | None]) -> dict[int, Tensor | None]:
+        """Use these from now on, and return those that they replace. None is no stand-in."""
+        before = {number: self._stand_ins.pop(number, None) for number in stand_ins}
+        self._stand_ins.update((number, tensor) for number, tensor in stand_ins.items() if tensor is not None)
+        return before
 
     def guard(self, tensors: Iterable[Tensor]) -> None:
         """Let no write reach these."""
@@ -106,6 +115,8 @@ class Tensors:
         return values if swapped is None else type(values)(swapped)  # type: ignore[call-arg]
 
     def _unlisted(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._sharded:
+            raise Restart(Need.WHOLE_PARAMETERS)
         if not tensor.requires_grad or private.is_view_made_without_grad(tensor):
             return self._in_copy(tensor) if self._copies else tensor
         node = tensor.grad_fn
@@ -125,12 +136,12 @@ class Tensors:
 
     def note_allocation(self, tensor: Tensor) -> None:
         with private.function_modes_off():
-            self._allocations.add(_address(tensor))
+            self._allocations.add(xp.address(tensor))
 
     def _is_new(self, tensor: Tensor) -> bool:
         """Whether the critic allocated it in this pass, as for a layer that it builds and initialises."""
         with private.function_modes_off():
-            return bool(self._allocations) and _address(tensor) in self._allocations
+            return bool(self._allocations) and xp.address(tensor) in self._allocations
 
     def finish(self) -> None:
         """A copy that the critic froze is still among the leaves to differentiate by."""
@@ -144,6 +155,8 @@ class Tensors:
             if type(target) in (tuple, list):
                 self.before_writing(target)
             elif isinstance(target, Tensor):
+                if id(target) in self._sharded:
+                    raise Restart(Need.WHOLE_PARAMETERS)
                 (operand,) = self.operands([target])
                 if operand.is_leaf or target.is_leaf or not torch.is_grad_enabled():
                     self._copy_memory_of(operand)
@@ -154,16 +167,20 @@ class Tensors:
             return
         with private.function_modes_off():
             for tensor in self._unsorted:
-                self._guarded[_address(self.current(tensor))][id(tensor)] = tensor
+                self._guarded[xp.address(self.current(tensor))][id(tensor)] = tensor
             self._unsorted = []
-            address = _address(target)
+            address = xp.address(target)
             if address not in self._guarded or address in self._allocations:
                 return
             sharers = list(self._guarded.pop(address).values())
             if any(map(self._is_trainable, sharers)):
                 raise Restart(Need.PARAMETER_COPIES)
             first = self.current(sharers[0])
-            size = 0 if address < 0 else _plain(first).untyped_storage().nbytes() // first.element_size()
+            size = (
+                0
+                if address < 0
+                else torch.func.debug_unwrap(first).untyped_storage().nbytes() // first.element_size()
+            )
             is_whole = address < 0 or (first.numel() == size and first.is_contiguous())
         whole = (first if is_whole else first.as_strided((size,), (1,), 0)).clone()
         self._copies[address] = first, whole
@@ -174,7 +191,7 @@ class Tensors:
     def is_ours(self, tensor: Tensor) -> bool:
         """Whether it lies in a copy that this pass made."""
         return id(tensor) in self._ours or any(
-            _address(tensor) == _address(c) for _, c in self._copies.values()
+            xp.address(tensor) == xp.address(c) for _, c in self._copies.values()
         )
 
     def current(self, tensor: Tensor) -> Tensor:
@@ -204,22 +221,9 @@ class Tensors:
     def _in_copy(self, view: Tensor) -> Tensor:
         """The same view of the copy, if `view` is of memory that has one."""
         with private.function_modes_off():
-            found = self._copies.get(_address(view))
+            found = self._copies.get(xp.address(view))
         if found is None or batched(view):
             return view
         first, whole = found
         whole = whole if view.dtype == first.dtype else whole.flatten().view(view.dtype)
         return whole.as_strided(view.shape, view.stride(), view.storage_offset())
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return torch.func.debug_unwrap(tensor) if private.is_wrapped(tensor) else tensor
-
-
-def _address(tensor: Tensor) -> int:
-    """Of its storage. A tensor with none gets a negative number of its own."""
-    tensor = _plain(tensor)
-    try:
-        return tensor.untyped_storage().data_ptr() or -id(tensor)
-    except (RuntimeError, NotImplementedError, ValueError):
-        return -id(tensor)

@@ -53,6 +53,7 @@ class Entry:
     reached: list[int]
     saw_batch_norm: bool
     saw_statistics: bool
+    kink: str | None
     draws: bool
 
 
@@ -108,6 +109,7 @@ class _Call:
         return (
             problem.objective.with_functions(lambda function: id),
             problem.method,
+            self.sandbox.rules.differences,
             frozenset(self.sandbox.needs) & {Need.THIRD_DERIVATIVE, Need.FLOAT16},
             self.differentiates,
             self.leaves.tracks,
@@ -125,6 +127,7 @@ class _Call:
         sandbox, leaves, device, last = self.sandbox, self.leaves, self.device, len(self.given) - 1
         inputs = self._inputs(state, entry.stood_in)
         sandbox.seen.batch_norm, sandbox.seen.statistics = entry.saw_batch_norm, entry.saw_statistics
+        sandbox.seen.kink = entry.kink
         sandbox.modules.wrappers.add([state.wrappers[number] for number in entry.wrappers])
         sandbox.modules.wrappers.reached.update(id(inputs[number]) for number in entry.reached)
         differentiated = [id(inputs[number]) for number in entry.leaves]
@@ -186,8 +189,10 @@ class _Call:
                 raise refused("its forward pass changes Python state that it depends on")
 
         kind, wrappers = self.problem.objective.kind, sandbox.modules.wrappers
-        if graph.draws and kind is not None and kind.term == "difference":
-            raise refused("it draws at random, and approx-r1 needs the same draws at both of its points")
+        if graph.draws and kind is not None and (kind.term == "difference" or sandbox.rules.differences):
+            raise refused(
+                "it draws at random, and approx-r1 or a difference needs the same draws at each point"
+            )
         numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
         if any(id(leaf) not in numbers for leaf in seen["leaves"]):
             raise refused("it uses a trainable tensor by a route that cannot be followed")
@@ -201,6 +206,7 @@ class _Call:
             wrappers=[number for number, wrapper in enumerate(state.wrappers) if wrapper in wrappers.found],
             reached=[numbers[leaf] for leaf in wrappers.reached if leaf in numbers],
             saw_batch_norm=sandbox.seen.batch_norm,
+            kink=sandbox.seen.kink,
             saw_statistics=sandbox.seen.statistics,
             draws=graph.draws,
         )

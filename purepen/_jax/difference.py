@@ -1,0 +1,64 @@
+"""`second_derivative="difference"`, as `purepen._core.difference` describes it, in JAX."""
+
+import functools
+import re
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Jaxpr
+
+from purepen._core.arrays import Tree
+from purepen._core.difference import shifts, warn_of_kink
+from purepen._core.evaluation import Scores
+from purepen._jax import arrays as xp
+from purepen._jax import definition
+from purepen._jax.closure import opened
+from purepen._jax.jaxprs import equations
+
+# Primitives, and functions of `jax.nn`. A bare maximum is no evidence: softmax and the norms take one.
+_KINKS = re.compile(r"(leaky_)?relu6?|selu|hard_\w+|reduce_window_(max|min)")
+
+
+def input_gradient(critic: Callable[..., Scores], x: list[Array], *args: Tree) -> tuple[list[Array], Scores]:
+    """`definition.input_gradient`, whose own derivative needs only the critic's first."""
+    fn, floats, others, jaxpr = opened(lambda x: critic(x, *args), x)
+    epsilon = _epsilon(jaxpr)
+
+    @jax.custom_vjp
+    def gradient(x: list[Array], floats: list[Array], others: list[Array]) -> list[Array]:
+        return definition.input_gradient(functools.partial(fn, floats, others), x)[0]
+
+    def backward(inputs: Tree, v: list[Array]) -> Tree:
+        x, floats, others = inputs
+        steps, weight = shifts(xp, x, v, epsilon)
+
+        def side(sign: int) -> Tree:
+            point = [(leaf + sign * step).astype(leaf.dtype) for leaf, step in zip(x, steps, strict=True)]
+            return definition.input_gradient(lambda both: fn(both[1], others, both[0]), (point, floats))[0]
+
+        def difference(ahead: Array, behind: Array) -> Array:
+            return ((xp.widen(ahead) - xp.widen(behind)) * weight).astype(ahead.dtype)
+
+        return *jax.tree.map(difference, side(1), side(-1)), None
+
+    gradient.defvjp(lambda *inputs: (gradient(*inputs), inputs), backward)
+    return gradient(x, floats, others), fn(floats, others, x)
+
+
+def warn_of_kinks(critic: Callable[..., Scores], *args: Tree) -> None:
+    found = equations(jax.make_jaxpr(lambda: critic(*args))().jaxpr)
+    names = (str(equation.params.get("name", equation.primitive.name)) for equation in found)
+    if kink := next(filter(_KINKS.fullmatch, names), None):
+        warn_of_kink(kink)
+
+
+def _epsilon(jaxpr: Jaxpr) -> float:
+    """Of the coarsest arithmetic in the critic. Off the CPU, float32 products have float16's digits."""
+    made = [variable.aval for equation in equations(jaxpr) for variable in equation.outvars]
+    dtypes = {aval.dtype for aval in made if aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)}
+    is_rounded = jax.default_backend() != "cpu" and jax.config.jax_default_matmul_precision is None  # type: ignore[attr-defined]
+    if is_rounded and jnp.dtype(jnp.float32) in dtypes:
+        dtypes.add(jnp.float16)
+    return max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=float(jnp.finfo(jnp.float32).eps))

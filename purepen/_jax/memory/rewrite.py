@@ -1,0 +1,82 @@
+"""Run a jaxpr with its long attention by blocks, and its checkpoints good for two derivatives."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from purepen._core.arrays import Tree
+from purepen._jax import arrays as xp
+from purepen._jax.jaxprs import Equation, equations, inner_jaxprs
+from purepen._jax.memory.attention import Blocked, holds_a_matrix, is_long_softmax
+from purepen._jax.memory.nodes import Node, given, nodes
+
+_CHECKPOINTS = ("checkpoint", "remat", "remat2")
+_WITH_BODY = (*_CHECKPOINTS, "scan", "cond")
+
+
+def in_bounded_memory(forward: Callable[..., Tree]) -> Callable[..., Tree]:
+    """One that cannot be traced, as it branches on a value, is run as it is."""
+
+    def rewritten(*args: Tree) -> Tree:
+        try:
+            # Outside jit, a table that the critic computes and caches must not become a tracer.
+            with contextlib.nullcontext() if xp.is_staging() else jax.ensure_compile_time_eval():
+                traced, shapes = jax.make_jaxpr(lambda x: forward(x, *args[1:]), return_shape=True)(args[0])
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            return forward(*args)
+        run = _run if _needs_rewriting(traced.jaxpr) else jax.core.eval_jaxpr
+        return jax.tree.unflatten(jax.tree.structure(shapes), run(traced.jaxpr, traced.consts, *args[0]))
+
+    return rewritten
+
+
+def _needs_rewriting(jaxpr: Jaxpr) -> bool:
+    return any(e.primitive.name in _CHECKPOINTS or is_long_softmax(e) for e in equations(jaxpr))
+
+
+def _run(jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]:
+    order: list[Node] = []
+    outputs = nodes(jaxpr, given([*consts, *args]), order, lambda f: holds_a_matrix(f) or _needs_rewriting(f))
+    blocked = {node: found for node in order if (found := Blocked.at(node))}
+    needed = {*outputs, *(node for node in order if node.equation.effects)}
+    for node in reversed(order):
+        if node in needed:
+            needed.update(blocked[node].inputs if node in blocked else node.operands)
+    for node in order:
+        if node in blocked and node in needed:
+            node.results += blocked[node](*(operand.value for operand in blocked[node].inputs))
+        elif node in needed and not node.results:
+            node.results += _bind(node.equation, *(operand.value for operand in node.operands))
+    return [node.value for node in outputs]
+
+
+def _bind(equation: Equation, *operands: Array) -> list[Array]:
+    """Through `eval_jaxpr`, which knows how each version of JAX passes an equation's parameters."""
+    name, params = equation.primitive.name, equation.params
+    if name in _WITH_BODY and any(map(_needs_rewriting, inner_jaxprs(equation))):
+        equation = equation.replace(
+            params={key: jax.tree.map(_rewritten, part) for key, part in params.items()}
+        )
+    pairs = zip(equation.invars, operands, strict=True)
+    values = {variable: value for variable, value in pairs if not isinstance(variable, Literal)}
+    empty = jax.make_jaxpr(lambda: ())().jaxpr
+    alone = empty.replace(invars=list(values), outvars=equation.outvars, eqns=[equation])
+    run: Callable[..., list[Array]] = functools.partial(jax.core.eval_jaxpr, alone, [])
+    if name in _CHECKPOINTS:  # see `checkpointed_twice`
+        run = jax.checkpoint(run, policy=params["policy"])
+    return run(*values.values())
+
+
+def _rewritten(body: Tree) -> Tree:
+    if not isinstance(body, ClosedJaxpr | Jaxpr):
+        return body
+    jaxpr: Tree = getattr(body, "jaxpr", body)
+    run = functools.partial(_run, jaxpr, getattr(body, "consts", ()))
+    traced = jax.make_jaxpr(run)(*(variable.aval for variable in jaxpr.invars))
+    if isinstance(body, ClosedJaxpr):
+        return traced
+    return body if traced.consts else traced.jaxpr

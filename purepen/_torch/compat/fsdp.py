@@ -1,0 +1,102 @@
+"""What FSDP2 knows of a module, none of which it makes public."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purepen._torch.compat.features import find
+
+all_gather = find("distributed.all_gather_single") or find("distributed.all_gather_into_tensor")
+reduce_scatter = find("distributed.reduce_scatter_single") or find("distributed.reduce_scatter_tensor")
+
+
+class Group:
+    """The parameters of one `fully_shard` call, and its settings."""
+
+    def __init__(self, module: Any, group: Any) -> None:
+        self._module, self._group, self._state = module, group, module._get_fsdp_state()
+        self.modules: Sequence[torch.nn.Module] = group.modules
+        self.parameters = [parameter.sharded_param for parameter in group.fsdp_params]
+        self.param_dtype: torch.dtype | None = group.mp_policy.param_dtype
+        self.reduce_dtype: torch.dtype | None = group.mp_policy.reduce_dtype or self.param_dtype
+        self.offloads = "CPU" in type(group.offload_policy).__name__
+
+    @property
+    def syncs(self) -> bool:
+        """What `set_requires_gradient_sync` was last given."""
+        return self._group.reduce_grads
+
+    @property
+    def divide_factor(self) -> float | None:
+        old = getattr(self._group, "reduce_scatter_divide_factor", None)
+        return getattr(self._group, "gradient_divide_factor", old)
+
+    def prepare_to_hold(self) -> None:
+        """Do what a first forward pass would: find the root, and make the parameters' whole twins."""
+        self._state._lazy_init()
+        if not all(hasattr(parameter, "_unsharded_param") for parameter in self._group.fsdp_params):
+            self._module.unshard()
+            self._module.reshard()
+
+    def hold(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+        """Add whole gradients to those that FSDP2 will reduce at its next synchronised backward pass."""
+        twins = {id(own.sharded_param): own._unsharded_param for own in self._group.fsdp_params}
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            if gradient is not None:
+                twin = twins[id(parameter)]
+                gradient = gradient.detach().to(getattr(twin, "grad_dtype", None) or twin.dtype, copy=True)
+                twin.grad = gradient if twin.grad is None else twin.grad.add_(gradient)
+        self._group._post_backward_pending = True
+        self._finish_after_backward()
+
+    def flush_after_backward(self) -> None:
+        """Have what it holds reduced when the running backward pass ends, even one that passes it by."""
+        twins = [own for own in self._group.fsdp_params if hasattr(own, "_unsharded_param")]
+        held = (g for own in twins for g in (own.unsharded_accumulated_grad, own._unsharded_param.grad))
+        if self.syncs and any(gradient is not None for gradient in held):
+            self._finish_after_backward()
+
+    def _finish_after_backward(self) -> None:
+        self._state._state_ctx.all_states[0]._register_root_post_backward_final_callback()
+
+
+def groups(modules: Sequence[Any]) -> list[Group]:
+    """Those of `fully_shard` modules, each once. It reshards them."""
+    found = {}
+    for module in modules:
+        module.reshard()
+        state = module._get_fsdp_state()
+        own = getattr(state, "_fsdp_param_groups", None)
+        for group in [state._fsdp_param_group] if own is None else own:
+            if group and id(group) not in found:
+                for parameter in group.fsdp_params:  # the module's may have been replaced, as by a load
+                    parameter.reset_sharded_param()
+                found[id(group)] = Group(module, group)
+    return list(found.values())
+
+
+def casts(module: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
+    """What a `fully_shard` module casts its inputs to, and its outputs."""
+    policy = module._get_fsdp_state()._mp_policy
+    return policy.param_dtype if policy.cast_forward_inputs else None, policy.output_dtype
+
+
+def is_hook(hook: object) -> bool:
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed.fsdp")
+
+
+def local(parameter: Any) -> Tensor:
+    return parameter.to_local()
+
+
+def sharded_like(part: Tensor, parameter: Any) -> Tensor:
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        part.contiguous(),
+        parameter.device_mesh,
+        parameter.placements,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )

@@ -1,0 +1,177 @@
+"""Note each op of a pass while a span is open, and make a tape of the span."""
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from purepen._core.options import Function
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument
+from purepen._torch.compat import private
+from purepen._torch.compat.private import pytree
+from purepen._torch.tape.tape import Draws, Slot, Step, Tape
+
+
+class Input(NamedTuple):
+    """A tensor that a span read and did not make, and its version at the time."""
+
+    tensor: Tensor
+    version: int
+
+    @property
+    def has_changed(self) -> bool:
+        return private.version(self.tensor) != self.version
+
+
+@dataclasses.dataclass(eq=False)
+class Span:
+    """A stretch of a pass that is being recorded. Spans nest.
+
+    Attributes:
+        fault: What the critic did there that a tape cannot repeat, if anything.
+        is_doubtful: Whether code that we cannot see may have written to a tensor there.
+    """
+
+    first_step: int
+    inputs: dict[int, Input] = dataclasses.field(default_factory=dict)
+    fault: str | None = None
+    is_doubtful: bool = False
+
+
+class _Known(NamedTuple):
+    reference: weakref.ref[Tensor]
+    slot: int
+    made_at: int
+
+
+class Recorder:
+    """`is_state` tells the pass's own copies of buffers, which change from one op to the next.
+
+    Attributes:
+        is_on: Whether ops are to be given to `run`.
+        is_inside: Whether an op is running whose own ops are visible, as a custom Function's are.
+        dtypes: The floating-point dtypes that ops gave.
+    """
+
+    def __init__(self, device: torch.device, is_state: Callable[[Tensor], bool]) -> None:
+        self.is_on = self.is_inside = False
+        self.device, self._is_state = device, is_state
+        self._spans: list[Span] = []
+        self._steps: list[Step] = []
+        self._known: dict[int, _Known] = {}
+        self._numbers = itertools.count()
+        self.dtypes: set[torch.dtype] = set()
+
+    def open(self) -> Span:
+        self._spans.append(span := Span(len(self._steps)))
+        self.is_on = True
+        return span
+
+    def close(self, span: Span, outputs: Sequence[Tensor]) -> Tape:
+        """The span as a function of its inputs. It must have `made` all of `outputs`."""
+        slots = [self._known[id(tensor)].slot for tensor in outputs]
+        tape = Tape(self._steps[span.first_step :], list(span.inputs), slots, self.device.type)
+        del self._spans[self._spans.index(span) :]
+        if not self._spans:
+            self.is_on, self._steps, self._known = False, [], {}
+        return tape
+
+    def erase(self, span: Span) -> None:
+        """Take a closed span's steps out of those around it, for one step to stand in their place."""
+        del self._steps[span.first_step :]
+        self._known = {key: known for key, known in self._known.items() if known.made_at < span.first_step}
+
+    def made(self, span: Span, tensor: Tensor) -> bool:
+        known = self._find(tensor)
+        return known is not None and known.made_at >= span.first_step
+
+    def spoil(self, fault: str) -> None:
+        for span in self._spans:
+            span.fault = span.fault or fault
+
+    def doubt(self) -> None:
+        for span in self._spans:
+            span.is_doubtful = True
+
+    def call(self, fn: Function, *tensors: Tensor) -> Argument:
+        """One of our own functions, as a step if a span is open."""
+        return self.run([fn], tensors, {}, draws=False) if self.is_on else fn(*tensors)
+
+    def run(
+        self, ways: Sequence[Function], args: Sequence[Argument], kwargs: dict[str, Argument], *, draws: bool
+    ) -> Argument:
+        """Call the first of `ways`, and note that, unless it returns `NotImplemented`."""
+        with private.function_modes_off():
+            leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
+            operands = [self._read(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            start = self._before_draws(kwargs.get("generator")) if draws else None
+        settings = torch.is_grad_enabled(), xp.autocast_dtype(self.device.type)
+        try:
+            self.is_on, self.is_inside = False, True
+            result = ways[0](*args, **kwargs)
+        finally:
+            self.is_on, self.is_inside = True, False
+        with private.function_modes_off():
+            results = [self._wrote(leaf) for leaf in pytree.tree_leaves(result)]
+        may_write = result is None and any(isinstance(operand, Slot) for operand in operands)
+        if may_write or any(slot is not None for slot in results):
+            if start and "generator" not in kwargs and start.position.is_current():
+                start = None  # so that other threads' draws are not rewound for nothing
+            self._steps.append(Step(ways, operands, structure, results, *settings, start))
+        return result
+
+    def _before_draws(self, own: torch.Generator | None) -> Draws | None:
+        if xp.is_capturing(self.device):
+            self.spoil("may draw at random while a CUDA graph is being captured")
+            return None
+        with private.unobserved():
+            return Draws(self.device, own)
+
+    def _read(self, tensor: Tensor) -> Slot:
+        if is_state := self._is_state(tensor):
+            if tensor.grad_fn is not None or tensor.requires_grad:
+                self.spoil("writes to a parameter, or gives a buffer a gradient")
+            tensor = tensor.clone()
+        known = self._find(tensor) or self._add(tensor, made_at=-1)
+        for span in self._spans:
+            if known.made_at < span.first_step and known.slot not in span.inputs:
+                span.inputs[known.slot] = Input(tensor, private.version(tensor))
+        return Slot(known.slot, scratch=is_state)
+
+    def _wrote(self, leaf: object) -> int | None:
+        if not isinstance(leaf, Tensor):
+            return None
+        if leaf.is_floating_point() and leaf.dim():
+            self.dtypes.add(leaf.dtype)
+        return self._add(leaf, made_at=len(self._steps)).slot
+
+    def _find(self, tensor: Tensor) -> _Known | None:
+        known = self._known.get(id(tensor))
+        return known if known is not None and known.reference() is tensor else None
+
+    def _add(self, tensor: Tensor, *, made_at: int) -> _Known:
+        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), next(self._numbers), made_at)
+        return known
+
+
+def fault_of(span: Span, tape: Tape, outputs: Sequence[Tensor]) -> str | None:
+    """Why the tape cannot stand for the span that gave `outputs`, if it cannot."""
+    if span.fault is not None:
+        return span.fault
+    if any(given.has_changed for given in span.inputs.values()):
+        return "changes a tensor in place that it did not make"
+    if not span.is_doubtful or private.is_tracing():
+        return None
+    if any(xp.is_capturing(output.device) or output.is_meta for output in outputs):
+        return "allocates a tensor, which cannot be checked without reading the device"
+    for again, output in zip(tape(*(given.tensor for given in span.inputs.values())), outputs, strict=True):
+        size = torch.linalg.vector_norm(xp.widen(output.detach()))
+        error = torch.linalg.vector_norm(xp.widen(again.detach() - output.detach()))
+        if xp.anywhere(~(error <= xp.epsilon(output) ** 0.5 * size) & size.isfinite()):
+            return "fills a tensor from outside torch, and not within an autograd.Function"
+    return None

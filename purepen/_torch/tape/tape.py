@@ -1,0 +1,130 @@
+"""A recorded stretch of ops, as a function."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from purepen._core.arrays import Structure
+from purepen._core.options import Function
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument
+from purepen._torch.compat.private import pytree
+from purepen._torch.positions import Position, rewound
+from purepen._torch.settings import NO_CHANGE
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor. One that is `scratch` may be written to, so each run takes a copy."""
+
+    number: int
+    scratch: bool = False
+
+
+class Draws:
+    """What decides an op's random numbers: the generators, and which attention kernels are allowed."""
+
+    def __init__(self, device: torch.device, own: torch.Generator | None) -> None:
+        self.position, self._kernels = Position(device), _attention_kernels()
+        self._device, self._own = device, None if own is None else own.clone_state()
+
+    @contextlib.contextmanager
+    def repeated(self, kwargs: dict[str, Argument]) -> Iterator[None]:
+        if self._own is not None:
+            kwargs["generator"] = self._own.clone_state()
+        kernels = NO_CHANGE if self._kernels == _attention_kernels() else sdpa_kernel(self._kernels)
+        with rewound(self._device, self.position), kernels:
+            yield
+
+
+class Step(NamedTuple):
+    """One op.
+
+    Attributes:
+        ways: Its rule, if it took one, and then the op itself.
+        operands: The leaves of `(args, kwargs)`, with a `Slot` for each tensor.
+        results: The slot of each leaf of its result, or None for one that is no tensor.
+    """
+
+    ways: Sequence[Function]
+    operands: list[object]
+    structure: Structure
+    results: list[int | None]
+    grad_enabled: bool
+    autocast: torch.dtype | None
+    draws: Draws | None
+
+    def run(self, values: dict[int, Tensor], kind: str) -> None:
+        with torch.set_grad_enabled(self.grad_enabled), _autocast(kind, self.autocast):
+            args, kwargs = pytree.tree_unflatten([_filled(o, values) for o in self.operands], self.structure)
+            with self.draws.repeated(kwargs) if self.draws else NO_CHANGE:
+                result = next(r for way in self.ways if (r := way(*args, **kwargs)) is not NotImplemented)
+        pairs = zip(self.results, pytree.tree_leaves(result), strict=True)
+        values.update((slot, leaf) for slot, leaf in pairs if slot is not None)
+
+
+class Tape:
+    """`steps` as a function from the tensors in the slots `inputs` to those in `outputs`."""
+
+    def __init__(self, steps: list[Step], inputs: list[int], outputs: list[int], kind: str) -> None:
+        self._steps, self._inputs, self._outputs, self._kind = steps, inputs, outputs, kind
+        last = {
+            slot: index
+            for index, step in enumerate(steps)
+            for slot in (*step.results, *(item.number for item in step.operands if isinstance(item, Slot)))
+            if slot is not None and slot not in outputs
+        }
+        self._spent: list[list[int]] = [[] for _ in steps]
+        for slot, index in last.items():
+            self._spent[index].append(slot)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        values = dict(zip(self._inputs, tensors, strict=True))
+        for step, spent in zip(self._steps, self._spent, strict=True):
+            step.run(values, self._kind)
+            for slot in spent:
+                del values[slot]
+        return [values[slot] for slot in self._outputs]
+
+    def ops_after(self, chosen: Sequence[bool]) -> Iterator[Function]:
+        """The differentiable ops that depend on the `chosen` inputs."""
+        live = {slot for slot, is_chosen in zip(self._inputs, chosen, strict=True) if is_chosen}
+        for step in self._steps:
+            flags = [isinstance(item, Slot) and item.number in live for item in step.operands]
+            if step.grad_enabled and any(flags) and step.ways[-1] is not Tensor.detach:
+                op = step.ways[-1]
+                yield from op.tape.ops_after(flags) if isinstance(op, Nested) else [op]
+                live.update(slot for slot in step.results if slot is not None)
+
+
+class Nested:
+    """An op that runs a tape of its own on its arguments."""
+
+    tape: Tape
+
+
+def _filled(operand: object, values: dict[int, Tensor]) -> object:
+    if not isinstance(operand, Slot):
+        return operand
+    return values[operand.number].clone() if operand.scratch else values[operand.number]
+
+
+def _autocast(kind: str, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[object]:
+    if dtype == xp.autocast_dtype(kind):
+        return NO_CHANGE
+    return torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def _attention_kernels() -> list[SDPBackend]:
+    allowed = {
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
+        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
+    }
+    return [kernel for kernel, is_allowed in allowed.items() if is_allowed]
