@@ -21,7 +21,6 @@ test-thorough: $(VENV)/.dev
 	$(BIN)/pytest tests/properties --hypothesis-profile thorough $(ARGS)
 
 test-models: $(VENV)/.dev
-	$(INSTALL) transformers
 	$(BIN)/pytest -m download $(ARGS)
 
 test-versions: $(VERSIONS)

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import torch
 
-from bench import chart, leak, penalty, sizes, training
+from bench import chart, leak, penalty, sharded, sizes, training, transformer
 from bench.harness import WORKLOADS, Settings
 from purepen._torch.compat.features import find
 
@@ -20,13 +20,14 @@ OTHERS = {
     "critic-loss": training.critic_loss,
     "chunks": training.chunks,
     "per-sample": training.per_sample,
+    "fsdp": sharded.run,
     "leak": leak.run,
 }
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def main() -> None:
-    sections = ["penalty", *OTHERS, *PRECISIONS]
+    sections = ["penalty", "transformer", *OTHERS, *PRECISIONS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
@@ -39,8 +40,11 @@ def main() -> None:
         "--scale", type=int, help="the large batch, in small ones (default: 64 on a GPU, else 1)"
     )
     parser.add_argument("--chart", type=Path, help="where to draw the penalty section's chart")
+    parser.add_argument("--curve", type=Path, help="where to draw the transformer section's memory")
     options = parser.parse_args()
-    options.sections = options.sections or (sections if options.device == "cuda" else ["penalty", *OTHERS])
+    options.sections = options.sections or (
+        sections if options.device == "cuda" else ["penalty", "transformer", *OTHERS]
+    )
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
 
@@ -61,6 +65,10 @@ def main() -> None:
             speeds = penalty.run(settings)
         if options.chart:
             chart.draw(speeds, hardware, options.chart)
+    if "transformer" in options.sections:
+        peaks = transformer.run(settings)
+        if options.curve:
+            chart.draw_memory(transformer.TOKENS, peaks, options.curve)
     for name, section in OTHERS.items():
         if name in options.sections:
             section(settings)

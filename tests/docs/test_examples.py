@@ -86,11 +86,28 @@ def test_clipping_bounds_what_one_sample_adds():
     assert added.norm().item() == pytest.approx(dp_clipping.CLIP, rel=1e-4)
 
 
-def test_torchrun_matches_one_process(tmp_path):
+def torchrun(script, *arguments, cwd):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    output = output_of(*launch.split(), EXAMPLES / "torchrun_ddp.py", cwd=tmp_path)
+    return output_of(*launch.split(), EXAMPLES / script, *arguments, cwd=cwd)
+
+
+@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.download)])
+def test_a_sharded_transformer_lowers_its_total(pretrained, tmp_path, monkeypatch):
+    from transformers import Dinov2Config, Dinov2Model
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    config = Dinov2Config(hidden_size=48, num_hidden_layers=3, num_attention_heads=2, image_size=56)
+    Dinov2Model(config).save_pretrained(tmp_path)
+    output = torchrun("transformer_fsdp.py", *([] if pretrained else [tmp_path]), cwd=tmp_path)
+    totals = list(map(float, re.findall(r"total (\S+)", output)))
+    assert len(totals) == 4
+    assert totals[-1] < totals[0]
+
+
+def test_torchrun_matches_one_process(tmp_path):
+    output = torchrun("torchrun_ddp.py", cwd=tmp_path)
     moved, differs = map(float, re.findall(r" by (\S+)", output))
     assert moved > 0.01
     assert differs < 1e-6

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 FLOAT64 = 1e-9
 FLOAT32 = 1e-4
+DIFFERENCES = 1e-6
 SMALLEST_SCALE = 1e-2
 
 

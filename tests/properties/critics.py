@@ -1,4 +1,4 @@
-"""Strategies for whole critics: stacks of layers, with residuals, branches, shared weights and checkpoints."""
+"""Strategies for whole critics: stacks of layers with residuals, branches, shared weights and checkpoints."""
 
 import math
 

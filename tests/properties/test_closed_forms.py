@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import purepen
-from tests.properties.checks import assert_agree, examples
+from tests.properties.checks import DIFFERENCES, assert_agree, examples
 from tests.properties.critics import sample_shapes
 from tests.properties.layers import names_of
 from tests.properties.problems import SEEDS, problems
@@ -97,7 +97,7 @@ def test_a_linear_critic_has_its_weights_norm_wherever_the_points_are(device, ro
 
 
 SMOOTH = (*names_of("linear", "attention"), "SiLU", "GELU", "gelu, tanh", "Tanh", "Softmax", "rms_norm")
-STEP, DIFFERENCE_TOLERANCE = 1e-6, 1e-6
+STEP = 1e-6
 
 
 def derivative(function):
@@ -143,7 +143,7 @@ def test_the_gradient_equals_a_finite_difference_of_the_value(device, backend, c
         assert_agree(
             {"slope": [slope, result["value"]]},
             {"slope": [derivative(value), result["value"]]},
-            DIFFERENCE_TOLERANCE,
+            DIFFERENCES,
         )
 
     check()
@@ -157,4 +157,4 @@ def test_the_input_gradient_equals_a_finite_difference_of_the_scores(device, pro
     direction = direction_like(x, np.random.default_rng(problem.seed))
     slopes = (purepen.input_gradients(setup.critic, None, x) * direction).flatten(1).sum(1)
     expected, scores = derivative(lambda step: setup.critic(x + step * direction)), setup.critic(x)
-    assert_agree({"slopes": [slopes, scores]}, {"slopes": [expected, scores]}, DIFFERENCE_TOLERANCE)
+    assert_agree({"slopes": [slopes, scores]}, {"slopes": [expected, scores]}, DIFFERENCES)

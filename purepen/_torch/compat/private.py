@@ -37,6 +37,9 @@ function_modes_off = torch._C.DisableTorchFunction
 # What `no_grad` calls, and so what a function mode sees of it.
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 
+# What autograd calls as it gives a view a new node. It holds the view's lock, so a mode must not look.
+reset_hooks = vars(Tensor.__base__)["_backward_hooks"].__set__
+
 # Whether a tensor belongs to a torch.func transform.
 is_wrapped: Callable[[Tensor], bool] = find(
     "_C._functorch.is_functorch_wrapped_tensor",

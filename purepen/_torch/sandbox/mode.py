@@ -35,7 +35,14 @@ _ASKING = frozenset(
         vars(Tensor.__base__)[name].__get__
         for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_meta")
     ]
-    + [Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, private.set_grad_enabled]
+    + [
+        Tensor.dim,
+        Tensor.size,
+        Tensor.numel,
+        Tensor.is_floating_point,
+        private.set_grad_enabled,
+        private.reset_hooks,
+    ]
 )
 _FACTORY = re.compile(r"(new_)?(empty|zeros|ones|full|rand|randn|eye|tensor|arange|linspace)(_like)?")
 _ALIASES = [vars(Tensor.__base__)[name].__get__ for name in ("data", "grad", "_base")]
@@ -154,9 +161,6 @@ class Mode(TorchFunctionMode):
         result = (
             self.recorder.run([fn], args, kwargs, draws=True) if self.recorder.is_on else fn(*args, **kwargs)
         )
-        return self.noted(result)
-
-    def noted(self, result: Argument) -> Argument:
         with private.function_modes_off():
             self._note(result)
         return result

@@ -69,7 +69,7 @@ class Pass(Mode):
         self._enter(self._modules)
         if (sandbox := self._sandbox).parameters.units:
             units = Units(sandbox.parameters, sandbox.shards, self.tensors, self.recorder, self._checkpoints)
-            self._override(units.overrides())
+            self._override(units.overrides(self.aside))
         for (module, name), tensor in self._state.assigned.items():
             self._assign_buffer(module, name, tensor)
         if finds_modules:
@@ -91,8 +91,11 @@ class Pass(Mode):
         return result
 
     def _differenced(self, fn: Callable[..., T], data: Tree, arguments: Sequence[Tree]) -> T:
+        span = self.recorder.open()
+        # Copied on the tape, since the critic may overwrite them.
+        result = fn(*private.pytree.tree_map_only(Tensor, Tensor.clone, (data, *arguments)))
         try:
-            result, kink = differenced(self.recorder, fn, data, *arguments)
+            result, kink = self.aside(differenced, self.recorder, span, data, result)
         except Unrepeatable:
             if self._checkpoints.any_taken:  # what a hook carries out of one is not on the tape
                 raise Restart(Need.WHOLE_GRAPH) from None
@@ -103,9 +106,21 @@ class Pass(Mode):
     def checkpointed(self, function: Function) -> Function:
         def block(*args: object, **kwargs: object) -> Tree:
             span = self._checkpoints.begin()
-            return self.noted(self._checkpoints.end(span, function(*args, **kwargs)))
+            return self.aside(self._checkpoints.end, span, function(*args, **kwargs))
 
         return block
+
+    def aside(self, fn: Callable[..., T], *args: object) -> T:
+        """Our own code in the middle of the pass, which neither the mode nor the patches are to see."""
+        modes = private.function_modes()
+        try:
+            private.set_function_modes([mode for mode in modes if mode is not self])
+            patches.set_listener(self._outer)
+            self._note(result := fn(*args))
+            return result
+        finally:
+            patches.set_listener(self)
+            private.set_function_modes(modes)
 
     def close(self) -> None:
         private.set_function_modes(self._modes)

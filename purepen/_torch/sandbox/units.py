@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from purepen._core.arrays import Tree
+from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.compat import fsdp, private
 from purepen._torch.parameters import Parameters, submodules
@@ -34,15 +35,18 @@ class Units:
         self._recorder, self._checkpoints = recorder, checkpoints
         self._open: dict[int, list[tuple[Span | None, dict[int, Tensor | None]]]] = {}
 
-    def overrides(self) -> list[tuple[nn.Module, dict[str, object]]]:
-        """Each sharded module's tables of hooks, with ours in the places of FSDP2's."""
+    def overrides(self, aside: Function) -> list[tuple[nn.Module, dict[str, object]]]:
+        """Each sharded module's tables of hooks, with ours in the places of FSDP2's. See `Pass.aside`."""
         sharded = [module for module in self._parameters.modules if is_sharded(module)]
         has_root = set(map(id, sharded)) <= set(map(id, submodules(sharded[:1])))
         found: list[tuple[nn.Module, dict[str, object]]] = []
         for module in sharded:
             units = [unit for unit in self._parameters.units if module in unit.group.modules]
             is_kept = not (self._shards and units) or (has_root and module is sharded[0])
-            hooks = functools.partial(self._before, units, is_kept), self._after
+            hooks = (
+                functools.partial(self._before, aside, units, is_kept),
+                functools.partial(self._after, aside),
+            )
             tables = {
                 table: {
                     key: ours if fsdp.is_hook(hook) else hook for key, hook in getattr(module, table).items()
@@ -52,19 +56,20 @@ class Units:
             found.append((module, dict(tables)))
         return found
 
-    def _before(self, units: Sequence[Unit], is_kept: bool, module: nn.Module, *arguments: Tree) -> Tree:
+    def _before(
+        self, aside: Function, units: Sequence[Unit], is_kept: bool, module: nn.Module, *arguments: Tree
+    ) -> Tree:
         arguments = _cast(arguments, fsdp.casts(module)[0])
         span, wholes = None if is_kept else self._checkpoints.begin(), dict[int, Tensor]()
-        with private.function_modes_off():
-            for unit in units:
-                wholes.update(zip(map(id, unit.parameters), self._wholes(unit), strict=True))
+        for unit in units:
+            wholes.update(zip(map(id, unit.parameters), aside(self._wholes, unit), strict=True))
         self._open.setdefault(id(module), []).append((span, self._tensors.swap(wholes)))
         return arguments
 
-    def _after(self, module: nn.Module, args: object, output: Tree) -> Tree:
+    def _after(self, aside: Function, module: nn.Module, args: object, output: Tree) -> Tree:
         span, before = self._open[id(module)].pop()
         self._tensors.swap(before)
-        return self._checkpoints.end(span, _cast(output, fsdp.casts(module)[1]))
+        return aside(self._checkpoints.end, span, _cast(output, fsdp.casts(module)[1]))
 
     def _wholes(self, unit: Unit) -> Sequence[Tensor]:
         dtype = unit.group.param_dtype if xp.is_float(unit.parameters[0]) else None

@@ -29,24 +29,22 @@ class Checkpoints:
         return self._recorder.open() if is_wanted else None
 
     def end(self, span: Span | None, result: Tree) -> Tree:
+        """`result`, from the new node. No mode of ours may be watching."""
         if span is None:
             return result
-        recorder = self._recorder
-        with private.function_modes_off():
-            leaves, structure = pytree.tree_flatten(result)
-            made = {id(t): t for t in leaves if xp.is_inexact(t) and recorder.made(span, t)}
-            outputs = [tensor for tensor in made.values() if tensor.requires_grad or private.in_transform()]
-            tape, inputs = recorder.close(span, outputs), [given.tensor for given in span.inputs.values()]
+        recorder, is_transformed = self._recorder, private.in_transform()
+        leaves, structure = pytree.tree_flatten(result)
+        made = {id(t): t for t in leaves if xp.is_inexact(t) and recorder.made(span, t)}
+        outputs = [tensor for tensor in made.values() if tensor.requires_grad or is_transformed]
+        tape = recorder.close(span, outputs)
         if not outputs or fault_of(span, tape, outputs):
             return result
-        with private.function_modes_off():
-            recorder.erase(span)
-            self._relied_on += [*span.inputs.values(), *_sharing_memory(outputs)]
-            found = recorder.call(Replay(tape, None if private.in_transform() else _cut(outputs)), *inputs)
-            new = {id(old): tensor for old, tensor in zip(outputs, found, strict=True) if tensor is not old}
-        return (
-            pytree.tree_unflatten([new.get(id(leaf), leaf) for leaf in leaves], structure) if new else result
-        )
+        recorder.erase(span)
+        self._relied_on += [*span.inputs.values(), *_sharing_memory(outputs)]
+        found = recorder.call(Replay(tape, None if is_transformed else _cut(outputs)), *span.tensors)
+        new = {id(old): tensor for old, tensor in zip(outputs, found, strict=True) if tensor is not old}
+        leaves = [new.get(id(leaf), leaf) for leaf in leaves]
+        return pytree.tree_unflatten(leaves, structure) if new else result
 
     @property
     def any_taken(self) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from purepen._torch import graph
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
 from purepen._torch.tape.recomputed import Pure, PurepenRecomputed, Recipe, Results, pulled
-from purepen._torch.tape.recorder import Recorder, fault_of
+from purepen._torch.tape.recorder import Recorder, Span, fault_of
 from purepen._torch.tape.tape import Tape
 
 _KINKS = re.compile(
@@ -33,32 +33,24 @@ class Unrepeatable(UnsupportedCritic):
         )
 
 
-def differenced(
-    recorder: Recorder, critic: Callable[..., Tree], data: Tree, *arguments: Tree
-) -> tuple[Tree, str | None]:
-    """`critic(data, *arguments)`, whose second derivative is a difference; and an op of it with a kink."""
+def differenced(recorder: Recorder, span: Span, data: Tree, result: Tree) -> tuple[Tree, str | None]:
+    """`result`, whose second derivative by `data` is a difference; and an op behind it that has a kink."""
     if private.in_forward_mode():
         raise Unrepeatable("is being differentiated in forward mode")
-    span, x = recorder.open(), pytree.tree_leaves(data)
-    copies = pytree.tree_map_only(Tensor, Tensor.clone, (data, *arguments))  # which it may overwrite
-    result = critic(*copies)
-    with private.function_modes_off():
-        leaves, structure = pytree.tree_flatten(result)
-        outputs = list({id(t): t for t in leaves if xp.is_float(t) and recorder.made(span, t)}.values())
-        tape, inputs = recorder.close(span, outputs), [given.tensor for given in span.inputs.values()]
-        is_data = [any(tensor is leaf for leaf in x) for tensor in inputs]
-        others = [t for t, given in zip(inputs, is_data, strict=True) if not given]
-        others += [t for t in leaves if isinstance(t, Tensor) and not any(t is made for made in outputs)]
-        if graph.reaches(graph.nodes_behind(others), [leaf for leaf in x if leaf.requires_grad]):
-            raise Unrepeatable("computes part of its scores on another thread or in an extension")
+    x, (leaves, structure) = pytree.tree_leaves(data), pytree.tree_flatten(result)
+    outputs = list({id(t): t for t in leaves if xp.is_float(t) and recorder.made(span, t)}.values())
+    tape, is_data = recorder.close(span, outputs), [any(t is leaf for leaf in x) for t in span.tensors]
+    others = [tensor for tensor, given in zip(span.tensors, is_data, strict=True) if not given]
+    others += [t for t in leaves if isinstance(t, Tensor) and not any(t is made for made in outputs)]
     if fault := fault_of(span, tape, outputs):
         raise Unrepeatable(fault)
-    with private.function_modes_off():
-        ops = [getattr(op, "__name__", "") for op in tape.ops_after(is_data)]
-        known = None if private.in_transform() else [tensor.detach() for tensor in outputs]
-        found = (
-            PurepenRecomputed.apply(_Scores(tape, known, _epsilon(recorder, ops)), *inputs) if outputs else ()
-        )
+    if graph.reaches(graph.nodes_behind(others), [leaf for leaf in x if leaf.requires_grad]):
+        raise Unrepeatable("computes part of its scores on another thread or in an extension")
+    if not outputs:
+        return result, None
+    ops = [getattr(op, "__name__", "") for op in tape.ops_after(is_data)]
+    known = None if private.in_transform() else [tensor.detach() for tensor in outputs]
+    found = PurepenRecomputed.apply(_Scores(tape, known, _epsilon(recorder, ops)), *span.tensors)
     new = dict(zip(map(id, outputs), found, strict=True))
     scores = pytree.tree_unflatten([new.get(id(leaf), leaf) for leaf in leaves], structure)
     return scores, next(filter(_KINKS.fullmatch, ops), None)

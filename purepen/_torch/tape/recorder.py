@@ -42,6 +42,10 @@ class Span:
     fault: str | None = None
     is_doubtful: bool = False
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [given.tensor for given in self.inputs.values()]
+
 
 class _Known(NamedTuple):
     reference: weakref.ref[Tensor]
@@ -169,7 +173,7 @@ def fault_of(span: Span, tape: Tape, outputs: Sequence[Tensor]) -> str | None:
         return None
     if any(xp.is_capturing(output.device) or output.is_meta for output in outputs):
         return "allocates a tensor, which cannot be checked without reading the device"
-    for again, output in zip(tape(*(given.tensor for given in span.inputs.values())), outputs, strict=True):
+    for again, output in zip(tape(*span.tensors), outputs, strict=True):
         size = torch.linalg.vector_norm(xp.widen(output.detach()))
         error = torch.linalg.vector_norm(xp.widen(again.detach() - output.detach()))
         if xp.anywhere(~(error <= xp.epsilon(output) ** 0.5 * size) & size.isfinite()):

@@ -150,3 +150,21 @@ def test_a_scripted_function_is_right_or_refused(method):
         return
     assert method == "vmap"
     assert USE_BATCH in refusal
+
+
+class DoubledInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g
+
+
+def test_a_function_may_overwrite_a_view():
+    def critic(w, x):
+        return DoubledInPlace.apply((x * w)[:, :1])
+
+    assert purepen.penalty(critic, torch.tensor(3.0, requires_grad=True), torch.ones(2, 2), kind="r1") == 36

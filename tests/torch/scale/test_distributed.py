@@ -7,13 +7,22 @@ import sys
 
 import pytest
 
-from tests.torch.scale import two_ranks
+from tests.torch.scale import sharded_ranks, two_ranks
 
 pytestmark = pytest.mark.xdist_group("distributed")
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
+    return findings_of(two_ranks, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return findings_of(sharded_ranks, tmp_path_factory)
+
+
+def findings_of(script, tmp_path_factory):
     rendezvous = tmp_path_factory.mktemp("gloo") / "rendezvous"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
@@ -22,7 +31,7 @@ def ranks(tmp_path_factory):
         "OMP_NUM_THREADS": "1",
         "JAX_PLATFORMS": "cpu",
     }
-    commands = [[sys.executable, two_ranks.__file__, str(rank), str(rendezvous)] for rank in range(2)]
+    commands = [[sys.executable, "-m", script.__name__, str(rank), str(rendezvous)] for rank in range(2)]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
     try:
         return [json.loads(process.communicate(timeout=600)[0].splitlines()[-1]) for process in processes]
@@ -42,9 +51,29 @@ def test_a_closed_over_ddp_module_is_kept_in_step(ranks):
     assert all(results["ddp, closed over"] < 1e-12 for results in ranks)
 
 
-@pytest.mark.parametrize("reason", ["static_graph", "mixed-precision", "tensor-parallel", "closed over"])
+@pytest.mark.parametrize("reason", ["static_graph", "offload", "tensor-parallel", "closed over"])
 def test_what_cannot_be_kept_right_raises(ranks, reason):
     assert all(reason in results[reason] for results in ranks)
+
+
+@pytest.mark.parametrize("case", [*sharded_ranks.CASES, "uneven chunks"])
+def test_a_critic_that_stays_sharded_equals_one_process(sharded, case):
+    assert all(results[case] < 1e-12 for results in sharded)
+
+
+@pytest.mark.parametrize("case", sharded_ranks.NEARLY)
+def test_half_precision_and_differences_stay_near_one_process(sharded, case):
+    assert all(0 < results[case] < (0.03 if "float16" in case else 1e-3) for results in sharded)
+
+
+def test_ranks_that_scale_an_averaged_gradient_differently_are_refused(sharded):
+    assert all("weight=" in results["factors"] for results in sharded)
+
+
+def test_one_unit_is_gathered_at_a_time(sharded):
+    assert all(
+        peak <= 1 and gathered == 1 / 20 for peak, gathered in (results["memory"] for results in sharded)
+    )
 
 
 SHARDED = """

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -131,11 +131,7 @@ def refusal(critic, call=penalty):
     return "accepted"
 
 
-def main(rank, rendezvous):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
-    warnings.simplefilter("error")
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+def findings(rank):
     results = {
         f"{wrapper}, {name}": error(wrapper, STEPS[name], rank)
         for wrapper, name in itertools.product(WRAPPERS, STEPS)
@@ -145,13 +141,21 @@ def main(rank, rendezvous):
     mesh = init_device_mesh("cpu", (2,))
     results |= {
         "static_graph": refusal(DistributedDataParallel(Critic(False), static_graph=True)),
-        "mixed-precision": refusal(sharded(Critic(False), mp_policy=MixedPrecisionPolicy(torch.bfloat16))),
+        "offload": refusal(sharded(Critic(False), offload_policy=CPUOffloadPolicy(pin_memory=False))),
         "tensor-parallel": refusal(parallelize_module(Critic(False), mesh, {"body.3": ColwiseParallel()})),
         "closed over": refusal(sharded(Critic(False)), closed_over),
     }
-    print(json.dumps(results))
+    return results
+
+
+def run_rank(findings, rank, rendezvous):
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
+    warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    print(json.dumps(findings(rank)))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    run_rank(findings, int(sys.argv[1]), sys.argv[2])
