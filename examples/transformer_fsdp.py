@@ -20,7 +20,7 @@ class Critic(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.backbone = AutoModel.from_pretrained(name).train()
-        self.backbone.gradient_checkpointing_enable({"use_reentrant": False})
+        self.backbone.activation_checkpointing_enable()  # gradient_checkpointing_enable() in older versions
         self.head = nn.Linear(self.backbone.config.hidden_size, 1)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ derivative along `v` of the scores' parameter gradient. Two first derivatives, a
 from purepen._core.arrays import Array, Arrays
 from purepen._core.errors import warn
 
-_STEP = 0.2
+_STEP = 0.5
 """Times the cube root of the rounding error, which balances rounding against curvature. For data of unit
-scale that is 0.001 in float32 and 0.04 in bfloat16."""
+scale that is 0.0025 in float32 and 0.1 in bfloat16."""
 
 
 def shifts(xp: Arrays, x: list[Array], v: list[Array], epsilon: float) -> tuple[list[Array], Array]:

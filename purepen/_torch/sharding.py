@@ -65,10 +65,12 @@ class PurepenGather(torch.autograd.Function):
             place[: part.numel()] = part.movedim(axis, 0).flatten()
         every = mine.new_empty((unit.mesh.size(-1), len(mine)))
         fsdp.all_gather(every.view(-1), mine, group=unit.mesh.get_group(unit.mesh.ndim - 1))
-        return tuple(
-            columns.flatten()[: shape.numel()].view(shape).movedim(0, axis).contiguous().detach()
+        wholes = tuple(
+            _copied(columns.flatten()[: shape.numel()].view(shape).movedim(0, axis), dtype)
             for columns, (axis, shape, _) in zip(every.split(sizes, 1), layout, strict=True)
         )
+        _free(mine, every)
+        return wholes
 
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -84,15 +86,16 @@ class PurepenGather(torch.autograd.Function):
             for row, part in zip(columns, parts, strict=False):
                 row[: len(part)] = part
         # Divided here and summed: asked for an average, some versions of gloo silently give the sum.
-        mine = every.new_empty(sum(sizes))
-        every.div_(unit.group.divide_factor or mesh.size())
-        fsdp.reduce_scatter(mine, every.view(-1), group=mesh.get_group(mesh.ndim - 1))
+        mine = _own_row_of_sum(
+            every.div_(unit.group.divide_factor or mesh.size()), mesh.get_group(mesh.ndim - 1)
+        )
         for replicas in range(mesh.ndim - 1):
             dist.all_reduce(mine, group=mesh.get_group(replicas))
         found = [
-            part[: own.numel()].view(own[axis], *shape[1:]).movedim(0, axis).to(ctx.like.dtype, copy=True)
+            _copied(part[: own.numel()].view(own[axis], *shape[1:]).movedim(0, axis), ctx.like.dtype)
             for part, own, (axis, shape, _) in zip(mine.split(sizes), ctx.shapes, layout, strict=True)
         ]
+        _free(mine, every)
         return None, None, *(found if ctx.is_local else map(fsdp.sharded_like, found, unit.parameters))
 
 
@@ -180,6 +183,24 @@ def refuse_closed_over(modules: Sequence[nn.Module]) -> None:
 
 def is_sharded(module: nn.Module) -> bool:
     return is_instance(module, FSDP, "FSDPModule")
+
+
+def _own_row_of_sum(rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+    if rows.is_cpu:  # gloo's reduce-scatter is this, on a copy
+        dist.all_reduce(rows, group=group)
+        return rows[dist.get_rank(group)]
+    fsdp.reduce_scatter(own := rows.new_empty(rows.shape[1]), rows.view(-1), group=group)
+    return own
+
+
+def _copied(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _free(*buffers: Tensor) -> None:
+    """Now, and not when the collective's own thread lets go of them."""
+    for buffer in buffers:
+        buffer.untyped_storage().resize_(0)
 
 
 def _is_dtensor(tensor: Tensor) -> bool:

@@ -94,7 +94,7 @@ def local(parameter: Any) -> Tensor:
 
 def sharded_like(part: Tensor, parameter: Any) -> Tensor:
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        part.contiguous(),
+        part,
         parameter.device_mesh,
         parameter.placements,
         shape=parameter.shape,

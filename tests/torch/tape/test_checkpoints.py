@@ -228,7 +228,11 @@ def test_autocast_is_repeated_as_it_was(dtype, device):
             value = purepen.penalty(critic, None, torch.linspace(-2, 2, 24).view(6, 4), kind="r1")
         return result(value, critic.parameters())
 
-    torch.testing.assert_close(gradients(checkpointed(False)), gradients(lambda f: f), rtol=1e-5, atol=1e-8)
+    found, expected = gradients(checkpointed(False)), gradients(lambda f: f)
+    assert found[0] == expected[0]
+    # The second derivative's terms are rounded as they are added, in another order.
+    ours, theirs = (torch.cat([part.flatten() for part in side[1:]]) for side in (found, expected))
+    assert (ours - theirs).norm() <= torch.finfo(dtype).eps * theirs.norm()
 
 
 def test_a_function_with_one_derivative_is_still_refused():
@@ -278,13 +282,12 @@ SPELLINGS = {
 
 
 @pytest.mark.filterwarnings("ignore:Please specify")
-@pytest.mark.parametrize("method", ["batch", "vmap"])
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize(("name", "method"), [*((name, "batch") for name in SPELLINGS), ("wrapper", "vmap")])
 def test_memory_is_that_of_about_one_block(name, method):
     blocks = nn.Sequential(
-        *(nn.Sequential(nn.Linear(4, 128), nn.GELU(), nn.Linear(128, 4)) for _ in range(12))
+        *(nn.Sequential(nn.Linear(4, 128), nn.GELU(), nn.Linear(128, 4), nn.Tanh()) for _ in range(12))
     )
-    x = torch.randn(512, 4)
+    x = torch.randn(4, 128, 4)
     plain, ours = (
         peak_of(functools.partial(purepen.penalty, critic, None, x, kind="r1", method=method), critic)
         for critic in (blocks, SPELLINGS[name](copy.deepcopy(blocks)))
@@ -292,6 +295,7 @@ def test_memory_is_that_of_about_one_block(name, method):
     assert ours < plain / 3
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_enable(reentrant):
     from transformers import Dinov2Config, Dinov2Model

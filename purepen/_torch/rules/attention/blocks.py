@@ -125,6 +125,7 @@ class Blocks:
             _add(queries(by_g), (pt @ keys(v)).add_(block.dropped(p) @ keys(tv)))
             for total in by_mask:
                 _add(block.cells(total), s)
+            del p, a, t, s, ds, pt  # before the next block's are made
         return found
 
     def dropped(self, weights: Tensor) -> Tensor:
