@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from purepen._core.arrays import Tree
-from purepen._core.difference import shifts, warn_of_kink
+from purepen._core.difference import shifted, warn_of_kink
 from purepen._core.evaluation import Scores
 from purepen._jax import arrays as xp
 from purepen._jax import definition
@@ -30,20 +30,23 @@ def input_gradient(critic: Callable[..., Scores], x: list[Array], *args: Tree) -
     def gradient(x: list[Array], floats: list[Array], others: list[Array]) -> list[Array]:
         return definition.input_gradient(functools.partial(fn, floats, others), x)[0]
 
-    def backward(inputs: Tree, v: list[Array]) -> Tree:
-        x, floats, others = inputs
-        steps, weight = shifts(xp, x, v, epsilon)
+    def forward(*inputs: Tree) -> Tree:
+        g = gradient(*inputs)
+        return g, (*inputs, g)
 
-        def side(sign: int) -> Tree:
-            point = [(leaf + sign * step).astype(leaf.dtype) for leaf, step in zip(x, steps, strict=True)]
+    def backward(kept: Tree, v: list[Array]) -> Tree:
+        x, floats, others, g = kept
+        *points, weight = shifted(xp, x, g, v, lambda point: gradient(point, floats, others), epsilon)
+
+        def side(point: list[Array]) -> Tree:
             return definition.input_gradient(lambda both: fn(both[1], others, both[0]), (point, floats))[0]
 
         def difference(ahead: Array, behind: Array) -> Array:
             return ((xp.widen(ahead) - xp.widen(behind)) * weight).astype(ahead.dtype)
 
-        return *jax.tree.map(difference, side(1), side(-1)), None
+        return *jax.tree.map(difference, *map(side, points)), None
 
-    gradient.defvjp(lambda *inputs: (gradient(*inputs), inputs), backward)
+    gradient.defvjp(forward, backward)
     return gradient(x, floats, others), fn(floats, others, x)
 
 

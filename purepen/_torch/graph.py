@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from purepen._torch.compat.private import Node
+from purepen._core.arrays import Tree
+from purepen._torch.compat.private import Node, pytree
 
 
 def nodes_behind(tensors: Iterable[Tensor], besides: Iterable[Node] = ()) -> list[Node]:
@@ -28,3 +29,12 @@ def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
 def reaches(nodes: Sequence[Node], tensors: Sequence[Tensor]) -> bool:
     """Whether any of `tensors` is among what the nodes were computed from."""
     return not {get_gradient_edge(tensor).node for tensor in tensors}.isdisjoint(nodes)
+
+
+def comes_from(results: Tree, operands: Tree) -> bool:
+    """Whether every gradient of `results` passes through `operands`."""
+    ends, starts = (
+        [t for t in pytree.tree_leaves(tree) if isinstance(t, Tensor)] for tree in (results, operands)
+    )
+    given = [get_gradient_edge(tensor).node for tensor in starts if tensor.requires_grad]
+    return not leaves_among(nodes_behind(ends, given))

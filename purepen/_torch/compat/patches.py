@@ -116,6 +116,17 @@ def set_listener(listener: Listener | None) -> None:
             Custom.apply = _WRAPPED_APPLY if listeners else _APPLY  # type: ignore[method-assign, assignment]
 
 
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """In the block, this thread's wrappers call straight through."""
+    listener = _listener()
+    try:
+        set_listener(None)
+        yield
+    finally:
+        set_listener(listener)
+
+
 def _script(original: Function) -> Function:
     """TorchScript runs in C++. A method runs on a twin of its module."""
 
@@ -168,6 +179,11 @@ def _compiler(original: Function) -> Function:
     return lambda callback: original(callback) if _listener() is None else None
 
 
+def _frame_count(original: Function) -> Function:
+    """`fullgraph=True` raises if it counts no compiled frame. Zero says that an outer call is counting."""
+    return lambda count: original(count) if _listener() is None else 0
+
+
 def _hook_warning(original: Function) -> Function:
     """A compiled module warns of global hooks, such as the one that finds closed-over modules."""
     return lambda: original() and not all(hasattr(hook, OURS) for hook in private.global_hooks())
@@ -198,6 +214,7 @@ def install_for_compiler() -> None:
     """Nothing can have been compiled until Dynamo is loaded, and to load it here would take seconds."""
     if (frames := sys.modules.get("torch._dynamo.eval_frame")) is not None:
         _wrap(frames, "_callback_from_stance", _compiler)
+        _wrap(frames, "set_fullgraph_compiled_frame_count", _frame_count)
 
 
 _compiling = threading.local()

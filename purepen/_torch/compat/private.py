@@ -15,13 +15,14 @@ import torch
 import torch.utils._pytree as pytree  # the registry that torch.func itself uses
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._ops import HigherOrderOperator  # an op that takes functions, such as flex attention
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.compat.features import find
 
-__all__ = ["pytree"]
+__all__ = ["HigherOrderOperator", "pytree"]
 
 Node: TypeAlias = Any
 """A node of an autograd graph."""

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
+from purepen._torch import graph
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
@@ -166,7 +167,7 @@ class Mode(TorchFunctionMode):
         return result
 
     def _rule_for(self, op: _Op, types: Sequence[type], args: Arguments, kwargs: Keywords) -> Rule | None:
-        if private.in_transform() and not self.rules.differences:  # any number of derivatives may follow
+        if private.in_transform():  # where no one knows how many derivatives are to come
             rule = op.highest
         else:
             # An op on parameters alone lies off the path from the input, and is differentiated only once.
@@ -189,6 +190,8 @@ class Mode(TorchFunctionMode):
             result = self.recorder.run([rule.replacement, func], args, kwargs, draws=may_draw)
         if result is NotImplemented and not op.instead and func not in _ALIASES:
             result = self.recorder.run([func], args, kwargs, draws=may_draw)
+        if isinstance(func, private.HigherOrderOperator) and not graph.comes_from(result, (args, kwargs)):
+            self.recorder.spoil(f"gives {func.__name__} a function that closes over a trainable tensor")
         return result
 
     def _entered(self, func: Function, args: Arguments, kwargs: Keywords) -> Argument:

@@ -115,11 +115,10 @@ class Pass(Mode):
         modes = private.function_modes()
         try:
             private.set_function_modes([mode for mode in modes if mode is not self])
-            patches.set_listener(self._outer)
-            self._note(result := fn(*args))
+            with patches.unheard():
+                self._note(result := fn(*args))
             return result
         finally:
-            patches.set_listener(self)
             private.set_function_modes(modes)
 
     def close(self) -> None:

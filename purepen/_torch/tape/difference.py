@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from purepen._core.arrays import Tree
-from purepen._core.difference import shifts
+from purepen._core.difference import shifted
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch import arrays as xp
 from purepen._torch import graph
@@ -45,7 +45,7 @@ def differenced(recorder: Recorder, span: Span, data: Tree, result: Tree) -> tup
     if fault := fault_of(span, tape, outputs):
         raise Unrepeatable(fault)
     if graph.reaches(graph.nodes_behind(others), [leaf for leaf in x if leaf.requires_grad]):
-        raise Unrepeatable("computes part of its scores on another thread or in an extension")
+        raise Unrepeatable("computes part of its scores in vmap, on another thread or in an extension")
     if not outputs:
         return result, None
     ops = [getattr(op, "__name__", "") for op in tape.ops_after(is_data)]
@@ -71,30 +71,53 @@ class _Scores(Recipe):
         super().__init__(tape, known)
         self._epsilon = epsilon
 
-    def of_gradients(self, wanted: list[bool], given: list[bool]) -> Recipe:
-        return _InputGradient(self.fn, wanted, given, self._epsilon)
+    def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
+        if not torch.is_grad_enabled():
+            return super().gradients(tensors, wanted, cotangents)
+        with torch.no_grad():
+            found = super().gradients(tensors, wanted, cotangents)
+        positions = itertools.compress(range(len(wanted)), wanted)
+        known = {at: g.detach() for at, g in zip(positions, found, strict=True) if g is not None}
+        weights = [cotangent for cotangent in cotangents if cotangent is not None]
+        total = functools.partial(_total, self.fn, [cotangent is not None for cotangent in cotangents])
+        recipe = _InputGradient(total, list(known), self._epsilon)
+        results = iter(PurepenRecomputed.apply(recipe, *tensors, *weights, *known.values()))
+        return [None if g is None else next(results) for g in found]
+
+
+def _total(tape: Pure, given: list[bool], *tensors: Tensor) -> list[Tensor]:
+    """The `given` scores, summed with the weights that follow the tape's inputs."""
+    scores: Tree = itertools.compress(tape(*tensors[: -sum(given)]), given)
+    pairs = zip(scores, tensors[-sum(given) :], strict=True)
+    return [torch.stack([(xp.widen(array) * weight).sum() for array, weight in pairs]).sum()]
 
 
 class _InputGradient(Recipe):
-    def __init__(self, tape: Pure, wanted: list[bool], given: list[bool], epsilon: float) -> None:
-        super().__init__(functools.partial(pulled, tape, wanted, given))
-        self._tape, self._wanted, self._given, self._epsilon = tape, wanted, given, epsilon
+    """Its inputs are `total`'s arguments, then the gradients of those at `positions`, which it passes on."""
+
+    def __init__(self, total: Pure, positions: list[int], epsilon: float) -> None:
+        super().__init__(lambda *tensors: [g.clone() for g in tensors[len(tensors) - len(positions) :]])
+        self._total, self._positions, self._epsilon = total, positions, epsilon
 
     def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
-        positions = [position for position, is_wanted in enumerate(self._wanted) if is_wanted]
-        moving = {at: v for at, v in zip(positions, cotangents, strict=True) if v is not None}
-        steps, weight = shifts(xp, [tensors[at] for at in moving], list(moving.values()), self._epsilon)
-        sides = []
-        for sign in (1, -1):
-            point = list(tensors if private.in_transform() else map(Tensor.detach, tensors))
-            for at, step in zip(moving, steps, strict=True):
-                point[at] = (point[at] + sign * step).to(point[at].dtype)
-            # Weighted from the start, since sharded parameters' gradients are summed over the ranks.
-            sides.append(pulled(self._total, wanted, [True], *point, sign * weight))
-        return [None if ahead is None else ahead + behind for ahead, behind in zip(*sides, strict=True)]
+        count = len(tensors) - len(self._positions)
+        arguments = list(tensors[:count] if private.in_transform() else map(Tensor.detach, tensors[:count]))
+        moving = [
+            p for p in zip(self._positions, tensors[count:], cotangents, strict=True) if p[2] is not None
+        ]
+        positions, g, v = map(list, zip(*moving, strict=True))
 
-    def _total(self, *tensors: Tensor) -> list[Tensor]:
-        """The scores, summed with the weights that follow the tape's inputs."""
-        inputs, weights = tensors[: len(self._wanted)], tensors[len(self._wanted) :]
-        scores: Tree = itertools.compress(self._tape(*inputs), self._given)
-        return [torch.stack([(xp.widen(a) * w).sum() for a, w in zip(scores, weights, strict=True)]).sum()]
+        def gradients_at(point: list[Tensor], wanted: list[bool], weight: Tensor) -> Tree:
+            moved = dict(zip(positions, point, strict=True))
+            return pulled(
+                self._total, wanted, [True], *(moved.get(*pair) for pair in enumerate(arguments)), weight
+            )
+
+        by_data, one = [at in positions for at in range(count)], xp.widen(v[0].new_ones(()))
+        x = [arguments[at] for at in positions]
+        *points, weight = shifted(xp, x, g, v, lambda point: gradients_at(point, by_data, one), self._epsilon)
+        # Weighted from the start, since sharded parameters' gradients are summed over the ranks.
+        ahead, behind = (
+            gradients_at(p, wanted[:count], w) for p, w in zip(points, (weight, -weight), strict=True)
+        )
+        return [None if a is None else a + b for a, b in zip(ahead, behind, strict=True)]

@@ -33,11 +33,8 @@ class Recipe:
         ]
 
     def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
-        recipe = self.of_gradients(wanted, [cotangent is not None for cotangent in cotangents])
-        return PurepenRecomputed.apply(recipe, *tensors, *(c for c in cotangents if c is not None))
-
-    def of_gradients(self, wanted: list[bool], given: list[bool]) -> "Recipe":
-        return Recipe(functools.partial(pulled, self.fn, wanted, given))
+        pullback = functools.partial(pulled, self.fn, wanted, [c is not None for c in cotangents])
+        return PurepenRecomputed.apply(Recipe(pullback), *tensors, *(c for c in cotangents if c is not None))
 
 
 class PurepenRecomputed(torch.autograd.Function):

@@ -33,11 +33,13 @@ class Span:
     """A stretch of a pass that is being recorded. Spans nest.
 
     Attributes:
+        transforms: How deep in `torch.func` it began.
         fault: What the critic did there that a tape cannot repeat, if anything.
         is_doubtful: Whether code that we cannot see may have written to a tensor there.
     """
 
     first_step: int
+    transforms: int
     inputs: dict[int, Input] = dataclasses.field(default_factory=dict)
     fault: str | None = None
     is_doubtful: bool = False
@@ -54,7 +56,7 @@ class _Known(NamedTuple):
 
 
 class Recorder:
-    """`is_state` tells the pass's own copies of buffers, which change from one op to the next.
+    """`is_state` tells the pass's own copies of what the critic writes to, which change as it goes.
 
     Attributes:
         is_on: Whether ops are to be given to `run`.
@@ -72,7 +74,9 @@ class Recorder:
         self.dtypes: set[torch.dtype] = set()
 
     def open(self) -> Span:
-        self._spans.append(span := Span(len(self._steps)))
+        if self._spans and private.count_transforms() != self._spans[-1].transforms:
+            self.spoil("has a checkpoint inside a transform of its own")
+        self._spans.append(span := Span(len(self._steps), private.count_transforms()))
         self.is_on = True
         return span
 
@@ -110,6 +114,9 @@ class Recorder:
         self, ways: Sequence[Function], args: Sequence[Argument], kwargs: dict[str, Argument], *, draws: bool
     ) -> Argument:
         """Call the first of `ways`, and note that, unless it returns `NotImplemented`."""
+        if private.count_transforms() != self._spans[-1].transforms:
+            self.doubt()  # what leaves the critic's own transform is an input, as from an extension
+            return ways[0](*args, **kwargs)
         with private.function_modes_off():
             leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
             operands = [self._read(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -138,8 +145,8 @@ class Recorder:
 
     def _read(self, tensor: Tensor) -> Slot:
         if is_state := self._is_state(tensor):
-            if tensor.grad_fn is not None or tensor.requires_grad:
-                self.spoil("writes to a parameter, or gives a buffer a gradient")
+            if tensor.requires_grad:  # a parameter's copy, whose views are not told apart
+                self.doubt()
             tensor = tensor.clone()
         known = self._find(tensor) or self._add(tensor, made_at=-1)
         for span in self._spans:

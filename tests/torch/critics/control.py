@@ -130,6 +130,7 @@ FEATURES = [
         "raises yes yes yes yes",
         [
             Case("wrapped", lambda: torch.compile(block(), backend="aot_eager"), block),
+            Case("one graph", lambda: torch.compile(block(), backend="aot_eager", fullgraph=True), block),
             Case("in place", compiled_in_place, lambda: around(torch.sin)),
         ],
     ),

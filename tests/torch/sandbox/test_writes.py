@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import purepen
-from purepen._torch.sandbox import tensors
+from purepen._torch import arrays
 from tests.platforms.spy import Spy
 from tests.torch.critics.checks import PASSINGS, assert_same, unchanged
 from tests.torch.critics.harness import Net, quietly, torchscript
@@ -99,8 +99,8 @@ def test_writes_to_fresh_tensors_take_work_in_proportion_to_the_depth(monkeypatc
         def forward(self, x):
             return x + super().forward(x) * torch.empty(4).uniform_()
 
-    lookups, address = [], tensors._address
-    monkeypatch.setattr(tensors, "_address", lambda tensor: lookups.append(1) or address(tensor))
+    lookups, address = [], arrays.address
+    monkeypatch.setattr(arrays, "address", lambda tensor: lookups.append(1) or address(tensor))
     purepen.penalty(nn.Sequential(*(Noisy(4, 4) for _ in range(50))), None, torch.randn(2, 4), kind="r1")
     assert 50 <= len(lookups) <= 4 * 50
 

@@ -4,9 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import pytest
+import torch
+from torch import nn
 
+import purepen
 from tests.torch.scale import sharded_ranks, two_ranks
 
 pytestmark = pytest.mark.xdist_group("distributed")
@@ -74,6 +78,20 @@ def test_one_unit_is_gathered_at_a_time(sharded):
     assert all(
         peak <= 1 and gathered == 1 / 20 for peak, gathered in (results["memory"] for results in sharded)
     )
+
+
+def test_deepspeed_is_refused_with_the_remedy(monkeypatch):
+    class DeepSpeedEngine(nn.Sequential):
+        pass
+
+    monkeypatch.setitem(sys.modules, "deepspeed", types.SimpleNamespace(DeepSpeedEngine=DeepSpeedEngine))
+    engine, x = DeepSpeedEngine(nn.Linear(2, 1)), torch.ones(3, 2)
+    for critic_fn in (engine, lambda _, x: engine(x)):
+        with pytest.raises(ValueError, match=r"Pass engine\.module"):
+            purepen.penalty(critic_fn, None, x, x)
+    engine[0].weight.ds_id = 0
+    with pytest.raises(ValueError, match="ZeRO stage 3"):
+        purepen.penalty(engine[0], None, x, x)
 
 
 SHARDED = """

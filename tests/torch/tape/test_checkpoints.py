@@ -162,6 +162,7 @@ CASES = {
     "an argument overwritten later": Case(overwritten_later, False),
     "outputs that share memory": Case(aliased_outputs, False),
     "a tensor filled by NumPy": Case(filled_by_numpy, False),
+    "vmap inside": Case(simply(lambda net, h: torch.vmap(net.a)(h.sin()).sin())),
     "a gradient hook": Case(hooked, False),
 }
 

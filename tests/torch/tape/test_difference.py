@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 import purepen
@@ -83,6 +84,12 @@ def test_the_step_follows_the_datas_scale(scale, offset):
     assert error(gradients(make, x, kind="r1", **DIFFERENCE)[1:], gradients(make, x, kind="r1")[1:]) < 1e-3
 
 
+@pytest.mark.parametrize("sharpness", [0.1, 300])
+def test_the_step_follows_the_critics_curvature(sharpness):
+    x, make = torch.randn(64, 4), functools.partial(around, lambda h: (sharpness * h).sin())
+    assert error(gradients(make, x, kind="r1", **DIFFERENCE)[1:], gradients(make, x, kind="r1")[1:]) < 1e-3
+
+
 @pytest.mark.parametrize("x", [torch.zeros(3, 4), torch.ones(3, 4)], ids=["zeros", "ones"])
 def test_constant_data(x):
     make = functools.partial(around, torch.sin)
@@ -99,7 +106,14 @@ def from_numpy():
     return around(lambda h: h * rng.random())
 
 
+def clipped(h, a):
+    with torch.no_grad():
+        a.weight.clamp_(-0.2, 0.2)
+    return a(h)
+
+
 REPEATED = {
+    "a weight that is overwritten": lambda: around(clipped, a=nn.Linear(4, 4)),
     "dropout": lambda: around(lambda h: F.dropout(h, 0.5)),
     "NumPy": from_numpy,
     "batch norm": lambda: around(lambda h, norm: norm(h), norm=nn.BatchNorm1d(4)),
@@ -146,6 +160,30 @@ def test_a_kink_in_the_weights_alone_earns_none():
     assert all(part.isfinite().all() for part in found)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:.*\\.grad attribute of a Tensor")
+def test_flex_attention(monkeypatch):
+    """torch allows its backward only on a GPU, though the uncompiled one runs anywhere."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *args, **kwargs: None)
+    mask, x = (
+        flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, 128, 128, torch.get_default_device()),
+        torch.randn(2, 128, 4),
+    )
+
+    def attending(attend):
+        return lambda: around(lambda h: attend(*[h.repeat(1, 1, 4)[:, None]] * 3)[:, 0], width=16)
+
+    fused = attending(functools.partial(flex.flex_attention, block_mask=mask))
+    expected = gradients(attending(functools.partial(F.scaled_dot_product_attention, is_causal=True)), x)
+    assert error(gradients(fused, x, **DIFFERENCE)[1:], expected[1:]) < 1e-3
+    with pytest.raises(ValueError, match="flex_attention has no second derivative"):
+        gradients(fused, x)
+
+    gain = torch.ones(1, requires_grad=True)
+    learning = attending(functools.partial(flex.flex_attention, score_mod=lambda s, b, h, q, k: s * gain[h]))
+    with pytest.raises(ValueError, match="closes over a trainable tensor"):
+        gradients(learning, x, **DIFFERENCE)
+
+
 def hooked(h):
     h.register_hook(lambda g: 2 * g)
     return h
@@ -159,3 +197,27 @@ def test_what_cannot_be_repeated_is_refused():
 def test_another_value_is_refused():
     with pytest.raises(ValueError, match="second_derivative must be one of"):
         gradients(lambda: around(torch.sin), torch.randn(6, 4), second_derivative="finite")
+
+
+def test_inside_torch_func_and_for_each_sample():
+    critic, x = around(torch.sin).double(), torch.randn(5, 4, dtype=torch.float64)
+    params = dict(critic.named_parameters())
+
+    def routes(**options):
+        return [
+            torch.func.grad(lambda params: purepen.penalty(critic, params, x, kind="r1", **options))(params),
+            purepen.per_sample_grads(critic, None, x, kind="r1", **options),
+            purepen.value_and_grad(critic, None, x, kind="r1", method="vmap", **options)[1],
+            purepen.value_and_grad(critic, None, x, kind="r1", backend="jax", **options)[1],
+        ]
+
+    torch.testing.assert_close(routes(**DIFFERENCE), routes(), rtol=0, atol=1e-9)
+
+
+def test_path_length():
+    def call(generator, params, latents, _, **options):
+        return purepen.path_length(generator, params, latents, 0.1, **options)[0]
+
+    x = torch.randn(6, 4)
+    found = gradients(lambda: around(Once.apply), x, call, **DIFFERENCE)
+    assert error(found[1:], gradients(lambda: around(Cube.apply), x, call)[1:]) < 1e-3
