@@ -12,7 +12,7 @@ from purepen._core.errors import warn
 # Rounding and curvature balance near the cube root of the rounding error. These are multiples of that root.
 _TRIAL = 0.5
 """The trial step, for data of unit scale: 0.0025 in float32 and 0.1 in bfloat16."""
-_CHANGE = 1.0
+_CHANGE = 1.5
 """How much a step should change `g`, relative to its size..."""
 _MOST_CHANGE, _MOST_GROWTH = 0.08, 4.0
 """...but no more than this; and how many times longer a trial may make the step."""

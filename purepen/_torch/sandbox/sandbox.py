@@ -23,7 +23,7 @@ from purepen._torch.sandbox.passes import Pass
 from purepen._torch.sandbox.restart import Need
 from purepen._torch.sandbox.seen import Seen
 from purepen._torch.sandbox.tensors import State
-from purepen._torch.settings import ensuring
+from purepen._torch.settings import NO_CHANGE, ensuring
 
 T = TypeVar("T")
 
@@ -78,9 +78,11 @@ class Sandbox:
         return self.stand_ins.get(id(tensor), tensor)
 
     def stand_in_for_buffers(self, buffers: Sequence[Tensor]) -> None:
-        for buffer in buffers:
-            if not buffer.requires_grad:
-                self.stand_in(buffer)
+        # A copy that was made inside torch.func would pass for a parameter.
+        with private.unobserved() if private.in_transform() else NO_CHANGE:
+            for buffer in buffers:
+                if not buffer.requires_grad:
+                    self.stand_in(buffer)
 
     def run(
         self,

@@ -140,3 +140,9 @@ def test_a_0_d_argument_that_the_critic_writes_to_is_left_alone():
         args=(torch.ones(()),),
     )
     check(case, "yes")
+
+
+def test_spectral_norm_under_vmap_with_one_value_a_sample():
+    critic, x = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 1)), torch.randn(3, 4)
+    found = purepen.penalty(critic, None, x, kind="r1", method="vmap", reduction="none")
+    torch.testing.assert_close(found, torch.ones(3))

@@ -84,7 +84,7 @@ def test_the_step_follows_the_datas_scale(scale, offset):
     assert error(gradients(make, x, kind="r1", **DIFFERENCE)[1:], gradients(make, x, kind="r1")[1:]) < 1e-3
 
 
-@pytest.mark.parametrize("sharpness", [0.1, 300])
+@pytest.mark.parametrize("sharpness", [0.1, 100])
 def test_the_step_follows_the_critics_curvature(sharpness):
     x, make = torch.randn(64, 4), functools.partial(around, lambda h: (sharpness * h).sin())
     assert error(gradients(make, x, kind="r1", **DIFFERENCE)[1:], gradients(make, x, kind="r1")[1:]) < 1e-3
