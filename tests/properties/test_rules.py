@@ -54,6 +54,7 @@ def test_the_generated_layers_reach_every_rule(device):
     wanted = {op for op, rule in table.rules_for(2).items() if rule.reason == "speed"} - {
         F.linear
     }  # for merging
+    wanted -= {F.batch_norm}  # its samples interact
     wanted -= {torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d}  # spellings of grid_sample
     assert [op.__name__ for op in wanted - reached] == []
 

@@ -1,4 +1,4 @@
-"""Group, instance and layer norm, by the closed forms in `group_norm` and `layer_norm`."""
+"""The norm layers, by the closed forms in `batch_norm`, `group_norm` and `layer_norm`."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional as F
 
-from purepen._torch.rules.fast.common import Sizes, fusable, laid_out_like
+from purepen._torch.rules.fast.batch_norm import PurepenBatchNorm
+from purepen._torch.rules.fast.common import Sizes, fusable, has_large_input, laid_out_like
 from purepen._torch.rules.fast.group_norm import PurepenGroupNorm
 from purepen._torch.rules.fast.layer_norm import PurepenLayerNorm
 from purepen._torch.rules.rewrites.normalisation import fits
@@ -62,7 +63,28 @@ def instance_norm(
     return group_norm(input.contiguous(), input.shape[1], weight, bias, eps)
 
 
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not training or input.ndim < 2 or input.numel() <= input.shape[1] or not fusable(input):
+        return NotImplemented
+    if (running_mean is None) != (running_var is None) or eps <= 0:
+        return NotImplemented
+    if not fits(input.shape[1:2], input, weight, bias, running_mean, running_var):
+        return NotImplemented
+    weight = input.new_ones(input.shape[1]) if weight is None else weight
+    return PurepenBatchNorm.apply(input, weight, bias, (running_mean, running_var, momentum, eps))
+
+
 RULES = [
+    Rule([F.batch_norm], batch_norm, "speed", pays=has_large_input, kernels=["native_batch_norm_backward"]),
     Rule([F.group_norm], group_norm, "speed", kernels=["native_group_norm_backward"]),
     Rule([F.instance_norm], instance_norm, "speed", kernels=["native_group_norm_backward"]),
     Rule([F.layer_norm], layer_norm, "speed", kernels=["native_layer_norm_backward"]),

@@ -41,6 +41,29 @@ def test_norm(name):
     assert_same_to_second_order(fn, randn(3, 6, 5, 4) + 2, randn(*shape), randn(*shape))
 
 
+BATCH_NORMS = {
+    "affine": lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
+    "plain": lambda x, w, b: F.batch_norm(x, None, None, training=True, eps=0.1).relu_(),
+    "rows": lambda x, w, b: F.batch_norm(x[:, :, 0, 0], None, None, w, None, True),
+    "channels last": lambda x, w, b: F.batch_norm(
+        x.contiguous(memory_format=torch.channels_last), None, None, w, b, True
+    ),
+    "transposed": lambda x, w, b: F.batch_norm(x.mT, None, None, w, b, True).mT,
+    "weight from the input": lambda x, w, b: F.batch_norm(x, None, None, w * x.mean(), b * x.std(), True),
+    "statistics": lambda x, w, b: (
+        F.batch_norm(x, mean := x.new_zeros(6), var := x.new_ones(6), w, b, True)
+        * (mean + var)[:, None, None]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BATCH_NORMS)
+def test_batch_norm(name):
+    assert_same_to_second_order(
+        BATCH_NORMS[name], randn(3, 6, 5, 4) + 2, randn(6), randn(6), methods=["batch"]
+    )
+
+
 def test_batch_norm_under_vmap():
     def fn(x, weight, bias):
         return F.batch_norm(x, None, None, weight, bias, training=True)
@@ -56,7 +79,15 @@ def test_third_derivative_for_a_critic_that_differentiates_inside(name):
     assert_same_to_second_order(fn, randn(3, 4, 5), methods=["batch"])
 
 
-@pytest.mark.parametrize("norm", [lambda x: F.group_norm(x, 2), lambda x: F.layer_norm(x, (4, 5))])
+@pytest.mark.filterwarnings("ignore:The critic uses batch norm")
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.group_norm(x, 2),
+        lambda x: F.layer_norm(x, (4, 5)),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ],
+)
 def test_third_derivative_of_a_norm_matches_finite_differences(norm):
     """torch's own is no reference: it treats the saved statistics as constants."""
 
