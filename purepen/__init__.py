@@ -3,6 +3,7 @@
 from purepen._api import (
     critic_loss,
     crosscheck,
+    gradient_loss,
     input_gradients,
     path_length,
     penalty,
@@ -11,8 +12,8 @@ from purepen._api import (
 )
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.kinds import Kind
-from purepen._core.objectives import Stats
 from purepen._core.report import Report
+from purepen._core.stats import Stats, update_state
 
 __version__ = "0.1.0"
 
@@ -24,9 +25,11 @@ __all__ = [
     "__version__",
     "critic_loss",
     "crosscheck",
+    "gradient_loss",
     "input_gradients",
     "path_length",
     "penalty",
     "per_sample_grads",
+    "update_state",
     "value_and_grad",
 ]

@@ -10,9 +10,18 @@ from purepen._core.arrays import Array, Tree
 from purepen._core.errors import require_extra
 from purepen._core.kinds import Kind, KindName, as_kind, check_name
 from purepen._core.losses import LOSSES, LossName
-from purepen._core.objectives import CriticLoss, InputGradients, Objective, PathLength, Penalty, Stats
+from purepen._core.objectives import (
+    CriticLoss,
+    GradientLoss,
+    InputGradients,
+    Objective,
+    PathLength,
+    Penalty,
+    on_packed,
+)
 from purepen._core.options import Backend, Function, Key, Method, Options, Reduction, SecondDerivative
 from purepen._core.report import Report
+from purepen._core.stats import Outcome, Stats
 from purepen._core.untraced import untraced
 
 T = TypeVar("T")
@@ -49,13 +58,16 @@ def penalty(
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
+    fake_kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     mask: Tree = None,
+    segments: Array | None = None,
     reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    detach_args: bool | None = None,
     second_derivative: SecondDerivative = "exact",
 ) -> A:
     """A gradient penalty, differentiable with respect to the critic's parameters.
@@ -75,13 +87,16 @@ def penalty(
         args: Passed to the critic after `x`. Arrays in it are per-sample, batch axis first.
         kwargs: Likewise, by name.
         fake_args: Used instead of `args` where the critic is evaluated on `fake` itself.
+        fake_kwargs: Likewise, instead of `kwargs`.
         score: From the critic's output, the array or list of arrays to differentiate.
         mask: Multiplies the gradient before its norm; broadcasts to the data.
+        segments: Each sample's number of rows, where they differ, as for the nodes of graphs.
         reduction: `"none"` gives one value a sample.
         method: `"vmap"` takes each sample's gradient alone; `"batch"` that of the summed scores.
         chunk_size: Work on this many samples at a time, in bounded memory.
         compile: Compile once for each critic, shape and mode.
         detach: False lets the gradient reach `real` and `fake` too.
+        detach_args: False lets it reach `args` and `kwargs`. None is True, and warns if they are learned.
         second_derivative: `"difference"` needs first derivatives alone, and is close for a smooth critic.
 
     A linear critic's input gradient is its weight, here of norm 5, so WGAN-GP is (5 - 1)²:
@@ -95,9 +110,9 @@ def penalty(
     """
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative,
+        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
-    return _call(Penalty(as_kind(kind), reduction), options).value()[0]
+    return _call(Penalty(as_kind(kind), reduction), options).value().value
 
 
 @untraced
@@ -115,13 +130,16 @@ def value_and_grad(
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
+    fake_kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     mask: Tree = None,
+    segments: Array | None = None,
     reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    detach_args: bool | None = None,
     second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, Tree]:
     """`penalty` and its gradient, with no graph. The options are `penalty`'s.
@@ -140,7 +158,7 @@ def value_and_grad(
         )
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative,
+        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
     return _call(Penalty(as_kind(kind), reduction), options).value_and_grad()
 
@@ -158,13 +176,15 @@ def input_gradients(
     kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     mask: Tree = None,
+    segments: Array | None = None,
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
 ) -> T:
     """Each sample's gradient of its summed scores, shaped like `x`, with no graph.
 
-    The options are `penalty`'s. Of `kind`, only the pack matters here.
+    To `backward()` the result is a constant: train on it with `gradient_loss`. The options are `penalty`'s.
+    Of `kind`, only the pack matters here.
 
     >>> import purepen, torch
     >>> purepen.input_gradients(lambda _, x: (x**2).sum(1), None, torch.tensor([[1.0, 2.0]]))
@@ -172,9 +192,58 @@ def input_gradients(
     """
     options = Options(
         critic_fn, params, x, backend=backend, key=key, args=args, kwargs=kwargs, score=score, mask=mask,
-        method=method, chunk_size=chunk_size, compile=compile, data_name="x",
+        method=method, chunk_size=chunk_size, compile=compile, detach_args=True, segments=segments,
+        data_name="x",
     )  # fmt: skip
-    return _call(InputGradients(Kind(points="real", pack=as_kind(kind).pack)), options).input_gradients()
+    objective = InputGradients(Kind(points="real", pack=as_kind(kind).pack))
+    return _call(objective, options).value().aux[0].unpacked()
+
+
+@untraced
+def gradient_loss(
+    critic_fn: Function,
+    params: Tree,
+    x: Data[A],
+    *,
+    loss: Function,
+    backend: Backend = "auto",
+    weight: float | Array = 1.0,
+    key: Key = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    score: Function | None = None,
+    mask: Tree = None,
+    segments: Array | None = None,
+    method: Method = "batch",
+    chunk_size: int | None = None,
+    compile: bool = False,
+    detach: bool = True,
+    detach_args: bool | None = None,
+    second_derivative: SecondDerivative = "exact",
+) -> tuple[A, Tree]:
+    """Any loss on a network's output and its input gradient, from one pass and with no graph kept.
+
+    `loss(output, gradient)` is called once, on the whole batch. It gets all that the network returned, and
+    each sample's gradient of its summed scores, shaped like `x`. It returns a 0-d array, or that and a
+    pytree `aux`. The other options are `penalty`'s.
+
+    Returns:
+        `weight` times the array, and `aux` or None. This is the eikonal loss of a field of slope 5:
+
+    >>> import purepen, torch
+    >>> w = torch.tensor([3.0, 4.0], requires_grad=True)
+    >>> eikonal = lambda distance, gradient: (gradient.norm(dim=1) - 1).square().mean()
+    >>> total, _ = purepen.gradient_loss(lambda w, x: x @ w, w, torch.randn(8, 2), loss=eikonal)
+    >>> total.backward()
+    >>> total.item(), w.grad
+    (16.0, tensor([4.8000, 6.4000]))
+    """
+    options = Options(
+        critic_fn, params, x, None, backend, weight, key, None, args, kwargs, None, score, mask,
+        method, chunk_size, compile, detach, second_derivative, None, detach_args, segments, data_name="x",
+    )  # fmt: skip
+    outcome = _call(GradientLoss(Kind.named("r1"), loss=on_packed("loss", loss)), options).value()
+    return outcome.value, outcome.aux and outcome.aux.unpacked()
 
 
 @untraced
@@ -193,12 +262,15 @@ def per_sample_grads(
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
+    fake_kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     mask: Tree = None,
+    segments: Array | None = None,
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    detach_args: bool | None = None,
     second_derivative: SecondDerivative = "exact",
 ) -> Tree:
     """Each sample's own parameter gradient, batch axis first, not divided by the batch size.
@@ -213,8 +285,13 @@ def per_sample_grads(
     """
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative,
+        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
+    if segments is not None:
+        raise ValueError(
+            "per_sample_grads needs samples of one size, so it cannot take segments. Call value_and_grad on "
+            "each sample."
+        )
     only_penalty = loss is None and kind is not None
     objective = Penalty(as_kind(kind), "none") if only_penalty else _critic_loss(loss, kind, "none")
     return _call(objective, options).per_sample_grads()
@@ -228,6 +305,7 @@ def critic_loss(
     fake: Tree = None,
     *,
     loss: LossName | str | Function | None = "wasserstein",
+    extra: Function | None = None,
     kind: KindName | str | Kind | None = "wgan-gp",
     backend: Backend = "auto",
     weight: float | Array = 1.0,
@@ -236,31 +314,35 @@ def critic_loss(
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
+    fake_kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     mask: Tree = None,
+    segments: Array | None = None,
     reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    detach_args: bool | None = None,
     second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, Stats[A]]:
     """The adversarial loss plus `weight` times the penalty, sharing passes where it can.
 
     `loss` is `"wasserstein"`, `"logistic"`, `"hinge"`, `"least-squares"`, `"relativistic"`, or a function
-    of `(real_scores, fake_scores)`. `loss=None` or `kind=None` leaves that part out. The other options are
-    `penalty`'s.
+    of `(real_scores, fake_scores)`. `loss=None` or `kind=None` leaves that part out.
+
+    `extra(real_output, fake_output)` gets all that the critic returned, and gives a 0-d array to add to the
+    total, or that and a pytree `aux`. Each function is called once. The other options are `penalty`'s.
 
     Returns:
-        The total, and a named tuple with no graph: `loss`, `penalty` (unweighted), `real_scores`,
-        `fake_scores`, `gradient_norms` and `buffers`. The call is pure, so load the buffers yourself:
+        The total, and `Stats` with no graph. The call is pure, so let `update_state` advance the critic:
 
     >>> import purepen, torch
     >>> critic = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 1))
     >>> x = torch.randn(8, 2)
     >>> total, stats = purepen.critic_loss(critic, None, x, x, kind="r1", weight=5.0)
     >>> total.backward()
-    >>> _ = critic.load_state_dict(stats.buffers, strict=False)
+    >>> purepen.update_state(stats)
     >>> round(total.item(), 4), round(stats.penalty.item(), 4)
     (5.0, 1.0)
     """
@@ -268,9 +350,10 @@ def critic_loss(
         raise ValueError('reduction="none" needs a named loss; got a function. Use reduction="mean".')
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative,
+        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
-    return _call(_critic_loss(loss, kind, reduction), options).value()
+    outcome = _call(_critic_loss(loss, kind, reduction, extra, has_fake=fake is not None), options).value()
+    return outcome.value, Stats.of(outcome)
 
 
 @untraced
@@ -287,6 +370,7 @@ def path_length(
     kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     backend: Backend = "auto",
+    detach_args: bool | None = None,
     second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, A]:
     """StyleGAN2's path length penalty (Karras et al. 2020), and the new running mean.
@@ -311,9 +395,9 @@ def path_length(
     options = Options(
         generator_fn, params, latents, backend=backend, key=key, args=args, kwargs=kwargs, score=score,
         detach=False, noise=noise, constants={"running_mean": running_mean, "decay": decay},
-        data_name="latents", second_derivative=second_derivative,
+        data_name="latents", detach_args=detach_args, second_derivative=second_derivative,
     )  # fmt: skip
-    return _call(PathLength(Kind.named("r1"), has_noise=noise is not None), options).value()
+    return _call(PathLength(Kind.named("r1"), has_noise=noise is not None), options).value()[:2]
 
 
 @untraced
@@ -331,13 +415,16 @@ def crosscheck(
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
+    fake_kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     mask: Tree = None,
+    segments: Array | None = None,
     reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
+    detach_args: bool | None = None,
     second_derivative: SecondDerivative = "exact",
 ) -> Report:
     """Compare torch with JAX in float64: the value, the input gradients and each parameter's gradient.
@@ -351,7 +438,7 @@ def crosscheck(
     """
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative,
+        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
     objective = Penalty(as_kind(kind), reduction)
     if options.framework == "jax":
@@ -365,20 +452,27 @@ def crosscheck(
     return compare(objective, options)
 
 
-def _critic_loss(loss: str | Function | None, kind: str | Kind | None, reduction: Reduction) -> Objective:
-    if kind is None and loss is None:
+def _critic_loss(
+    loss: str | Function | None,
+    kind: str | Kind | None,
+    reduction: Reduction,
+    extra: Function | None = None,
+    *,
+    has_fake: bool = True,
+) -> Objective:
+    if kind is None and loss is None and (extra is None or reduction == "none"):
         raise ValueError("loss and kind are both None, which leaves nothing to compute. Give either.")
     if loss is not None and not callable(loss):
         loss = check_name("loss", loss, LOSSES)
-    return CriticLoss(None if kind is None else as_kind(kind), reduction, loss)
+    extra = None if extra is None else on_packed("extra", extra)
+    return CriticLoss(None if kind is None else as_kind(kind), reduction, loss, extra, has_fake)
 
 
 class Call(Protocol):
     """What a backend can do with an objective."""
 
-    def value(self) -> tuple[Array, Tree]: ...
+    def value(self) -> Outcome: ...
     def value_and_grad(self) -> tuple[Array, Tree]: ...
-    def input_gradients(self) -> Tree: ...
     def per_sample_grads(self) -> Tree: ...
 
 

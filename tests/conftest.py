@@ -35,6 +35,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+collect_ignore = ["jax/two_devices.py", "frameworks/in_keras.py"]  # scripts, which their tests run
+
 DEVICE = pytest.StashKey[torch.device]()
 
 

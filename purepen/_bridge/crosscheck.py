@@ -15,6 +15,7 @@ from purepen._core.objectives import InputGradients, Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._core.report import Report, Row
+from purepen._core.trees import arrays_in
 from purepen._torch import arrays as xp
 from purepen._torch.attempts import perform
 from purepen._torch.call import TorchCall
@@ -56,7 +57,7 @@ def _quantities(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Quantiti
     tensors, wanted = sandbox.parameters.tensors, sandbox.parameters.asked_for()
     bound, leaves = call.bind(sandbox, problem, tensors, wanted, tracks=True, dtype=torch.float64)
     with sandbox.generators.forked():
-        (value, _, _), pullback = call.solve(bound, leaves, problem, differentiates=True)
+        (value, *_), pullback = call.solve(bound, leaves, problem, differentiates=True)
     # Unequal weights, so that errors in two samples' gradients cannot cancel.
     cotangent = torch.linspace(1, 2, len(value), device=value.device) if value.ndim else None
     gradients = pullback(cotangent, again=False)
@@ -84,7 +85,7 @@ def _input_gradients(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Ten
     bound, leaves = call.bind(
         sandbox, problem, tensors, [False] * len(tensors), tracks=False, dtype=torch.float64
     )
-    found = call.solve(bound, leaves, problem, differentiates=False)[0].aux
+    found = arrays_in(xp, call.solve(bound, leaves, problem, differentiates=False)[0].aux)
     return found[0] if len(found) == 1 else torch.cat([gradient.flatten() for gradient in found])
 
 

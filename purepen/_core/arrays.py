@@ -30,7 +30,16 @@ class Arrays(Protocol):
         """An array of any framework as one of this framework; `device` is where a foreign one goes."""
 
     def device_of(self, array: Array, /) -> Device: ...
+    def is_own(self, value: object, /) -> bool:
+        """Whether it is an array of this framework."""
+
     def is_float(self, array: Array, /) -> bool: ...
+    def is_inexact(self, value: object, /) -> bool:
+        """Whether it can have a gradient."""
+
+    def is_trainable(self, array: Array, /) -> bool:
+        """Whether it says that it needs a gradient, as only a torch tensor can."""
+
     def autocasts(self, array: Array, /) -> bool:
         """Whether mixed precision is on, so that real and fake may differ in dtype."""
 
@@ -47,6 +56,18 @@ class Arrays(Protocol):
 
     def constant(self, array: Array, /) -> Array:
         """The same values, with no gradient."""
+
+    # Indices
+    def as_index(self, array: Array, like: Array, /) -> Array:
+        """Integers, in the dtype that indexes and on the device of `like`."""
+
+    def numbers_if_known(self, array: Array, /) -> list[int] | None:
+        """None if they are being traced or captured."""
+
+    def searchsorted(self, ends: Array, numbers: Array, /) -> Array:
+        """For each number, how many of `ends` are no larger."""
+
+    def segment_sum(self, array: Array, owners: Array, size: int, /) -> Array: ...
 
     # Unsigned 32-bit words, for random draws
     def word(self, value: int, like: Array, /) -> Array: ...

@@ -22,7 +22,8 @@ def interacting(needed_by: str) -> ValueError:
         f"{needed_by} needs a critic that scores each sample on its own, but the samples of critic_fn "
         "interact: changing one sample changed another's score (batch norm in training mode, minibatch "
         "standard deviation). Use layer, group or instance norm or eval mode; or call penalty() without "
-        "chunk_size; or declare rows that belong together with Kind(pack=...)."
+        "chunk_size; or declare rows that belong together: Kind(pack=...) for groups of one size, and "
+        "segments=, without chunks, for graphs and sequences."
     )
 
 
@@ -48,11 +49,11 @@ class MissingExtra(ModuleNotFoundError, ValueError):
         super().__init__(message, name=name)
 
 
-def warn_batch_norm() -> None:
+def warn_of_stash(name: str) -> None:
     warn(
-        "The critic uses batch norm in training mode, so a sample's score depends on the rest of its batch. "
-        'method="batch" penalises the gradient of the summed scores, as published code does; method="vmap" '
-        "normalises each sample alone. Layer, group or instance norm has no such ambiguity."
+        f"critic_fn stored what looks like a loss in {name}. The call leaves the critic as it was, so that "
+        "attribute holds an older value, or none with a gradient. To train on it, return it, as in lambda D, "
+        "x: (D(x), D.balance_loss), and add it with extra=. If it is only logged, detach it."
     )
 
 

@@ -11,6 +11,7 @@ from purepen._core.objectives import Objective, PerSample, Results
 from purepen._core.options import Function
 from purepen._core.problem import Problem
 from purepen._core.terms import add_up
+from purepen._core.trees import inexact_in
 
 Sweep = Callable[[Callable[[Batch], PerSample], Batch], PerSample]
 """Applies a function to a batch. JAX's does so chunk by chunk, in a loop that it can compile."""
@@ -82,7 +83,7 @@ class Chunk(Objective):
         value = None
         if self.weighted:
             pairs = zip(differentiable(xp, results), scalars.constants, strict=True)
-            value = add_up([(xp.widen(array) * cotangent).sum() for array, cotangent in pairs])
+            value = add_up([(xp.widen(array) * cotangent.conj()).sum().real for array, cotangent in pairs])
         elif self.has_value:
             value = self.whole.reduce(xp, results, scalars)[0]
         return value, list(results.values())
@@ -92,24 +93,17 @@ class Chunk(Objective):
         return self.whole.scored
 
     @property
-    def reports_buffers(self) -> bool:  # type: ignore[override]
-        return self.whole.reports_buffers
+    def kept(self) -> tuple[Place, ...]:
+        return self.whole.kept
+
+    @property
+    def reports_state(self) -> bool:  # type: ignore[override]
+        return self.whole.reports_state
 
 
 def differentiable(xp: Arrays, results: Results) -> list[Array]:
     """The measured arrays that an objective's value may depend on."""
-    return arrays_in(xp, [(result.scores, result.terms) for result in results.values()])
-
-
-def arrays_in(xp: Arrays, tree: Tree) -> list[Array]:
-    found: list[Array] = []
-    xp.tree_map(found.append, tree)
-    return found
-
-
-def with_arrays(xp: Arrays, tree: Tree, arrays: Iterator[Array]) -> Tree:
-    """The inverse of `arrays_in`."""
-    return xp.tree_map(lambda _: next(arrays), tree)
+    return inexact_in(xp, [(result.output, result.terms, result.gradients) for result in results.values()])
 
 
 def take(xp: Arrays, tree: Tree, samples: int, start: int, stop: int) -> Tree:
@@ -135,8 +129,3 @@ def by_sample(xp: Arrays, tree: Tree, samples: int) -> Tree:
 def rejoined(xp: Arrays, tree: Tree) -> Tree:
     """The inverse of `by_sample`."""
     return xp.tree_map(lambda a: a.reshape((a.shape[0] * a.shape[1], *a.shape[2:])), tree)
-
-
-def input_gradients_as_data(xp: Arrays, problem: Problem, gradients: list[Array]) -> Tree:
-    cast = [xp.cast(g, x.dtype) for g, x in zip(gradients, problem.batches[0].x, strict=True)]
-    return xp.unflatten(problem.evaluations[0].structure, cast)

@@ -1,20 +1,30 @@
 """One evaluation of the critic: where it takes place, the arrays it needs, and what must come back."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from purepen._core.arrays import Array, Arrays, Structure, Tree
 from purepen._core.frameworks import describe, is_array
-from purepen._core.inputs import Arguments
 from purepen._core.options import Function
+from purepen._core.samples import Samples, Segments
+from purepen._core.trees import Hole, Packed, Skeleton, packed
 
 T = TypeVar("T")
 Place: TypeAlias = Literal["real", "fake", "between", "near-real"]
 Scores: TypeAlias = Tree
 """One array, or a list of them, batch axis first."""
-Term: TypeAlias = Callable[[list[Array], Scores], T]
-"""What is made of the input gradients and the scores."""
+
+
+class Output(NamedTuple):
+    """Of one pass: the scores and, if the objective needs that, all that the critic returned."""
+
+    scores: Scores
+    whole: Packed | tuple[()] = ()
+
+
+Term: TypeAlias = Callable[[list[Array], Output], T]
+"""What is made of the input gradients and the output."""
 Cotangent: TypeAlias = Callable[[Array], Array]
 """From an array of scores, the weights with which they are summed."""
 
@@ -30,6 +40,7 @@ class Batch(NamedTuple):
         toward: The other end of an interpolation from `x`.
         arrays: Those in `args` and `kwargs`.
         rows: Each row's number in the whole batch, from which its noise is drawn.
+        segments: Only of a batch that is never sliced.
     """
 
     x: list[Array]
@@ -39,6 +50,11 @@ class Batch(NamedTuple):
     arrays: list[Array]
     rows: Array | None
     noise: Array | None
+    segments: Segments | None
+
+    def samples(self, xp: Arrays, pack: int) -> Samples:
+        size = self.x[0].shape[0] // pack if self.segments is None else self.segments.sizes.shape[0]
+        return Samples(xp, size, self.segments)
 
 
 class Scalars(NamedTuple):
@@ -53,10 +69,12 @@ class Scalars(NamedTuple):
 class Critic(Protocol):
     """A backend's view of the user's critic at one evaluation."""
 
-    def scores(self, x: list[Array], arrays: list[Array]) -> Scores: ...
+    evaluation: "Evaluation"
 
-    def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
-        """The scores at two points, with the same state and randomness."""
+    def output(self, x: list[Array], arrays: list[Array]) -> Output: ...
+
+    def output_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Output, Output]:
+        """At two points, with the same state and randomness."""
 
     def differentiate(
         self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None
@@ -68,15 +86,23 @@ class Critic(Protocol):
 class Evaluation:
     """How the critic is called at one place, on flat lists of arrays.
 
-    `squeezed` says that a lone sample's scores came without a batch axis. `squeeze()` does that and is
-    harmless; a mean over the batch does too, and only a larger batch tells them apart.
+    Attributes:
+        structure, arguments: The data, and `args` and `kwargs` if there are any, without their arrays.
+        segments: How many samples there are, if they are of unequal size.
+        keeps_output: Whether the objective needs more of the critic's output than the scores.
+        is_split: Whether the critic sees a chunk or a sample at a time.
+        squeezed: A lone sample's scores came without a batch axis. `squeeze()` does that and is harmless; a
+            mean over the batch does too, and only a larger batch tells them apart.
     """
 
     place: Place
-    structure: Structure
-    arguments: Arguments
-    score: Function | None
-    pack: int
+    structure: Structure = None
+    arguments: Skeleton | None = None
+    score: Function | None = None
+    pack: int = 1
+    segments: int | None = None
+    keeps_output: bool = False
+    is_split: bool = False
     squeezed: bool = False
 
     @property
@@ -84,11 +110,35 @@ class Evaluation:
         """State passes from real to fake. Any other place starts afresh, as in a call of its own."""
         return self.place in ("real", "fake")
 
-    def __call__(self, xp: Arrays, critic: Function, x: Sequence[Array], arrays: Sequence[Array]) -> Scores:
-        """`critic` must apply `score` itself, with `scored`."""
-        args, kwargs = self.arguments.filled(xp, arrays)
-        output = critic(xp.unflatten(self.structure, [xp.copy(leaf) for leaf in x]), *args, **kwargs)
-        rows = x[0].shape[0]
+    def __call__(self, xp: Arrays, critic: Function, x: Sequence[Array], arrays: Sequence[Array]) -> Output:
+        """`critic` must return what `picked` makes of its output."""
+        args, kwargs, rows = (), {}, x[0].shape[0]
+        if self.arguments is not None:
+            # A trainable 0-d tensor is left to the sandbox, as if the critic closed over it.
+            args, kwargs = self.arguments.filled(
+                map(xp.copy, arrays), lambda leaf: leaf if xp.is_trainable(leaf) else xp.copy(leaf)
+            )
+        found = critic(xp.unflatten(self.structure, [xp.copy(leaf) for leaf in x]), *args, **kwargs)
+        if not self.keeps_output:
+            return Output(self._scores(xp, found, rows))
+        scores, whole = self._scores(xp, found[0], rows), Packed(*found[1:])
+        for array in whole.arrays if self.is_split else ():
+            if array.shape[:1] not in ((rows,), (rows // self.pack,)):
+                raise unsplittable(f"has shape {tuple(array.shape)} and dtype {array.dtype} for {rows} rows")
+        return Output(scores, whole)
+
+    def picked(self, xp: Arrays, data: Tree, output: Tree) -> Tree:
+        """What is needed of the critic's output."""
+        if not self.keeps_output:
+            return output if self.score is None else self.score(output)
+        rows = xp.flatten(data)[0][0].shape[0] if self.is_split else None
+        whole = packed(xp, output, "critic_fn's output", rows=rows)
+        return output if self.score is None else self.score(output), *whole
+
+    def like_data(self, xp: Arrays, arrays: list[Array]) -> Packed:
+        return Packed(arrays, Skeleton(xp, self.structure, (Hole.ARRAY,) * len(arrays)))
+
+    def _scores(self, xp: Arrays, output: Tree, rows: int) -> Scores:
         if is_array(output):
             return self._checked(xp, output, rows)
         found = [leaf for leaf in xp.flatten(output)[0] if is_array(leaf)]
@@ -100,14 +150,12 @@ class Evaluation:
         if self.score is not None:
             return [self._checked(xp, leaf, rows) for leaf in found]
         if len(found) > 1:
+            first = next(iter(output)) if isinstance(output, Mapping) else 0
             raise ValueError(
-                f"score must say what to differentiate, since critic_fn returned {len(found)} arrays. "
-                "Pass score=lambda out: out[0] for (logits, features), or score=list for multi-scale logits."
+                f"score must say what to differentiate, since critic_fn returned {len(found)} arrays. Pass "
+                f"score=lambda out: out[{first!r}] if that is the logits, or score=list for several scales."
             )
         return self._checked(xp, found[0], rows)
-
-    def scored(self, output: Tree) -> Tree:
-        return output if self.score is None else self.score(output)
 
     def _checked(self, xp: Arrays, scores: Array, rows: int) -> Array:
         if not xp.is_float(scores):
@@ -115,13 +163,23 @@ class Evaluation:
                 f"critic_fn must return real floating-point scores; got dtype {scores.dtype}. "
                 "Return the logits, not a decision."
             )
-        if scores.ndim and scores.shape[0] in (rows, rows // self.pack):
+        samples = self.segments or rows // self.pack
+        if scores.ndim and scores.shape[0] in (rows, samples):
             return scores
-        if rows == self.pack:
+        if samples == 1:
             self.squeezed = True
             return scores[None]
         raise ValueError(
-            f"critic_fn must return scores with the batch axis first, {rows} rows here; got shape "
-            f"{tuple(scores.shape)}. Return each sample's scores, not their mean or a flattened map; if it "
-            "scores groups of rows, say so with Kind(pack=...)."
+            f"critic_fn must return scores with the batch axis first, {samples} here; got shape "
+            f"{tuple(scores.shape)}. Return each sample's scores, not their mean or a flattened map. If a "
+            "sample has several rows, give each one's number in segments=, as for graphs; or, only if all "
+            "have equally many, Kind(pack=...)."
         )
+
+
+def unsplittable(fault: str) -> ValueError:
+    return ValueError(
+        'chunk_size and method="vmap" join the critic\'s outputs on parts of the batch, so each array must '
+        f"have the batch axis first, or be a 0-d mean over the samples; but one {fault}. Return what it is "
+        "computed from, for each sample, and compute it in the function that you pass; or leave it out."
+    )

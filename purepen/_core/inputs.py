@@ -1,12 +1,15 @@
 """Check the caller's arrays and bring them into the critic's framework."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from purepen._core.arrays import Array, Arrays, Device, Structure, Tree
+from purepen._core.errors import warn
 from purepen._core.frameworks import describe, is_array, is_jax_key
+from purepen._core.samples import Samples
+from purepen._core.trees import Hole, Skeleton
 
 
 class Data(NamedTuple):
@@ -16,22 +19,6 @@ class Data(NamedTuple):
     leaves: list[Array]
     structure: Structure
     rows: int
-
-
-class Arguments(NamedTuple):
-    """`args` and `kwargs` without their per-sample arrays, which belong at `slots` among the leaves."""
-
-    leaves: tuple[object, ...] = ()
-    slots: tuple[int, ...] = ()
-    structure: Structure = None
-
-    def filled(self, xp: Arrays, arrays: Sequence[Array]) -> tuple[Sequence[object], dict[str, object]]:
-        if self.structure is None:
-            return (), {}
-        leaves = list(self.leaves)
-        for slot, array in zip(self.slots, arrays, strict=True):
-            leaves[slot] = array
-        return xp.unflatten(self.structure, [xp.copy(leaf) for leaf in leaves])
 
 
 def checked_data(xp: Arrays, name: str, tree: Tree, device: Device, pack: int, *, detach: bool) -> Data:
@@ -88,54 +75,56 @@ def check_device(xp: Arrays, name: str, array: Array, data: Array) -> None:
 
 
 def checked_arguments(
-    xp: Arrays, name: str, args: Sequence[object], kwargs: Mapping[str, object] | None, data: Data, pack: int
-) -> tuple[Arguments, list[Array]]:
-    """Split what follows `x` in the critic's call into the per-sample arrays and the rest."""
-    if not args and not kwargs:
-        return Arguments(), []
-    leaves, structure = xp.flatten((tuple(args), dict(kwargs or {})))
-    slots, arrays = [], []
+    xp: Arrays, name: str, given: Tree, data: Data, samples: Samples, *, detach: bool
+) -> tuple[Skeleton | None, list[Array]]:
+    """Split `(args, kwargs)` into the per-sample arrays and the rest. With segments, any shape will do."""
+    if not any(given):
+        return None, []
+    leaves, structure = xp.flatten((tuple(given[0]), dict(given[1] or {})))
+    arrays = []
     for slot, leaf in enumerate(leaves):
         if not is_array(leaf) or isinstance(leaf, np.generic):
             continue
         if is_jax_key(leaf) and (leaf.dtype == np.uint32 or leaf.shape[:1] != (data.rows,)):
             continue
-        leaves[slot] = array = xp.constant(xp.convert(name, leaf, xp.device_of(data.leaves[0])))
+        array = xp.convert(name, leaf, xp.device_of(data.leaves[0]))
+        leaves[slot] = array = xp.constant(array) if detach else array
         if array.ndim == 0:
             continue
-        if array.shape[0] not in (data.rows, data.rows // pack):
+        if samples.segments is None and array.shape[0] not in (data.rows, samples.size):
             raise ValueError(
                 f"The arrays in {name} and kwargs are per-sample, so they need {data.name}'s {data.rows} "
                 f"rows; got shape {tuple(array.shape)}. Let critic_fn close over an array that all samples "
-                "share, and give fake its own in fake_args."
+                "share, give fake its own in fake_args, and describe a batch of graphs with segments=."
             )
-        leaves[slot] = None
-        slots.append(slot)
+        leaves[slot] = Hole.ARRAY
         arrays.append(array)
-    return Arguments(tuple(leaves), tuple(slots), structure), arrays
+    return Skeleton(xp, structure, tuple(leaves)), arrays
 
 
-def checked_alpha(xp: Arrays, alpha: Tree, data: Data, pack: int) -> list[Array]:
+def warn_if_trainable(xp: Arrays, given: Tree) -> None:
+    if any(map(xp.is_trainable, xp.flatten(given)[0])):
+        warn(
+            "A tensor in args or kwargs requires a gradient, but these are constants, so whatever made it "
+            "will not learn from this call. Pass detach_args=False to let backward() reach it, or "
+            "detach_args=True if it is meant to be a constant."
+        )
+
+
+def checked_alpha(xp: Arrays, alpha: Tree, data: Data, samples: Samples) -> list[Array]:
     """One array for each leaf of the data, with as many rows, that broadcasts to it."""
-    alphas = []
+    alphas, size = [], samples.size
     for given, leaf in zip(_for_each_leaf(xp, "alpha", alpha, data), data.leaves, strict=True):
-        samples, ones = data.rows // pack, (1,) * (leaf.ndim - 1)
-        if tuple(given.shape) in ((samples,), (samples, *ones)):
-            alphas.append(spread_over_rows(xp, given, leaf, pack))
+        if tuple(given.shape) in ((size,), (size, *(1,) * (leaf.ndim - 1))):
+            alphas.append(samples.spread(given, leaf))
         elif given.shape == leaf.shape:
             alphas.append(xp.cast(given, leaf.dtype))
         else:
             raise ValueError(
-                f"alpha must have shape ({samples},), one weight a sample, or the data's shape "
+                f"alpha must have shape ({size},), one weight a sample, or the data's shape "
                 f"{tuple(leaf.shape)}; got {tuple(given.shape)}. Leave it out to have it drawn."
             )
     return alphas
-
-
-def spread_over_rows(xp: Arrays, alpha: Array, leaf: Array, pack: int) -> Array:
-    if pack > 1:
-        alpha = xp.broadcast_to(alpha.reshape((-1, 1)), (alpha.shape[0], pack))
-    return xp.cast(alpha, leaf.dtype).reshape((-1,) + (1,) * (leaf.ndim - 1))
 
 
 def checked_masks(xp: Arrays, mask: Tree, data: Data) -> list[Array]:

@@ -1,40 +1,31 @@
 """One objective for each public function: what it measures of each sample, and how it reduces that."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import ClassVar, NamedTuple, Self
 
 from purepen._core import points, random, terms
 from purepen._core.arrays import Array, Arrays, Tree
-from purepen._core.evaluation import Batch, Critic, Place, Scalars, Scores, each
+from purepen._core.evaluation import Batch, Critic, Output, Place, Scalars, Scores, each
 from purepen._core.frameworks import describe, is_array
 from purepen._core.kinds import Kind, check_choice
 from purepen._core.losses import LOSSES
 from purepen._core.options import Function, Reduction
-from purepen._core.terms import add_up, mean_per_sample
-
-A = TypeVar("A")
-
-
-class Stats(NamedTuple, Generic[A]):
-    """What `critic_loss` saw, with no graph. A part that was left out is zero; what was not run is None."""
-
-    loss: A
-    penalty: A
-    real_scores: Scores | None
-    fake_scores: Scores | None
-    gradient_norms: Tree
-    buffers: Tree
+from purepen._core.samples import Samples, Segments
+from purepen._core.terms import add_up
+from purepen._core.trees import Packed, packed
 
 
 class PerSample(NamedTuple):
     """What one evaluation measured, batch axis first."""
 
-    scores: Scores | None = None
+    output: Output | None = None
     terms: Array | None = None
     norms: Array | None = None
-    gradients: list[Array] | None = None
+    gradients: Packed | None = None
+    segments: Segments | None = None
 
 
 Results = Mapping[Place, PerSample]
@@ -48,8 +39,10 @@ class Objective:
     reduction: Reduction = "mean"
 
     has_gradient: ClassVar[bool] = True
-    reports_buffers: ClassVar[bool] = False
+    reports_state: ClassVar[bool] = False
     warns_of_batch_norm: ClassVar[bool] = True
+    shows_gradients: ClassVar[bool] = False
+    """Whether a function of the user's sees the input gradients."""
 
     def __post_init__(self) -> None:
         check_choice("reduction", self.reduction, ("mean", "none"))
@@ -71,8 +64,19 @@ class Objective:
         return self
 
     @property
+    def functions(self) -> list[Function]:
+        found: list[Function] = []
+        self.with_functions(lambda function: found.append(function) or function)  # type: ignore[func-returns-value]
+        return found
+
+    @property
     def scored(self) -> tuple[Place, ...]:
-        """Where the scores themselves are differentiated."""
+        """Where the critic's output itself is differentiated."""
+        return ()
+
+    @property
+    def kept(self) -> tuple[Place, ...]:
+        """Where all of that output is needed, and not only the scores."""
         return ()
 
     @property
@@ -101,7 +105,7 @@ class Objective:
     @property
     def is_mean_of_samples(self) -> bool:
         """Whether each sample's share of the gradient can be had without the other samples."""
-        return self.kind is None or self.kind.term != "max"
+        return (self.kind is None or self.kind.term != "max") and not self.functions
 
 
 class Penalty(Objective):
@@ -109,27 +113,29 @@ class Penalty(Objective):
         kind = self.kind
         assert kind is not None
         x = points.points(xp, kind, place, batch, scalars)
-        samples = x[0].shape[0] // kind.pack
+        samples = batch.samples(xp, kind.pack)
 
-        def of_squares(squares: Array, scores: Scores) -> PerSample:
-            squares = terms.showing_nan(xp, squares, x, scores, samples)
+        def of_squares(squares: Array, output: Output) -> PerSample:
+            squares = terms.scaled(squares, terms.one_or_nan(xp, x, output.scores, samples), samples)
             squares = squares + kind.eps if kind.eps else squares
-            return self._kept(xp, scores, mean_per_sample(terms.term(xp, kind, squares), samples), squares)
+            return self._kept(xp, batch, output, samples.means(terms.term(xp, kind, squares)), squares)
 
-        def of_gradients(gradients: list[Array], scores: Scores) -> PerSample:
-            return of_squares(terms.squared_norms(xp, kind, points.masked(xp, gradients, batch)), scores)
+        def of_gradients(gradients: list[Array], output: Output) -> PerSample:
+            return of_squares(
+                terms.squared_norms(xp, kind, points.masked(xp, gradients, batch), samples), output
+            )
 
         if self.takes_input_gradient:
             return critic.differentiate(of_gradients, x, batch.arrays)
         other = points.shifted(xp, x, kind.noise_scale, place, batch, scalars)
-        scores, moved = critic.score_pair(x, other, batch.arrays)
-        change = terms.totals(xp, each(moved), samples) - terms.totals(xp, each(scores), samples)
-        return of_squares((change / kind.noise_scale) ** 2, scores)
+        output, moved = critic.output_pair(x, other, batch.arrays)
+        before, after = (terms.totals(xp, each(found.scores), samples) for found in (output, moved))
+        return of_squares(((after - before) / kind.noise_scale) ** 2, output)
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
         return _weighted(xp, self._penalty(xp, results), scalars.weight), None
 
-    def _kept(self, xp: Arrays, scores: Scores, terms: Array, squares: Array) -> PerSample:
+    def _kept(self, xp: Arrays, batch: Batch, output: Output, terms: Array, squares: Array) -> PerSample:
         return PerSample(terms=terms)
 
     def _penalty(self, xp: Arrays, results: Results) -> Array:
@@ -142,59 +148,71 @@ class Penalty(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class CriticLoss(Penalty):
-    loss: str | Function | None = None
+    """`extra` is `on_packed`. Without a `loss` it can do without `fake`, and then `has_fake` is false."""
 
-    reports_buffers = True
+    loss: str | Function | None = None
+    extra: Function | None = None
+    has_fake: bool = True
+
+    reports_state = True
 
     def measure(self, xp: Arrays, critic: Critic, place: Place, batch: Batch, scalars: Scalars) -> PerSample:
         if place in self.penalised:
             return super().measure(xp, critic, place, batch, scalars)
-        return PerSample(critic.scores(batch.x, batch.arrays))
+        return PerSample(critic.output(batch.x, batch.arrays), segments=batch.segments)
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
-        real, fake = (results[place].scores if place in results else None for place in ("real", "fake"))
+        """The constants are the fields of `Stats`."""
+        outputs = [results.get(place, PerSample()).output for place in ("real", "fake")]
+        real, fake = (output and output.scores for output in outputs)
         penalty = None if self.kind is None else self._penalty(xp, results)
-        loss = None if self.loss is None else self._loss(xp, real, fake, penalty)
+        loss = None if self.loss is None else self._loss(xp, real, fake, penalty, results["real"].segments)
         weighted = None if penalty is None else _weighted(xp, penalty, scalars.weight)
-        total = add_up([part for part in (loss, weighted) if part is not None])
+        extra, aux = (
+            self.extra(*(output and output.whole for output in outputs)) if self.extra else (None, None)
+        )
+        total = add_up([part for part in (loss, weighted, extra) if part is not None])
         parts = [xp.zeros_like(total) if part is None else part for part in (loss, penalty)]
         found = [results[place].norms for place in self.penalised]
         norms = tuple(found) if len(found) > 1 else next(iter(found), None)
-        return total, xp.tree_map(xp.constant, Stats(parts[0], parts[1], real, fake, norms, buffers={}))
+        return total, xp.tree_map(xp.constant, (*parts, real, fake, norms, extra, aux))
 
     def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
-        return dataclasses.replace(self, loss=wrap(self.loss)) if callable(self.loss) else self
+        if not callable(self.loss) and self.extra is None:
+            return self
+        loss = wrap(self.loss) if callable(self.loss) else self.loss
+        return dataclasses.replace(self, loss=loss, extra=self.extra and wrap(self.extra))
 
     @property
     def scored(self) -> tuple[Place, ...]:
-        return () if self.loss is None else ("real", "fake")
+        return self.kept if self.loss is None else ("real", "fake")
+
+    @property
+    def kept(self) -> tuple[Place, ...]:
+        return () if self.extra is None else ("real", "fake") if self.has_fake else ("real",)
 
     @property
     def pairs_samples(self) -> bool:
         return super().pairs_samples or self.loss == "relativistic"
 
-    @property
-    def is_mean_of_samples(self) -> bool:
-        return super().is_mean_of_samples and not callable(self.loss)
+    def _kept(self, xp: Arrays, batch: Batch, output: Output, terms: Array, squares: Array) -> PerSample:
+        return PerSample(output, terms, xp.sqrt(xp.constant(squares)), segments=batch.segments)
 
-    def _kept(self, xp: Arrays, scores: Scores, terms: Array, squares: Array) -> PerSample:
-        return PerSample(scores, terms, xp.sqrt(xp.constant(squares)))
-
-    def _loss(self, xp: Arrays, real: Scores, fake: Scores, penalty: Array | None) -> Array:
+    def _loss(
+        self, xp: Arrays, real: Scores, fake: Scores, penalty: Array | None, segments: Segments | None
+    ) -> Array:
         real, fake = xp.tree_map(xp.widen, (real, fake))
         if not isinstance(self.loss, str):
             assert self.loss is not None
-            loss = self.loss(real, fake)
-            if not is_array(loss) or loss.ndim:
-                raise ValueError(f"loss must return a 0-d array; got {describe(loss)}. Take the mean.")
-            return loss
+            return _checked_scalar("loss", self.loss(real, fake))
         found = [
             term for pair in zip(each(real), each(fake), strict=True) for term in LOSSES[self.loss](xp, *pair)
         ]
-        if self.reduction == "none":
-            samples = len(found[0] if penalty is None else penalty)  # with a pack, fewer than the rows
-            return add_up([mean_per_sample(term, samples) for term in found])
-        return add_up([term.mean() for term in found])
+        if self.reduction == "mean":
+            return add_up([term.mean() for term in found])
+        one_a_sample = found[0] if penalty is None else penalty  # with a pack, fewer than the rows
+        samples = Samples(xp, len(one_a_sample if segments is None else segments.sizes), segments)
+        return add_up([samples.means(term) for term in found])
 
 
 class InputGradients(Objective):
@@ -202,19 +220,40 @@ class InputGradients(Objective):
 
     def measure(self, xp: Arrays, critic: Critic, place: Place, batch: Batch, scalars: Scalars) -> PerSample:
         assert self.kind is not None
-        x = points.points(xp, self.kind, place, batch, scalars)
-        samples = x[0].shape[0] // self.pack
+        x, samples = points.points(xp, self.kind, place, batch, scalars), batch.samples(xp, self.pack)
 
-        def as_they_are(gradients: list[Array], scores: Scores) -> PerSample:
-            shown = [
-                terms.showing_nan(xp, g, x, scores, samples) for g in points.masked(xp, gradients, batch)
-            ]
-            return PerSample(gradients=shown)
+        def as_they_are(gradients: list[Array], output: Output) -> PerSample:
+            flags = terms.one_or_nan(xp, x, output.scores, samples)
+            shown = [terms.scaled(g, flags, samples) for g in points.masked(xp, gradients, batch)]
+            if not self.has_gradient:
+                shown = [xp.cast(g, leaf.dtype) for g, leaf in zip(shown, x, strict=True)]
+            return PerSample(output if self.kept else None, gradients=critic.evaluation.like_data(xp, shown))
 
         return critic.differentiate(as_they_are, x, batch.arrays)
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
-        return None, [xp.constant(g) for result in results.values() for g in result.gradients or ()]
+        return None, xp.tree_map(xp.constant, [result.gradients for result in results.values()])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GradientLoss(InputGradients):
+    """`loss` is `on_packed`."""
+
+    loss: Function
+
+    has_gradient = shows_gradients = True
+
+    def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
+        output, _, _, gradients, _ = results["real"]
+        value, aux = self.loss(output and output.whole, gradients)
+        return _weighted(xp, value, scalars.weight), aux
+
+    def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
+        return dataclasses.replace(self, loss=wrap(self.loss))
+
+    @property
+    def kept(self) -> tuple[Place, ...]:
+        return ("real",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,7 +265,7 @@ class PathLength(Objective):
     warns_of_batch_norm = False
 
     def measure(self, xp: Arrays, critic: Critic, place: Place, batch: Batch, scalars: Scalars) -> PerSample:
-        samples = batch.x[0].shape[0]
+        samples = batch.samples(xp, 1)
 
         def cotangent(images: Array) -> Array:
             if batch.noise is None:
@@ -238,10 +277,11 @@ class PathLength(Objective):
                 )
             return xp.cast(noise / math.sqrt(math.prod(images.shape[2:])), images.dtype)
 
-        def lengths(gradients: list[Array], images: Scores) -> PerSample:
+        def lengths(gradients: list[Array], output: Output) -> PerSample:
             by_layer = [(xp.widen(g) ** 2).sum(-1) if g.ndim > 1 else xp.widen(g) ** 2 for g in gradients]
-            squares = add_up([mean_per_sample(layers, samples) for layers in by_layer])
-            return PerSample(terms=terms.root(xp, terms.showing_nan(xp, squares, batch.x, images, samples)))
+            squares = add_up([samples.means(layers) for layers in by_layer])
+            flags = terms.one_or_nan(xp, batch.x, output.scores, samples)
+            return PerSample(terms=terms.root(xp, terms.scaled(squares, flags, samples)))
 
         return critic.differentiate(lengths, batch.x, batch.arrays, cotangent)
 
@@ -258,6 +298,30 @@ class PathLength(Objective):
     @property
     def is_mean_of_samples(self) -> bool:
         return False
+
+
+def on_packed(name: str, function: object) -> Function:
+    """A function of the user's, from pytrees to a number and perhaps `aux`, as one that engines can run."""
+    if not callable(function):
+        raise TypeError(f"{name} must be a function; got {describe(function)}.")
+    return functools.partial(_on_packed, name, function)
+
+
+def _on_packed(name: str, function: Function, first: Packed, second: Packed | None) -> tuple[Array, Tree]:
+    xp, found = first.skeleton.xp, function(first.unpacked(), second and second.unpacked())
+    value, aux = found if isinstance(found, tuple | list) and len(found) == 2 else (found, None)
+    value = _checked_scalar(name, value)
+    if not (xp.is_own(value) and xp.is_float(value)):
+        raise TypeError(f"{name} must return a real array of the critic's framework; got {describe(value)}.")
+    return xp.widen(value), None if aux is None else xp.tree_map(
+        xp.constant, packed(xp, aux, f"{name}'s aux")
+    )
+
+
+def _checked_scalar(name: str, value: Array) -> Array:
+    if not is_array(value) or value.ndim:
+        raise ValueError(f"{name} must return a 0-d array; got {describe(value)}. Take the mean.")
+    return value
 
 
 def _weighted(xp: Arrays, penalty: Array, weight: float | Array) -> Array:

@@ -23,7 +23,7 @@ Method: TypeAlias = Literal["batch", "vmap"]
 Reduction: TypeAlias = Literal["mean", "none"]
 SecondDerivative: TypeAlias = Literal["exact", "difference"]
 Function: TypeAlias = Callable[..., Any]
-"""One of the user's: a critic, a `score` or a `loss`."""
+"""One of the user's: a critic, a `score`, a `loss` or an `extra`."""
 Key: TypeAlias = Any
 """None, an int (traced or not), a `torch.Generator` or a JAX key."""
 
@@ -55,6 +55,9 @@ class Options:
     compile: bool = False
     detach: bool = True
     second_derivative: SecondDerivative = "exact"
+    fake_kwargs: Mapping[str, object] | None = None
+    detach_args: bool | None = None
+    segments: Array | None = None
     noise: Array | None = None
     constants: Mapping[str, float | Array] = dataclasses.field(default_factory=dict)
     data_name: str = "real"
@@ -66,6 +69,12 @@ class Options:
         self._check_arguments()
         self._check_key()
         self._choose_backend()
+
+    def arguments(self, *, of_fake: bool) -> tuple[Sequence[object], Mapping[str, object] | None]:
+        """What follows `x` in the critic's call."""
+        args = self.fake_args if of_fake and self.fake_args is not None else self.args
+        kwargs = self.fake_kwargs if of_fake and self.fake_kwargs is not None else self.kwargs
+        return args, kwargs if kwargs is None else dict(kwargs)
 
     def _check_critic(self) -> None:
         if not callable(self.critic_fn):
@@ -93,6 +102,11 @@ class Options:
         for name, flag in (("compile", self.compile), ("detach", self.detach)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False; got {describe(flag)}.")
+        if not isinstance(self.detach_args, bool | None):
+            raise TypeError(f"detach_args must be True, False or None; got {describe(self.detach_args)}.")
+        if self.segments is not None and (self.chunk_size or self.method == "vmap"):
+            option = "chunk_size" if self.chunk_size else 'method="vmap"'
+            raise ValueError(f"{option} needs samples of one size, so it cannot take segments. Leave it out.")
         for name, number in (("weight", self.weight), *self.constants.items()):
             _check_scalar(name, number)
 
@@ -100,8 +114,9 @@ class Options:
         for name, given in (("args", self.args), ("fake_args", self.fake_args)):
             if not isinstance(given, tuple | list) and (given is not None or name == "args"):
                 raise TypeError(f"{name} must be a tuple; got {describe(given)}. Write {name}=(labels,).")
-        if self.kwargs is not None and not isinstance(self.kwargs, Mapping):
-            raise TypeError(f"kwargs must be a dict or None; got {describe(self.kwargs)}.")
+        for name, named in (("kwargs", self.kwargs), ("fake_kwargs", self.fake_kwargs)):
+            if named is not None and not isinstance(named, Mapping):
+                raise TypeError(f"{name} must be a dict or None; got {describe(named)}.")
         if self.score is not None and not callable(self.score):
             raise TypeError(
                 f"score must be a function of the critic's output; got {describe(self.score)}. "

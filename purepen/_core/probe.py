@@ -9,7 +9,8 @@ import numpy as np
 from purepen._core.arrays import Array, Arrays
 from purepen._core.errors import interacting
 from purepen._core.evaluate import take
-from purepen._core.evaluation import Scores, each
+from purepen._core.evaluation import Output, unsplittable
+from purepen._core.trees import Packed, arrays_in
 
 _CHEAP_SAMPLE = 1024
 """Samples of so few numbers cost no memory to speak of, however small the chunks."""
@@ -18,7 +19,7 @@ _PATTERNS: list[Callable[[int], int]] = [lambda n: n.bit_count() % 2, lambda n: 
 """Which samples to spoil. The first has no period for a critic's groups to fall in with; between them, the
 three separate any two of eight samples, however a critic pairs them at random."""
 
-_REJECTIONS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError)
+REJECTIONS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError)
 _BY_BATCH_SIZE = 0.05
 """Another batch size may use other kernels, so only a relative change above this counts."""
 
@@ -28,7 +29,7 @@ class Probe:
     """`forward(x, arrays)` must repeat its random draws at each call. `drew` says whether it made any."""
 
     xp: Arrays
-    forward: Callable[[list[Array], list[Array]], Scores]
+    forward: Callable[[list[Array], list[Array]], Output]
     drew: Callable[[], bool]
     inputs: tuple[list[Array], list[Array]]
     samples: int
@@ -42,12 +43,24 @@ class Probe:
             return
         try:
             scores = self._scores(self._first(count), count)
-        except _REJECTIONS:  # the critic insists on its batch size
+        except REJECTIONS:  # the critic insists on its batch size
             if count == self.samples:
                 raise
             count, scores = self.samples, self._scores(self.inputs, self.samples)
         if self._changed_by_others(scores, count) or self._changed_by_size(scores, count, chunk_size):
             raise interacting(needed_by)
+
+    def refuse_unjoinable_output(self) -> None:
+        """Unless the output on a few samples is that on two parts of them, joined. Rows are checked apart."""
+        xp, count = self.xp, min(self.samples, 5)
+        spans = [(0, count), (0, count // 2), (count // 2, count)] if count > 1 else []
+        wholes = [self.forward(*take(xp, self.inputs, self.samples, *span)).whole for span in spans]
+        found = [whole.with_means() for whole in wholes if isinstance(whole, Packed)]
+        for (whole, is_mean), (first, _), (second, _) in zip(*found, strict=True):
+            if not whole.shape[1:] == first.shape[1:] == second.shape[1:]:
+                raise unsplittable("has another axis that changes with the batch")
+            if is_mean and self._differs(whole[:1], xp.concatenate([first, second]).mean()[None]):
+                raise unsplittable("is 0-d and no such mean, or is drawn at random")
 
     def _changed_by_others(self, before: list[Array], count: int) -> bool:
         inputs = self._first(count)
@@ -69,7 +82,7 @@ class Probe:
             return False
         try:
             after = self._scores(self._first(fewer), fewer)
-        except _REJECTIONS:
+        except REJECTIONS:
             return False
         pairs = _comparable(before, after)
         changed = any(
@@ -106,7 +119,7 @@ class Probe:
             try:
                 x, arrays = ([spoil(array, nan, labels) for array in part] for part in inputs)
                 return self._scores((x, arrays), count)
-            except _REJECTIONS:
+            except REJECTIONS:
                 continue
         return None
 
@@ -123,7 +136,11 @@ class Probe:
         return take(self.xp, self.inputs, self.samples, 0, count)
 
     def _scores(self, inputs: tuple[list[Array], list[Array]], count: int) -> list[Array]:
-        return [array.reshape((count, -1)) for array in each(self.forward(*inputs))]
+        """With the rest of the output, if that is kept; less its means, which depend on all samples."""
+        scores, whole = self.forward(*inputs)
+        own = [a for a, is_mean in whole.with_means() if not is_mean] if whole else []
+        arrays = [*arrays_in(self.xp, scores), *own]
+        return [(a if self.xp.is_inexact(a) else a * 1.0).reshape((count, -1)) for a in arrays]
 
 
 def _comparable(before: list[Array], after: list[Array]) -> list[tuple[Array, Array]]:

@@ -9,6 +9,7 @@ from purepen._core.frameworks import is_array
 from purepen._core.inputs import Data
 from purepen._core.objectives import Objective
 from purepen._core.options import Key, Method, Options
+from purepen._core.samples import Samples, checked_segments
 
 
 class Problem(NamedTuple):
@@ -32,7 +33,12 @@ class Problem(NamedTuple):
 
     @property
     def samples(self) -> list[int]:
-        return [batch.x[0].shape[0] // self.objective.pack for batch in self.batches]
+        pairs = zip(self.evaluations, self.batches, strict=True)
+        return [evaluation.segments or batch.x[0].shape[0] // evaluation.pack for evaluation, batch in pairs]
+
+    @property
+    def is_split(self) -> bool:
+        return self.evaluations[0].is_split
 
 
 def make_problem(xp: Arrays, objective: Objective, options: Options, device: Device) -> Problem:
@@ -41,23 +47,36 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
     places = tuple(dict.fromkeys(objective.scored + penalised))
     real, fake = _checked_data(xp, objective, options, places, device)
     like = real.leaves[0]
+    segments = None if options.segments is None else checked_segments(xp, options.segments, real.name, like)
+    count = None if segments is None else segments.sizes.shape[0]
+    splits = options.chunk_size and options.chunk_size < max(real.rows, fake.rows) // pack
+    size = options.chunk_size if splits else None
 
-    mixes = "between" in places or "near-real" in places
-    alpha = inputs.checked_alpha(xp, options.alpha, real, pack) if mixes and options.alpha is not None else []
+    mixes, alpha = "between" in places or "near-real" in places, []
     seed = random.seed_of(xp, options.key, like) if objective.draws_noise else None
-    if mixes and not alpha:
-        drawn = _draw_alpha(xp, options.key, seed, real.rows // pack, like)
-        alpha = [inputs.spread_over_rows(xp, drawn, leaf, pack) for leaf in real.leaves]
+    samples = Samples(xp, count or real.rows // pack, segments)
+    if mixes and options.alpha is not None:
+        alpha = inputs.checked_alpha(xp, options.alpha, real, samples)
+    elif mixes:
+        drawn = _draw_alpha(xp, options.key, seed, samples.size, like)
+        alpha = [samples.spread(drawn, leaf) for leaf in real.leaves]
 
+    given = [options.arguments(of_fake=place == "fake") for place in places]
+    if options.detach_args is None and any(map(any, given)):
+        inputs.warn_if_trainable(xp, given)
     evaluations, batches = [], []
-    for place in places:
+    for place, passed in zip(places, given, strict=True):
         data = fake if place == "fake" else real
-        name, args = "args", options.args
-        if place == "fake" and options.fake_args is not None:
-            name, args = "fake_args", options.fake_args
-        arguments, arrays = inputs.checked_arguments(xp, name, args, options.kwargs, data, pack)
-        masked = place in penalised and options.mask is not None
-        evaluations.append(Evaluation(place, data.structure, arguments, options.score, pack))
+        name = "fake_args" if place == "fake" and options.fake_args is not None else "args"
+        samples = Samples(xp, count or data.rows // pack, segments)
+        arguments, arrays = inputs.checked_arguments(
+            xp, name, passed, data, samples, detach=options.detach_args is not False
+        )
+        masked, keeps = place in penalised and options.mask is not None, place in objective.kept
+        is_split = options.method == "vmap" or size is not None
+        evaluations.append(
+            Evaluation(place, data.structure, arguments, options.score, pack, count, keeps, is_split)
+        )
         batches.append(
             Batch(
                 x=data.leaves,
@@ -67,6 +86,7 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
                 arrays=arrays,
                 rows=None if seed is None else xp.count(data.rows, like),
                 noise=None if options.noise is None else _checked_noise(xp, options.noise, like),
+                segments=segments,
             )
         )
     scalars = Scalars(
@@ -75,17 +95,8 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
         spreads=[_spread(xp, leaf, detached=options.detach) for leaf in real.leaves if "near-real" in places],
         constants=[_constant(xp, name, value, like) for name, value in options.constants.items()],
     )
-    splits = options.chunk_size and options.chunk_size < max(real.rows, fake.rows) // pack
-    size = options.chunk_size if splits else None
-    return Problem(
-        objective,
-        evaluations,
-        batches,
-        scalars,
-        options.method,
-        size,
-        options.detach and isinstance(scalars.weight, float),
-    )
+    is_constant = options.detach and options.detach_args is not False and isinstance(scalars.weight, float)
+    return Problem(objective, evaluations, batches, scalars, options.method, size, is_constant)
 
 
 def _checked_data(
@@ -99,6 +110,8 @@ def _checked_data(
             _check_axes(objective.kind.axes, data)
         return data
 
+    if options.segments is not None and objective.pack > 1:
+        raise ValueError("segments and Kind's pack both say which rows make a sample. Give one of them.")
     if "fake" not in places and "between" not in places:
         real = checked(options.data_name, options.real)
         return real, real
@@ -111,6 +124,11 @@ def _checked_data(
         fake = checked("fake", options.fake)
         return fake, fake
     real, fake = checked("real", options.real), checked("fake", options.fake)
+    if options.segments is not None and real.rows != fake.rows:
+        raise ValueError(
+            f"real and fake share segments, so they need equally many rows; got {real.rows} and {fake.rows}. "
+            'Penalise each in a call of its own, with kind="r1".'
+        )
     return real, inputs.matched(xp, real, fake, paired=objective.pairs_samples)
 
 

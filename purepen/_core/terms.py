@@ -3,20 +3,18 @@
 from purepen._core.arrays import Array, Arrays
 from purepen._core.evaluation import Scores, each
 from purepen._core.kinds import Kind
+from purepen._core.samples import Samples
 
 _FLOOR = 1e-37
 
 
-def squared_norms(xp: Arrays, kind: Kind, gradients: list[Array]) -> Array:
-    return add_up([_sum_of_squares(xp, kind, xp.widen(gradient)) for gradient in gradients])
+def squared_norms(xp: Arrays, kind: Kind, gradients: list[Array], samples: Samples) -> Array:
+    def of_rows(gradient: Array) -> Array:
+        if kind.axes is not None:
+            return (gradient**2).sum(kind.axes)
+        return xp.sum_of_squares(gradient if gradient.ndim == 2 else gradient.reshape((len(gradient), -1)))
 
-
-def _sum_of_squares(xp: Arrays, kind: Kind, gradient: Array) -> Array:
-    samples = gradient.shape[0] // kind.pack
-    if kind.axes is None:
-        return xp.sum_of_squares(_rows(gradient, samples))
-    squares = (gradient**2).sum(kind.axes)
-    return squares.reshape((samples, kind.pack, *squares.shape[1:])).sum(1)
+    return samples.summed(add_up([of_rows(xp.widen(gradient)) for gradient in gradients]))
 
 
 def term(xp: Arrays, kind: Kind, squares: Array) -> Array:
@@ -38,31 +36,25 @@ def root(xp: Arrays, squares: Array) -> Array:
     return xp.where(zero, 0.0, xp.sqrt(xp.where(zero, 1.0, squares)))
 
 
-def showing_nan(xp: Arrays, array: Array, x: list[Array], scores: Scores, samples: int) -> Array:
-    """`array`, but NaN for each sample with a NaN in its data or scores, which a ReLU's gradient hides."""
-    sums = totals(xp, [xp.constant(part) for part in (*x, *each(scores))], samples)
-    one_or_nan = xp.cast(sums.clip(1, 1), array.dtype)
-    if array.shape == one_or_nan.shape:
-        return array * one_or_nan
-    return (array.reshape((samples, -1)) * one_or_nan[:, None]).reshape(array.shape)
+def one_or_nan(xp: Arrays, x: list[Array], scores: Scores, samples: Samples) -> Array:
+    """NaN for each sample with a NaN in its data or scores, which a ReLU's gradient hides."""
+    flags = totals(xp, [xp.constant(part) for part in (*x, *each(scores))], samples).clip(1, 1)
+    return flags if samples.segments is None else flags * samples.segments.one
 
 
-def totals(xp: Arrays, arrays: list[Array], samples: int) -> Array:
+def scaled(array: Array, factors: Array, samples: Samples) -> Array:
+    """Each sample's part of `array`, times its own factor."""
+    return array * (
+        factors
+        if array.shape == factors.shape and array.dtype == factors.dtype
+        else samples.spread(factors, array)
+    )
+
+
+def totals(xp: Arrays, arrays: list[Array], samples: Samples) -> Array:
     """The sum of each sample's numbers."""
-    return add_up([_total(xp.widen(array), samples) for array in arrays])
-
-
-def _total(array: Array, samples: int) -> Array:
-    return array if array.shape == (samples,) else _rows(array, samples).sum(1)
-
-
-def mean_per_sample(array: Array, samples: int) -> Array:
-    return array if array.shape == (samples,) else array.reshape((samples, -1)).mean(1)
+    return add_up([samples.totals(xp.widen(array)) for array in arrays])
 
 
 def add_up(arrays: list[Array]) -> Array:
     return sum(arrays[1:], arrays[0])
-
-
-def _rows(array: Array, samples: int) -> Array:
-    return array if array.ndim == 2 and array.shape[0] == samples else array.reshape((samples, -1))

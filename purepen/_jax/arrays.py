@@ -13,6 +13,8 @@ from purepen._core.errors import MissingExtra, install_command
 from purepen._core.frameworks import is_instance, is_jax_key
 from purepen._core.options import Key
 from purepen._core.random import words_of
+from purepen._core.stats import Stats
+from purepen._core.trees import Skeleton
 
 amax = jnp.max
 broadcast_to = jnp.broadcast_to
@@ -30,6 +32,15 @@ where = jnp.where
 zeros_like = jnp.zeros_like
 
 _NEVER_ROUNDED = ("real", "fake", "x", "latents", "params")
+
+
+def _with_keys(stats: Stats[Array]) -> Tree:
+    children, added = stats.flattened()
+    return [(jax.tree_util.GetAttrKey(name), child) for name, child in children], added
+
+
+jax.tree_util.register_static(Skeleton)
+jax.tree_util.register_pytree_with_keys(Stats, _with_keys, Stats.unflattened)
 
 
 def convert(argument: str, array: Tree, device: Device) -> Array:
@@ -84,6 +95,14 @@ def device_of(array: Array) -> None:
     """JAX places and shards its arrays itself."""
 
 
+def is_own(value: object) -> bool:
+    return isinstance(value, Array)
+
+
+def is_trainable(array: Tree) -> bool:
+    return False
+
+
 def is_float(array: Tree) -> bool:
     return isinstance(array, Array | np.ndarray | np.generic) and jnp.issubdtype(array.dtype, jnp.floating)
 
@@ -111,6 +130,22 @@ def wide_dtype(array: Array) -> DType:
 
 def copy(value: Tree) -> Tree:
     return value
+
+
+def as_index(array: Array, like: Array) -> Array:
+    return array.astype(jnp.int32)
+
+
+def numbers_if_known(array: Array) -> list[int] | None:
+    return None if isinstance(array, jax.core.Tracer) else array.tolist()
+
+
+def searchsorted(ends: Array, numbers: Array) -> Array:
+    return jnp.searchsorted(ends, numbers, side="right")
+
+
+def segment_sum(array: Array, owners: Array, size: int) -> Array:
+    return jax.ops.segment_sum(array, owners, size, indices_are_sorted=True)
 
 
 def word(value: int, like: Array) -> Array:

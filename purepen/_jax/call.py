@@ -1,21 +1,26 @@
 """One call for a JAX critic."""
 
+import functools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Jaxpr
 
 from purepen._core.arrays import Tree
-from purepen._core.evaluate import by_sample, evaluate, input_gradients_as_data
-from purepen._core.evaluation import Batch, Evaluation, Scalars, Scores
+from purepen._core.batch_norm import warn_batch_norm
+from purepen._core.evaluate import by_sample, evaluate
+from purepen._core.evaluation import Batch, Evaluation, Output, Scalars
 from purepen._core.objectives import Objective, PerSample
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
+from purepen._core.stats import Outcome
 from purepen._jax import arrays as xp
-from purepen._jax import batch_norm, compiled, definition, difference, probe
+from purepen._jax import compiled, definition, difference, meshes, probe
 from purepen._jax.chunks import in_chunks
 from purepen._jax.critics import Forward, JaxCritic
+from purepen._jax.jaxprs import has_batch_norm
+from purepen._jax.memory import in_bounded_memory
 from purepen._jax.parameters import Parameters
 
 
@@ -30,14 +35,12 @@ class JaxCall:
         self.options = options
         self.parameters = Parameters(options.critic_fn, options.params)
         self.problem = make_problem(xp, objective, options, None)
-        self._folds_keys = False
+        self._folds_keys = self._saw_batch_norm = False
         self._differences = options.second_derivative == "difference" and objective.takes_input_gradient
 
-    def value(self) -> tuple[Array, Tree]:
-        return self._perform(self._objective)
-
-    def input_gradients(self) -> Tree:
-        return input_gradients_as_data(xp, self.problem, self.value()[1])
+    def value(self) -> Outcome:
+        value, (aux, state) = self._perform(self._objective)
+        return Outcome(value, aux, state, functools.partial(self.parameters.update, state))
 
     def value_and_grad(self) -> tuple[Array, Tree]:
         def differentiated(arrays: Sequence[Array], batches: list[Batch], scalars: Scalars) -> Tree:
@@ -57,7 +60,9 @@ class JaxCall:
                 return self._objective(arrays, batches, scalars)[0].sum()
 
             def of_chunk(alone: list[Batch]) -> list[Array]:
-                return definition.per_sample_grads(of_one, arrays, alone)
+                return definition.per_sample_grads(
+                    of_one, meshes.for_each_shard(arrays, alone[0].x[0]), alone
+                )
 
             return in_chunks(of_chunk, by_sample(xp, batches, samples), samples, self.problem.chunk_size)
 
@@ -68,19 +73,24 @@ class JaxCall:
         if self._differences:
             forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
             difference.warn_of_kinks(forward, problem.batches[0].x, problem.batches[0].arrays)
-        if per_sample or problem.method == "vmap" or problem.chunk_size:
+        if per_sample or problem.is_split:
             problem = self._ready_to_split(problem, per_sample=per_sample)
         inputs = parameters.arrays, problem.batches, problem.scalars
-        models = (options.critic_fn, options.params)
-        with batch_norm.warning_of_it(*models) if problem.objective.warns_of_batch_norm else nullcontext():
-            return compiled.run(fn, *inputs) if options.compile else fn(*inputs)
+        result = compiled.run(fn, *inputs) if options.compile else fn(*inputs)
+        if self._saw_batch_norm and problem.objective.warns_of_batch_norm:
+            warn_batch_norm()
+        return result
+
+    def _notice(self, jaxpr: Jaxpr) -> None:
+        self._saw_batch_norm = self._saw_batch_norm or has_batch_norm(jaxpr)
 
     def _ready_to_split(self, problem: Problem, *, per_sample: bool) -> Problem:
         """Refuse a critic whose result would change, and number the rows if its keys need that."""
         parameters = self.parameters
-        if per_sample or problem.chunk_size:
+        needed_by = "per_sample_grads" if per_sample else "chunk_size" if problem.chunk_size else None
+        if needed_by or problem.objective.kept:
             forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
-            probe.refuse_interaction(forward, problem, "per_sample_grads" if per_sample else "chunk_size")
+            probe.refuse_if_unsplittable(forward, problem, needed_by)
         if parameters.has_keys:
             self._folds_keys = True
             numbered = [
@@ -90,7 +100,7 @@ class JaxCall:
         size = 1 if per_sample or problem.method == "vmap" else problem.chunk_size or 1
         forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
         probe.refuse_repeated_draws(forward, problem, size)
-        return problem
+        return problem._replace(batches=meshes.spread(problem.batches, meshes.batch_sharding(problem.data)))
 
     def _objective(
         self, arrays: Sequence[Array], batches: list[Batch], scalars: Scalars
@@ -99,23 +109,19 @@ class JaxCall:
         objective, critics, state = problem.objective, [], self.parameters.state
         for evaluation, batch in zip(problem.evaluations, batches, strict=True):
             start = state if evaluation.advances_state else self.parameters.state
-            forward = self._forward(evaluation, arrays, start)
+            forward = in_bounded_memory(self._forward(evaluation, arrays, start), self._notice)
             critics.append(JaxCritic(forward, evaluation, problem.method, differences=self._differences))
-            if (
-                evaluation.advances_state
-                and state
-                and (objective.reports_buffers or batch is not batches[-1])
-            ):
+            if evaluation.advances_state and state and (objective.reports_state or batch is not batches[-1]):
                 state = self._state_after(evaluation, arrays, state, batch)
 
         def sweep(fn: Callable[[Batch], PerSample], batch: Batch) -> PerSample:
             return in_chunks(fn, batch, len(batch.x[0]) // objective.pack, problem.chunk_size)
 
         value, aux = evaluate(xp, critics, problem, sweep)
-        return value, aux._replace(buffers=state) if state and objective.reports_buffers else aux
+        return value, (aux, state if objective.reports_state else None)
 
     def _forward(self, evaluation: Evaluation, arrays: Sequence[Array], state: Tree) -> Forward:
-        def forward(x: list[Array], others: list[Array]) -> Scores:
+        def forward(x: list[Array], others: list[Array]) -> Output:
             own = state
             if self._folds_keys:
                 *others, rows = others
@@ -131,8 +137,8 @@ class JaxCall:
         self._run(evaluation, model, xp.constant(batch.x), batch.arrays[: -1 if self._folds_keys else None])
         return self.parameters.state_of(model)
 
-    def _run(self, evaluation: Evaluation, params: Tree, x: list[Array], arrays: list[Array]) -> Scores:
-        def critic(*args: object, **kwargs: object) -> Tree:
-            return evaluation.scored(self.parameters.critic_fn(params, *args, **kwargs))
+    def _run(self, evaluation: Evaluation, params: Tree, x: list[Array], arrays: list[Array]) -> Output:
+        def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:
+            return evaluation.picked(xp, data, self.parameters.critic_fn(params, data, *args, **kwargs))
 
         return evaluation(xp, critic, x, arrays)

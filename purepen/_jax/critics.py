@@ -12,15 +12,17 @@ from jax.custom_derivatives import SymbolicZero
 from purepen._core.arrays import Tree
 from purepen._core.errors import no_path
 from purepen._core.evaluate import each_alone, rejoined
-from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Scores, Term, each
 from purepen._core.options import Method
+from purepen._core.trees import inexact_in, with_inexact
 from purepen._jax import arrays as xp
 from purepen._jax import definition, difference, float16
-from purepen._jax.memory import in_bounded_memory
 
 T = TypeVar("T")
-Forward = Callable[[list[Array], list[Array]], Scores]
-"""The scores, from the data's arrays and the other per-sample arrays."""
+Forward = Callable[[list[Array], list[Array]], Output]
+"""From the data's arrays and the other per-sample arrays."""
+Summands = Callable[[list[Array], list[Array]], tuple[Scores, Tree]]
+"""A critic as `definition.py` takes it."""
 
 
 class JaxCritic:
@@ -29,38 +31,40 @@ class JaxCritic:
     def __init__(
         self, forward: Forward, evaluation: Evaluation, method: Method, *, differences: bool
     ) -> None:
-        self.forward, self.evaluation, self.method = in_bounded_memory(forward), evaluation, method
+        self.forward, self.evaluation, self.method = forward, evaluation, method
         self.differences = differences
 
-    def scores(self, x: list[Array], arrays: list[Array]) -> Scores:
+    def output(self, x: list[Array], arrays: list[Array]) -> Output:
         if self.method == "batch":
             return self.forward(x, arrays)
         alone = each_alone(xp, x, arrays, self.evaluation.pack)
         return self._joined(jax.vmap(self.forward)(*alone), x, arrays)
 
-    def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
-        jax.eval_shape(lambda: definition.input_gradient(weighted(self.scores, None), x, arrays))
-        return self.scores(x, arrays), self.scores(other, arrays)
+    def output_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Output, Output]:
+        jax.eval_shape(lambda: definition.input_gradient(weighted(self.output, None), x, arrays))
+        return self.output(x, arrays), self.output(other, arrays)
 
     def differentiate(
         self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None
     ) -> T:
         forward = weighted(self.forward, cotangent)
 
-        def scaled(x: list[Array], scale: Array) -> tuple[list[Array], Scores]:
-            def larger(x: list[Array], arrays: list[Array]) -> Scores:
-                return jax.tree.map(lambda scores: xp.widen(scores) * scale, forward(x, arrays))
+        def scaled(x: list[Array], scale: Array) -> tuple[list[Array], list[Array]]:
+            def larger(x: list[Array], arrays: list[Array]) -> tuple[Scores, Tree]:
+                scores, output = forward(x, arrays)
+                return jax.tree.map(lambda array: xp.widen(array) * scale, (scores, inexact_in(xp, output)))
 
             return self._apply(lambda *found: found, larger, x, arrays)
 
-        def in_range(gradients: list[Array], scores: Scores) -> T:
-            if any(array.dtype == jnp.float16 for array in (*x, *each(scores))):
-                gradients, scores = float16.in_range(scaled, x, gradients)
-            return term(gradients, scores)
+        def in_range(gradients: list[Array], output: Output) -> T:
+            if any(array.dtype == jnp.float16 for array in (*x, *each(output.scores))):
+                gradients, wide = float16.in_range(scaled, x, gradients)
+                output = with_inexact(xp, output, wide)
+            return term(gradients, output)
 
         return self._apply(in_range, forward, x, arrays)
 
-    def _apply(self, term: Term[T], forward: Forward, x: list[Array], arrays: list[Array]) -> T:
+    def _apply(self, term: Callable[..., T], forward: Summands, x: list[Array], arrays: list[Array]) -> T:
         if self.method == "batch":
             return term(*(difference if self.differences else definition).input_gradient(forward, x, arrays))
 
@@ -78,12 +82,13 @@ class JaxCritic:
         return rejoined(xp, results)
 
 
-def weighted(forward: Forward, cotangent: Cotangent | None) -> Forward:
-    """`forward` times the cotangent. Differentiating it raises if the scores do not depend on the data."""
+def weighted(forward: Forward, cotangent: Cotangent | None) -> Summands:
+    """The scores times the cotangent. Differentiating them raises if they do not depend on the data."""
 
-    def summands(x: list[Array], arrays: list[Array]) -> Scores:
-        scores = _needing_a_path(forward(x, arrays), x)
-        return scores if cotangent is None else jax.tree.map(lambda part: part * cotangent(part), scores)
+    def summands(x: list[Array], arrays: list[Array]) -> tuple[Scores, Output]:
+        output = forward(x, arrays)
+        scores = _needing_a_path(output.scores, x)
+        return scores if cotangent is None else jax.tree.map(lambda s: s * cotangent(s), scores), output
 
     return summands
 

@@ -11,7 +11,6 @@ from jax.extend.core import Jaxpr
 
 from purepen._core.arrays import Tree
 from purepen._core.difference import shifted, warn_of_kink
-from purepen._core.evaluation import Scores
 from purepen._jax import arrays as xp
 from purepen._jax import definition
 from purepen._jax.closure import opened
@@ -21,7 +20,7 @@ from purepen._jax.jaxprs import equations
 _KINKS = re.compile(r"(leaky_)?relu6?|selu|hard_\w+|reduce_window_(max|min)")
 
 
-def input_gradient(critic: Callable[..., Scores], x: list[Array], *args: Tree) -> tuple[list[Array], Scores]:
+def input_gradient(critic: Callable[..., Tree], x: list[Array], *args: Tree) -> tuple[list[Array], Tree]:
     """`definition.input_gradient`, whose own derivative needs only the critic's first."""
     fn, floats, others, jaxpr = opened(lambda x: critic(x, *args), x)
     epsilon = _epsilon(jaxpr)
@@ -47,10 +46,10 @@ def input_gradient(critic: Callable[..., Scores], x: list[Array], *args: Tree) -
         return *jax.tree.map(difference, *map(side, points)), None
 
     gradient.defvjp(forward, backward)
-    return gradient(x, floats, others), fn(floats, others, x)
+    return gradient(x, floats, others), fn(floats, others, x)[1]
 
 
-def warn_of_kinks(critic: Callable[..., Scores], *args: Tree) -> None:
+def warn_of_kinks(critic: Callable[..., Tree], *args: Tree) -> None:
     found = equations(jax.make_jaxpr(lambda: critic(*args))().jaxpr)
     names = (str(equation.params.get("name", equation.primitive.name)) for equation in found)
     if kink := next(filter(_KINKS.fullmatch, names), None):

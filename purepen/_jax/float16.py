@@ -13,7 +13,7 @@ from purepen._jax.closure import opened
 
 
 def in_range(scaled: Callable[[list[Array], Array], Tree], x: list[Array], trial: list[Array]) -> Tree:
-    """The gradients and scores in float32, with both backward passes scaled.
+    """The gradients and outputs in float32, with both backward passes scaled.
 
     `scaled(x, factor)` gives them for the critic times `factor`; `trial` holds the gradients for 1.
     """

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend.core import Jaxpr
 
+from purepen._core import batch_norm
+
 Equation: TypeAlias = Any
 Variable: TypeAlias = Any
 """A variable of a jaxpr, or a literal."""
@@ -22,3 +24,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
         yield equation
         for inner in inner_jaxprs(equation):
             yield from equations(inner)
+
+
+def has_batch_norm(jaxpr: Jaxpr) -> bool:
+    sums = (
+        e for e in equations(jaxpr) if e.primitive.name in ("reduce_sum", "psum") and 0 in e.params["axes"]
+    )
+    tracebacks = filter(None, (equation.source_info.traceback for equation in sums))
+    return any(batch_norm.is_on_stack(traceback.raw_frames()[0]) for traceback in tracebacks)

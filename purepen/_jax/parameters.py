@@ -24,7 +24,7 @@ class Parameters:
             if params is not None:
                 raise TypeError("params must be None when critic_fn is an NNX model; pass the model alone.")
             critic_fn, params = lambda model, *args, **kwargs: model(*args, **kwargs), critic_fn
-        self.critic_fn, self._graph, self.state = critic_fn, None, None
+        self.critic_fn, self._given, self._graph, self.state = critic_fn, params, None, None
         if _is_nnx(params):
             nnx = sys.modules["flax.nnx"]
             self._graph, params, self.state = nnx.split(params, nnx.Param, ...)
@@ -55,6 +55,16 @@ class Parameters:
 
         return jax.tree.map(fold, state)
 
+    def update(self, state: Tree) -> None:
+        nnx = sys.modules.get("flax.nnx")
+        if nnx and self._graph is not None:
+            nnx.update(self._given, state)
+        elif nnx and any(nnx.split(part, nnx.Param, ...)[2] for part in _models_in(self._given)):
+            raise ValueError(
+                "update_state follows one NNX model, but params holds some with state inside another pytree. "
+                "Make them attributes of one nnx.Module, and pass that."
+            )
+
     def state_of(self, model: object) -> Tree:
         nnx = sys.modules["flax.nnx"]
         return nnx.split(model, nnx.Param, ...)[2]
@@ -83,6 +93,10 @@ class Parameters:
 
 def _is_nnx(value: object) -> bool:
     return is_instance(value, "flax.nnx", "Module")
+
+
+def _models_in(tree: Tree) -> list[Tree]:
+    return list(filter(_is_nnx, jax.tree.leaves(tree, is_leaf=_is_nnx)))
 
 
 def _is_equinox(value: object) -> bool:

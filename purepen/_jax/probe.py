@@ -10,33 +10,37 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.evaluate import by_sample
-from purepen._core.evaluation import Scores, each
+from purepen._core.evaluation import Output
 from purepen._core.probe import Probe
 from purepen._core.problem import Problem
 from purepen._jax import arrays as xp
+from purepen._jax import meshes
 from purepen._jax.critics import Forward
 from purepen._jax.jaxprs import equations
 
 
-def refuse_interaction(forward: Forward, problem: Problem, needed_by: str) -> None:
+def refuse_if_unsplittable(forward: Forward, problem: Problem, needed_by: str | None) -> None:
     """Traced values, among the data or behind `forward`, are replaced by made-up ones."""
-    traces: dict[int, ClosedJaxpr] = {}
+    traces: dict[int, tuple[ClosedJaxpr, Output]] = {}
 
-    def concretely(x: list[Array], arrays: list[Array]) -> Scores:
+    def concretely(x: list[Array], arrays: list[Array]) -> Output:
         if len(x[0]) not in traces:
-            traces[len(x[0])] = jax.make_jaxpr(lambda *inputs: each(forward(*inputs)))(x, arrays)
-        traced = traces[len(x[0])]
-        return jax.core.eval_jaxpr(traced.jaxpr, list(map(_concrete, traced.consts)), *x, *arrays)
+            traces[len(x[0])] = jax.make_jaxpr(forward, return_shape=True)(x, arrays)
+        traced, shapes = traces[len(x[0])]
+        found = jax.core.eval_jaxpr(traced.jaxpr, list(map(_concrete, traced.consts)), *x, *arrays)
+        return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     def drew() -> bool:
-        return any(_draws(traced.jaxpr) for traced in traces.values())
+        return any(_draws(traced.jaxpr) for traced, _ in traces.values())
 
     batch = problem.batches[0]
     with jax.core.eval_context(), jax.debug_nans(False):
-        inputs = jax.tree.map(_concrete, (batch.x, batch.arrays))
-        Probe(xp, concretely, drew, inputs, problem.samples[0]).refuse_interaction(
-            needed_by, problem.chunk_size
-        )
+        inputs = meshes.gathered(jax.tree.map(_concrete, (batch.x, batch.arrays)))
+        probe = Probe(xp, concretely, drew, inputs, problem.samples[0])
+        if needed_by:
+            probe.refuse_interaction(needed_by, problem.chunk_size)
+        if problem.objective.kept:
+            probe.refuse_unjoinable_output()
 
 
 def refuse_repeated_draws(forward: Forward, problem: Problem, size: int) -> None:

@@ -12,6 +12,8 @@ from purepen._core.arrays import Array, Structure, Tree
 from purepen._core.frameworks import is_jax_key
 from purepen._core.options import Key
 from purepen._core.random import WORD, masked, words_of
+from purepen._core.stats import Stats
+from purepen._core.trees import Skeleton
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
 
@@ -37,6 +39,9 @@ where = torch.where
 wrap = masked
 zeros_like = torch.zeros_like
 
+private.register_node(Skeleton, lambda skeleton: ([], skeleton), lambda skeleton, children: skeleton)
+private.register_node(Stats, Stats.flattened, Stats.unflattened)
+
 
 def flatten(tree: Tree) -> tuple[list[Tree], Structure]:
     return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
@@ -49,7 +54,7 @@ def unflatten(structure: Structure, leaves: Sequence[object]) -> Tree:
 def tree_map(fn: Callable[..., object], first: Tree, *others: Tree) -> Tree:
     """Over the library's own trees: lists and tuples, named or not. `pytree` is ten times slower."""
     if not isinstance(first, list | tuple):
-        return first if first is None or isinstance(first, dict) else fn(first, *others)
+        return first if first is None or type(first) is Skeleton else fn(first, *others)
     children = [tree_map(fn, *parts) for parts in zip(first, *others, strict=True)]
     return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
 
@@ -102,6 +107,14 @@ def address(tensor: Tensor) -> int:
         return -id(tensor)
 
 
+def is_own(value: object) -> bool:
+    return isinstance(value, Tensor)
+
+
+def is_trainable(array: Array) -> bool:
+    return isinstance(array, Tensor) and array.requires_grad
+
+
 def is_float(array: Tensor) -> bool:
     return isinstance(array, Tensor) and array.is_floating_point()
 
@@ -139,6 +152,26 @@ def copy(value: Tree) -> Tree:
 
 def constant(array: Tensor) -> Tensor:
     return array.detach()
+
+
+def as_index(array: Tensor, like: Tensor) -> Tensor:
+    return array.to(like.device, torch.int64)
+
+
+def numbers_if_known(array: Array) -> list[int] | None:
+    if isinstance(array, Tensor) and (
+        array.is_meta or private.is_wrapped(array) or is_capturing(array.device)
+    ):
+        return None
+    return array.tolist()
+
+
+def searchsorted(ends: Tensor, numbers: Tensor) -> Tensor:
+    return torch.searchsorted(ends, numbers, right=True)
+
+
+def segment_sum(array: Tensor, owners: Tensor, size: int) -> Tensor:
+    return array.new_zeros((size, *array.shape[1:])).index_add(0, owners, array)
 
 
 def word(value: int, like: Tensor) -> int:

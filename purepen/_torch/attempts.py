@@ -6,7 +6,9 @@ from typing import TypeVar
 
 import torch
 
+from purepen._core.batch_norm import warn_batch_norm
 from purepen._core.difference import warn_of_kink
+from purepen._core.errors import warn_of_stash
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
@@ -18,7 +20,7 @@ from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.mode import Rules
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 from purepen._torch.settings import ensuring, run_settled
 
 T = TypeVar("T")
@@ -55,10 +57,12 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
             _initialise(Sandbox(parameters, generators, needs, initialising=True), problem)
             parameters = Parameters(options.critic_fn, options.params, stays_sharded)
         result = task(sandbox := Sandbox(parameters, generators, needs), problem)
-        if generators.was_overruled and Need.EARLY_SEED not in needs:
-            raise Restart(Need.EARLY_SEED)
+        if sandbox.seen.batch_norm and objective.warns_of_batch_norm:
+            warn_batch_norm()
         if sandbox.seen.kink and objective.has_gradient:
             warn_of_kink(sandbox.seen.kink)
+        if sandbox.seen.stash and objective.reports_state and torch.is_grad_enabled():
+            warn_of_stash(sandbox.seen.stash)
         return result
 
     while True:
@@ -83,4 +87,4 @@ def _initialise(sandbox: Sandbox, problem: Problem) -> None:
     """Run the critic once, and keep only what its lazy modules do to themselves."""
     sandbox, batch = sandbox.bound(sandbox.tensors, None, Rules(1)), problem.batches[0]
     with torch.no_grad():
-        TorchCritic(sandbox, problem.evaluations[0], "batch", State()).scores(batch.x, batch.arrays)
+        TorchCritic(sandbox, problem.evaluations[0], "batch", State()).output(batch.x, batch.arrays)

@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from purepen._core.arrays import Array, Tree
-from purepen._core.evaluate import input_gradients_as_data
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
-from purepen._torch import arrays as xp
-from purepen._torch import attach, definition, per_sample, sharding
+from purepen._core.stats import Outcome
+from purepen._torch import attach, definition, libraries, per_sample, sharding, update
 from purepen._torch.attach import Pullback
 from purepen._torch.attempts import perform
 from purepen._torch.compat import private
 from purepen._torch.engines import autograd, chunks, functional, merge
 from purepen._torch.engines.engine import Engine, Result
-from purepen._torch.interaction import refuse_interaction, with_batch_statistics
+from purepen._torch.interaction import refuse_if_unsplittable, state_of_whole_batch
 from purepen._torch.sandbox.escapes import Seal
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.mode import Rules
@@ -34,11 +33,8 @@ class TorchCall:
     def __init__(self, objective: Objective, options: Options) -> None:
         self.objective, self.options = objective, options
 
-    def value(self) -> tuple[Array, Tree]:
+    def value(self) -> Outcome:
         return perform(self.objective, self.options, self._value, may_shard=self._is_plain)
-
-    def input_gradients(self) -> Tree:
-        return perform(self.objective, self.options, self._input_gradients, may_shard=self._is_plain)
 
     def value_and_grad(self) -> tuple[Array, Tree]:
         return perform(self.objective, self.options, self._value_and_grad)
@@ -51,22 +47,21 @@ class TorchCall:
         """Whether the critic's own graph is what gets differentiated."""
         return self.options.backend == "torch" and self.options.method == "batch" and not self.options.compile
 
-    def _value(self, sandbox: Sandbox, problem: Problem) -> tuple[Array, Tree]:
+    def _value(self, sandbox: Sandbox, problem: Problem) -> Outcome:
         tensors = sandbox.parameters.tensors
         if _is_transformed():
-            value, aux, buffers = self.in_transform(sandbox, problem, tensors)
-            value = None if value is None else attach.tied(value, tensors)
-        else:
-            tracks = torch.is_grad_enabled() and problem.objective.has_gradient
-            wanted = [tracks and tensor.requires_grad for tensor in tensors]
-            sandbox, leaves = self.bind(sandbox, problem, tensors, wanted, tracks=tracks)
-            (value, aux, buffers), pullback = self.solve(sandbox, leaves, problem, differentiates=tracks)
-            if leaves.originals:
-                value = self._attached(value, pullback, sandbox, leaves)
-        return value, aux._replace(buffers=buffers) if buffers else aux
-
-    def _input_gradients(self, sandbox: Sandbox, problem: Problem) -> Tree:
-        return input_gradients_as_data(xp, problem, self._value(sandbox, problem)[1])
+            outcome = self.in_transform(sandbox, problem, tensors)
+            value = None if outcome.value is None else attach.tied(outcome.value, tensors)
+            return Outcome(
+                value, *outcome[1:3], update.refusal("critic_loss ran inside a torch.func transform")
+            )
+        tracks = torch.is_grad_enabled() and problem.objective.has_gradient
+        wanted = [tracks and tensor.requires_grad for tensor in tensors]
+        sandbox, leaves = self.bind(sandbox, problem, tensors, wanted, tracks=tracks)
+        outcome, pullback = self.solve(sandbox, leaves, problem, differentiates=tracks)
+        if not leaves.originals:
+            return outcome
+        return Outcome(self._attached(outcome.value, pullback, sandbox, leaves), *outcome[1:])
 
     def _value_and_grad(self, sandbox: Sandbox, problem: Problem) -> tuple[Array, Tree]:
         value, gradients = self._gradients(sandbox, problem)
@@ -74,7 +69,9 @@ class TorchCall:
 
     def _per_sample_grads(self, sandbox: Sandbox, problem: Problem) -> Tree:
         parameters, samples = sandbox.parameters, problem.samples[0]
-        refuse_interaction(sandbox.bound(parameters.tensors, None, self.rules()), problem, "per_sample_grads")
+        refuse_if_unsplittable(
+            sandbox.bound(parameters.tensors, None, self.rules()), problem, per_sample=True
+        )
 
         def of_chunk(chunk: Problem) -> Gradients:
             # The probe, which notices float16, does not run a lone sample.
@@ -108,6 +105,7 @@ class TorchCall:
 
     def _attached(self, value: Tensor, pullback: Pullback, sandbox: Sandbox, leaves: Leaves) -> Tensor:
         modules, parameters = sandbox.modules, sandbox.parameters
+        libraries.refuse_private_optimiser(leaves.originals)
         if modules.sparse:
             pullback = attach.sparse(pullback, leaves.originals, modules.sparse, is_native=self._is_plain)
         if parameters.units:
@@ -144,14 +142,13 @@ class TorchCall:
 
     def solve(
         self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
-    ) -> tuple[Result, Pullback]:
-        if problem.chunk_size:
-            refuse_interaction(sandbox, problem, "chunk_size")
+    ) -> tuple[Outcome, Pullback]:
+        refuse_if_unsplittable(sandbox, problem)
         solver, seal = chunks.Solver(self.engine(sandbox, problem), sandbox, leaves), Seal()
         result, pullback = solver.solve(problem, differentiates=differentiates)
-        result = with_batch_statistics(sandbox, problem, result)
+        outcome = _outcome(sandbox, problem, result)
         seal.apply(sandbox.seen, leaves.first_node)
-        return result, seal.opened_for(pullback) if leaves.copies else pullback
+        return outcome, seal.opened_for(pullback) if leaves.copies else pullback
 
     # What the JAX oracle does otherwise:
 
@@ -167,16 +164,25 @@ class TorchCall:
         by_definition = problem.method == "vmap" and functional.can_take(sandbox, problem)
         return functional.solve if by_definition else autograd.solve
 
-    def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
+    def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
         sandbox = sandbox.bound(tensors, None, self.rules())
         sandbox.modules.wrappers.refuse_transform(sharded=bool(sandbox.parameters.units))
-        if problem.chunk_size:
-            refuse_interaction(sandbox, problem, "chunk_size")
-        return with_batch_statistics(sandbox, problem, chunks.with_graph(sandbox, problem))
+        refuse_if_unsplittable(sandbox, problem)
+        return _outcome(sandbox, problem, chunks.with_graph(sandbox, problem))
 
     def per_sample(self, sandbox: Sandbox, problem: Problem) -> Gradients | None:
         """Every sample's gradient at once, if that can be done."""
         return per_sample.by_definition(sandbox, problem, self.rules())
+
+
+def _outcome(sandbox: Sandbox, problem: Problem, result: Result) -> Outcome:
+    value, aux, state = result
+    if not problem.objective.reports_state:
+        return Outcome(value, aux)
+    if problem.is_split and (sandbox.seen.changed or sandbox.seen.statistics):
+        state = state_of_whole_batch(sandbox, problem)
+    pending = None if _is_transformed() else update.update_of(sandbox, state)
+    return Outcome(value, aux, update.named_buffers(sandbox, state), pending)
 
 
 def _is_transformed() -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic, no_path
 from purepen._core.evaluate import each_alone, rejoined
-from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Scores, Term, each
 from purepen._core.options import Method
 from purepen._torch import arrays as xp
 from purepen._torch import definition, derivatives, graph
@@ -19,7 +19,7 @@ from purepen._torch.compat import messages, private
 from purepen._torch.parameters import dtype_mismatch
 from purepen._torch.sandbox.draws import Transcript
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 
 T = TypeVar("T")
 
@@ -31,26 +31,28 @@ class TorchCritic:
         self.sandbox, self.evaluation, self.method, self.state = sandbox, evaluation, method, state
         self._transcripts: list[Transcript] | None = None
 
-    def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
+    def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         return self.by_method(self.forward, x, arrays)
 
-    def score_pair(self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor]) -> tuple[Scores, Scores]:
+    def output_pair(
+        self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor]
+    ) -> tuple[Output, Output]:
         start, transcripts = self.state.copy(), list[Transcript]()
 
-        def aside(point: list[Tensor], scores: Callable[..., Scores]) -> Scores:
+        def aside(point: list[Tensor], output: Callable[..., Output]) -> Output:
             twin = copy.copy(self)
             twin.state = start.copy()
             with self.sandbox.generators.forked():
-                return scores(twin, point, arrays)
+                return output(twin, point, arrays)
 
         self._transcripts = None if private.is_tracing() else transcripts
-        moved, scores = aside(other, type(self).scores), self.scores(x, arrays)
+        moved, output = aside(other, type(self).output), self.output(x, arrays)
         if transcripts and not transcripts[0].matches(transcripts[1]):
             # They may differ just because the points do. Then each point must repeat itself.
             transcripts.clear()
             with torch.no_grad():
                 for point in (x, x, x, other, other):
-                    aside(point, TorchCritic.scores)
+                    aside(point, TorchCritic.output)
             if not all(transcripts[a].matches(transcripts[b]) for a, b in ((0, 1), (0, 2), (3, 4))):
                 raise UnsupportedCritic(
                     'kind="approx-r1" subtracts two evaluations, so they need the same random draws, but '
@@ -58,14 +60,14 @@ class TorchCritic:
                     "call and pass the noise in args."
                 )
         self._transcripts = None
-        return scores, moved
+        return output, moved
 
     def differentiate(
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
-        def summands(inputs: tuple[list[Tensor], Tensor], arrays: list[Tensor]) -> Scores:
+        def summands(inputs: tuple[list[Tensor], Tensor], arrays: list[Tensor]) -> tuple[Scores, Output]:
             x, one = inputs
-            scores = self.forward(x, arrays, order=2)
+            scores, _ = output = self.forward(x, arrays, order=2)
             if not any(array.requires_grad for array in each(scores)):
                 raise no_path()
             if cotangent is not None:
@@ -75,14 +77,14 @@ class TorchCritic:
                     raise RuntimeError("An optimised TorchScript function is not safe inside torch.func.")
                 derivatives.CustomFunctions().check_first_pass(custom)
                 scores = xp.tree_map(lambda array: array * one.to(array.dtype), scores)
-            return scores
+            return scores, output
 
         if self.method == "batch":
-            (gradients, _), scores = definition.input_gradient(summands, (x, x[0].new_ones(())), arrays)
-            return term(gradients, scores)
+            (gradients, _), output = definition.input_gradient(summands, (x, x[0].new_ones(())), arrays)
+            return term(gradients, output)
 
-        def of_batch(gradients: tuple[list[Tensor], Tensor], scores: Scores) -> T:
-            return term(*self._joined((gradients[0], scores), x, arrays))
+        def of_batch(gradients: tuple[list[Tensor], Tensor], output: Output) -> T:
+            return term(*self._joined((gradients[0], output), x, arrays))
 
         alone, arrays_alone = each_alone(xp, x, arrays, self.evaluation.pack)
         with refusals_explained():
@@ -90,8 +92,8 @@ class TorchCritic:
                 summands, of_batch, (alone, x[0].new_ones(len(alone[0]))), arrays_alone
             )
 
-    def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Scores:
-        """The scores, from a pass that will be differentiated `order` times."""
+    def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Output:
+        """A pass that will be differentiated `order` times."""
         sandbox, evaluation = self.sandbox, self.evaluation
         finds_modules = sandbox.parameters.takes_params or evaluation.score is not None
 
@@ -99,7 +101,7 @@ class TorchCritic:
 
         def scored(data: Tree, args: Sequence[object], kwargs: dict[str, object]) -> Tree:
             outputs.append(sandbox.parameters.critic_fn(*sandbox.leading, data, *args, **kwargs))
-            return evaluation.scored(outputs[0])
+            return evaluation.picked(xp, data, outputs[0])
 
         def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:
             scores = sandbox.run(
@@ -120,30 +122,32 @@ class TorchCritic:
                 raise dtype_mismatch("The data", x[0], floats[0]) from error
             raise
 
-    def by_method(self, forward: Callable[..., Scores], x: list[Tensor], arrays: list[Tensor]) -> Scores:
+    def by_method(self, forward: Callable[..., Output], x: list[Tensor], arrays: list[Tensor]) -> Output:
         if self.method == "batch":
             return forward(x, arrays)
         alone = each_alone(xp, x, arrays, self.evaluation.pack)
         with refusals_explained():
-            scores = torch.vmap(forward, randomness="different")(*alone)
-        return self._joined(scores, x, arrays)
+            output = torch.vmap(forward, randomness="different")(*alone)
+        return self._joined(output, x, arrays)
 
     def _joined(self, results: Tree, x: list[Tensor], arrays: list[Tensor]) -> Tree:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:
-            scores_aside(self.sandbox, self.evaluation, x, arrays)  # raises if the scores were a mean
+            output_aside(self.sandbox, self.evaluation, x, arrays)  # raises if the scores were a mean
         return rejoined(xp, results)
 
 
-def scores_aside(
+def output_aside(
     sandbox: Sandbox,
     evaluation: Evaluation,
     x: list[Tensor],
     arrays: list[Tensor],
     state: State | None = None,
-) -> Scores:
+) -> Output:
     """An extra pass on the whole of `x`, with no graph and no effect on later draws."""
     with torch.no_grad(), sandbox.generators.forked():
-        return TorchCritic(sandbox, evaluation, "batch", state or State()).scores(x, arrays)
+        return TorchCritic(sandbox, evaluation, "batch", State() if state is None else state).output(
+            x, arrays
+        )
 
 
 class RefusedByVmap(UnsupportedCritic):

@@ -4,7 +4,7 @@ With this `term`, it is R1. A linear critic's gradient is its weight, so R1 is 3
 
 >>> import torch
 >>> def r1(w, x):
-...     return penalties(lambda x: x @ w, lambda gradients, scores: (gradients**2).sum(1), x).mean(), ()
+...     return penalties(lambda x: (x @ w, ()), lambda gradients, _: (gradients**2).sum(1), x).mean(), ()
 >>> value, pullback, _ = value_and_pullback(lambda w: r1(w, torch.ones(8, 2)), torch.tensor([3.0, 4.0]))
 >>> value.item(), pullback(torch.tensor(1.0))[0].tolist()
 (25.0, [6.0, 8.0])
@@ -25,17 +25,17 @@ T = TypeVar("T")
 
 
 def input_gradient(critic: Callable[..., Tree], x: Tree, *args: Tree) -> tuple[Tree, Tree]:
-    """The gradient of the summed scores by `x`, and the scores."""
+    """`critic` gives scores and any other output. This gives their sum's gradient by `x`, and that output."""
 
     def total(x: Tree) -> tuple[Tree, Tree]:
-        scores = critic(x, *args)
-        return add_up([array.sum() for array in pytree.tree_leaves(scores)]), scores
+        scores, output = critic(x, *args)
+        return add_up([array.sum() for array in pytree.tree_leaves(scores)]), output
 
     return grad(total, has_aux=True)(x)
 
 
 def penalties(critic: Callable[..., Tree], term: Callable[[Tree, Tree], T], x: Tree, *args: Tree) -> T:
-    """`term` of each sample's own input gradient and scores."""
+    """`term` of each sample's own input gradient and output."""
     return term(*vmap(partial(input_gradient, critic), randomness="different")(x, *args))
 
 

@@ -1,6 +1,5 @@
 """DistributedDataParallel, whose hooks expect one forward pass for each backward pass."""
 
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +8,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
-from purepen._core.frameworks import is_instance
 from purepen._torch import graph
 from purepen._torch.compat import private
 
@@ -62,18 +60,6 @@ class Wrappers:
         for wrapper in self.found:
             value = private.announce_to_ddp(wrapper, value)
         return value
-
-
-def refuse_deepspeed(modules: Sequence[nn.Module]) -> None:
-    if "deepspeed" not in sys.modules:
-        return
-    if any(hasattr(p, "ds_id") for module in modules for p in module.parameters(recurse=False)):
-        raise refused("DeepSpeed's ZeRO stage 3,")
-    if any(is_instance(module, "deepspeed", "DeepSpeedEngine") for module in modules):
-        raise UnsupportedCritic(
-            "critic_fn or params is a DeepSpeed engine, whose hooks take each of purepen's passes for a "
-            "step's own. Pass engine.module instead, and then call engine.backward(total) as usual."
-        )
 
 
 def refused(what: str) -> UnsupportedCritic:

@@ -1,44 +1,65 @@
-"""What splitting a batch, into chunks or single samples, does to a critic whose samples interact."""
+"""What splitting a batch, into chunks or single samples, does to a critic's scores and to its state."""
+
+import contextlib
+import math
 
 from torch import Tensor
 
-from purepen._core.errors import warn_batch_norm
-from purepen._core.evaluation import Scores
-from purepen._core.probe import Probe
+from purepen._core.evaluate import take
+from purepen._core.evaluation import Output
+from purepen._core.probe import REJECTIONS, Probe
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
-from purepen._torch.critics import scores_aside
-from purepen._torch.engines.engine import Result
+from purepen._torch.critics import output_aside
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 
 
-def refuse_interaction(sandbox: Sandbox, problem: Problem, needed_by: str) -> None:
+def refuse_if_unsplittable(sandbox: Sandbox, problem: Problem, *, per_sample: bool = False) -> None:
+    """`method="vmap"` lets samples interact, since it is defined as each sample alone."""
+    needed_by = "per_sample_grads" if per_sample else "chunk_size" if problem.chunk_size else None
+    joins_output = problem.is_split and problem.objective.kept
+    if not (needed_by or joins_output) or problem.data.is_meta:
+        return
     if xp.is_capturing(problem.data.device):
         raise ValueError(
-            f"{needed_by} must read the critic's scores to check that samples do not interact, which "
-            "cannot be done while a CUDA graph is being captured. Capture the call without it."
+            f"{needed_by or 'vmap'} must read the critic's output to check that the batch can be split, "
+            "which cannot be done while a CUDA graph is being captured. Capture the call without it."
         )
-    if problem.data.is_meta:
-        return
     batch, generators, draws = problem.batches[0], sandbox.generators, sandbox.generators.draws
 
-    def forward(x: list[Tensor], arrays: list[Tensor]) -> Scores:
-        return scores_aside(sandbox, problem.evaluations[0], x, arrays)
+    def forward(x: list[Tensor], arrays: list[Tensor]) -> Output:
+        return output_aside(sandbox, problem.evaluations[0], x, arrays)
 
     inputs = xp.tree_map(Tensor.detach, (batch.x, batch.arrays))
     probe = Probe(xp, forward, lambda: generators.draws > draws, inputs, problem.samples[0])
-    probe.refuse_interaction(needed_by, problem.chunk_size)
+    if needed_by:
+        probe.refuse_interaction(needed_by, problem.chunk_size)
+    if joins_output:
+        probe.refuse_unjoinable_output()
 
 
-def with_batch_statistics(sandbox: Sandbox, problem: Problem, result: Result) -> Result:
-    """Warn of batch norm, and give the buffers the statistics that a split batch could not."""
-    if sandbox.seen.batch_norm and problem.objective.warns_of_batch_norm:
-        warn_batch_norm()
-    if not (result.buffers and sandbox.seen.statistics and (problem.method == "vmap" or problem.chunk_size)):
-        return result
-    state = State()
-    for evaluation, batch in zip(problem.evaluations, problem.batches, strict=True):
-        if evaluation.advances_state:
-            scores_aside(sandbox, evaluation, batch.x, batch.arrays, state)
-    return result._replace(buffers=sandbox.named_buffers(state))
+def state_of_whole_batch(sandbox: Sandbox, problem: Problem) -> State:
+    """Chunks are spared a pass on all of it if the state, like spectral norm's, ignores the data."""
+
+    def after(start: int = 0, stop: int | None = None, factor: float | None = None) -> State:
+        state = State()
+        for evaluation, batch, samples in zip(
+            problem.evaluations, problem.batches, problem.samples, strict=True
+        ):
+            if evaluation.advances_state:
+                x, arrays = take(xp, (batch.x, batch.arrays), samples, start, stop or samples)
+                output_aside(
+                    sandbox, evaluation, x if factor is None else [a * factor for a in x], arrays, state
+                )
+        return state
+
+    if problem.chunk_size and not sandbox.seen.statistics and min(problem.samples) > 2:
+        with contextlib.suppress(*REJECTIONS):
+            if (state := after(0, 1)).equals(after(1, 3, math.nan)):
+                return state
+    if problem.method == "vmap":
+        with contextlib.suppress(*REJECTIONS):
+            return after()
+        return after(0, 1)  # it takes nothing but one sample
+    return after()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from purepen._core.arrays import Structure, Tree
 from purepen._core.frameworks import describe, is_array
 from purepen._core.options import Function
-from purepen._torch import arrays, distributed, sharding
+from purepen._torch import arrays, libraries, sharding
 from purepen._torch.compat.private import CHILDREN, PARAMETERS, is_lazy, pytree
 
 MayShard = Callable[[Sequence[sharding.Unit]], bool]
@@ -43,6 +43,7 @@ class Parameters:
     Attributes:
         roots: The modules that the caller passed, as `critic_fn` or inside `params`.
         modules: Those and their descendants.
+        overrides: What other libraries' wrappers among them need during a pass.
         units: Their FSDP2 units.
         left_sharded: The ids of the parameters of which `tensors` holds only this rank's part.
         originals: Like `tensors`, but with FSDP2's own parameters.
@@ -62,7 +63,7 @@ class Parameters:
         self._leaves, self.structure = ([], None) if params is None else pytree.tree_flatten(params)
         self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
         self.modules = submodules(self.roots)
-        distributed.refuse_deepspeed(self.modules)
+        self.overrides = libraries.overrides(self.modules)
         self.units = sharding.units_of(self.modules)
 
         self._slots = [slot for slot, leaf in enumerate(self._leaves) if is_array(leaf)]
@@ -129,6 +130,16 @@ class Parameters:
             for name, tensor in root.named_parameters()
         }
         return given + [own[id(tensor)] for tensor in self.own]
+
+    def named_roots(self) -> list[tuple[str, nn.Module]]:
+        """Where there are several, each with its place in `params`."""
+        if len(self.roots) < 2:
+            return [("", root) for root in self.roots]
+        found = pytree.tree_flatten_with_path(self._tree(list(self._leaves), ()))[0]
+        named = [
+            (f"params{pytree.keystr(path)}.", leaf) for path, leaf in found if isinstance(leaf, nn.Module)
+        ]
+        return named if self.owner is None else [("critic_fn.", self.owner), *named]
 
     def bind(self, tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], dict[int, Tensor]]:
         """With `tensors` in place of ours: what precedes `x` in the call, and the modules' stand-ins."""

@@ -7,18 +7,18 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-BLOCKS = {
-    name: re.findall(r"^```python\n(.*?)^```", path.read_text("utf-8"), re.M | re.S)
-    for name, path in PAGES.items()
-}
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
 
 
 @pytest.mark.usefixtures("explicit_devices")
-@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks or name == "README.md"])
+@pytest.mark.parametrize("page", [name for name in PAGES if blocks(name) or name == "README.md"])
 def test_examples_run(page):
-    assert BLOCKS[page]
+    assert blocks(page)
     namespace = {"__name__": "__main__"}
-    for block in BLOCKS[page]:
+    for block in blocks(page):
         exec(compile(block, page, "exec"), namespace)
 
 

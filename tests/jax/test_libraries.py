@@ -184,3 +184,41 @@ def test_a_half_precision_norm_beyond_float16_s_range(dtype):
     value, grad = jax.jit(r1)(weight, x)
     assert (value.dtype, value.item()) == (jnp.float32, 196_608)
     assert (grad == 8).all()
+
+
+@pytest.mark.filterwarnings("ignore:The critic uses batch norm")
+def test_update_state_does_what_nnx_update_does():
+    plain, outside, inside = (NnxCritic(train=True) for _ in range(3))
+    plain(REAL), plain(FAKE)
+
+    def step(model):
+        total, stats = purepen.critic_loss(model, None, REAL, FAKE, kind="r1")
+        purepen.update_state(stats)
+        return total, stats
+
+    step(outside)
+    _, returned = nnx.jit(nnx.grad(step, has_aux=True))(inside)
+    assert_same_arrays((nnx.state(outside), nnx.state(inside)), (nnx.state(plain),) * 2)
+    with pytest.raises(ValueError, match=r"nnx\.update"):
+        purepen.update_state(returned)
+    _, stats = purepen.critic_loss(lambda p, x: p["D"](x), {"D": plain}, REAL, FAKE, kind="r1")
+    with pytest.raises(ValueError, match="one NNX model"):
+        purepen.update_state(stats)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_equinoxs_batch_norm_earns_the_warning_in_training_mode(inference, recwarn):
+    layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="batch", inference=inference)
+
+    def critic_fn(layer, x):
+        return jnp.tanh(jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)[0])
+
+    eqx.filter_jit(purepen.penalty)(critic_fn, layer, jnp.arange(12.0).reshape(4, 3), kind="r1")
+    assert ["batch norm" in str(warning.message) for warning in recwarn] == [True] * (not inference)
+
+
+def test_another_sum_over_the_batch_is_no_batch_norm(recwarn):
+    purepen.penalty(
+        lambda w, x: (x - x.mean(0)) ** 2 @ w, jnp.ones(3), jnp.arange(12.0).reshape(4, 3), kind="r1"
+    )
+    assert [str(warning.message) for warning in recwarn] == []

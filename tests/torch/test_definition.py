@@ -23,7 +23,7 @@ def two_sided(gradients, scores):
 def defined(critic, x):
     def penalty(params):
         return definition.penalties(
-            lambda x: functional_call(critic, params, x), two_sided, x[:, None]
+            lambda x: (functional_call(critic, params, x), ()), two_sided, x[:, None]
         ).mean(), ()
 
     value, pullback, _ = definition.value_and_pullback(penalty, dict(critic.named_parameters()))
@@ -68,7 +68,7 @@ def test_the_two_definitions_agree(x64):
 
     def per_sample(module, sin, w, x):
         def penalty(w, one):
-            return module.penalties(lambda x: sin(x @ w), two_sided, one[None]).sum()
+            return module.penalties(lambda x: (sin(x @ w), ()), two_sided, one[None]).sum()
 
         return module.per_sample_grads(penalty, w, x).tolist()
 

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from purepen._bridge.torch_to_jax import engine, opaque
 from purepen._core.problem import Problem
+from purepen._core.stats import Outcome
 from purepen._torch import per_sample
 from purepen._torch.call import TorchCall
 from purepen._torch.compat import private
-from purepen._torch.engines.engine import Engine, Result
+from purepen._torch.engines.engine import Engine
 from purepen._torch.sandbox.leaves import Gradients
 from purepen._torch.sandbox.mode import Rules
 from purepen._torch.sandbox.sandbox import Sandbox
@@ -25,7 +26,7 @@ class OracleCall(TorchCall):
     def engine(self, sandbox: Sandbox, problem: Problem) -> Engine:
         return engine.solve
 
-    def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
+    def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
         sandbox.modules.wrappers.refuse_transform(sharded=bool(sandbox.parameters.units))
         return opaque.evaluate(self, sandbox, problem, tensors)
 

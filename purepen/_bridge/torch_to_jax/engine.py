@@ -15,19 +15,20 @@ from torch import Tensor
 from purepen._bridge.dlpack import start_jax, to_jax, to_torch
 from purepen._bridge.torch_to_jax.functions import PlainAttention
 from purepen._bridge.torch_to_jax.record import record
-from purepen._bridge.torch_to_jax.solver import Recorded, Replayed, solver
+from purepen._bridge.torch_to_jax.solver import Recorded, Replayed, input_gradients, solver, structure_of
 from purepen._core.arrays import Tree
 from purepen._core.errors import no_path
-from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Term
 from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
+from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engines.engine import Result, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 
 T = TypeVar("T")
 
@@ -35,7 +36,8 @@ T = TypeVar("T")
 class Inputs:
     """The tensors that JAX is given, each once, and the recordings that read them."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.tensors: list[Tensor] = []
         self.runs: list[list[Replayed]] = []
         self.functions: list[Replayed] = []
@@ -47,70 +49,82 @@ class Inputs:
             self.tensors.append(tensor)
         return self._numbers[id(tensor)]
 
+    def in_jax(self) -> list[jax.Array]:
+        """torch lets an op mix in CPU scalars and indices; one jitted function takes one device."""
+        return [to_jax(tensor.to(self.device)) for tensor in self.tensors]
+
     def recorded(
-        self, fn: Callable[[list[Tensor]], Scores], x: Sequence[Tensor]
-    ) -> tuple[Replayed, Scores, bool]:
+        self, fn: Callable[[list[Tensor]], Tree], x: Sequence[Tensor]
+    ) -> tuple[Replayed, Tree, bool]:
         """How to replay `fn`, its result at `x`, and whether that depends on `x`."""
         tracked = [tensor.detach().requires_grad_() for tensor in x]
         results = []
 
         def run() -> list[Tensor]:
             results.append(fn(tracked))
-            return each(results[0])
+            return arrays_in(xp, results[0])
 
         with torch.enable_grad():
             recording = record(run, tracked)
-        is_list = isinstance(results[0], list)
-        replayed = Replayed(recording.program, tuple(map(self.number, recording.captured)), is_list)
-        return replayed, recording.outputs if is_list else recording.outputs[0], recording.connected
+        captured = tuple(map(self.number, recording.captured))
+        result = with_arrays(xp, results[0], iter(recording.outputs))
+        return Replayed(recording.program, captured, structure_of(result)), result, recording.connected
 
 
 class RecordingCritic(TorchCritic):
     """Under `method="vmap"` it records the vmapped critic, whose sum gives each sample's gradient."""
 
     def __init__(
-        self, inputs: Inputs, sandbox: Sandbox, evaluation: Evaluation, method: Method, state: State
+        self,
+        inputs: Inputs,
+        shows_gradients: bool,
+        sandbox: Sandbox,
+        evaluation: Evaluation,
+        method: Method,
+        state: State,
     ) -> None:
         super().__init__(sandbox, evaluation, method, state)
-        self.inputs, self.runs = inputs, list[Replayed]()
+        self.inputs, self.shows_gradients, self.runs = inputs, shows_gradients, list[Replayed]()
         inputs.runs.append(self.runs)
 
-    def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
-        replayed, scores, connected = self.inputs.recorded(
+    def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
+        replayed, output, connected = self.inputs.recorded(
             lambda x: self.by_method(self.forward, x, arrays), x
         )
         if not connected:
             raise no_path()
         self.runs.append(replayed)
-        return scores
+        return output
 
     def differentiate(
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
-        return term(x, self.scores(x, arrays))
+        """`x` can stand for its gradient, unless the user's function is to see that and perhaps branch."""
+        output = self.output(x, arrays)
+        if self.shows_gradients:
+            x = _run(input_gradients, self.runs[-1], self.inputs.in_jax(), list(map(to_jax, x)))
+        return term(x, output)
 
 
 def solve(
     sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
 ) -> tuple[Result, Pullback]:
     start_jax()
-    inputs, device = Inputs(), problem.data.device
+    inputs = Inputs(device := problem.data.device)
 
     def recording(function: Function) -> Function:
-        def recorded(*args: Tree) -> Tensor:
-            flat, structure = jax.tree.flatten(args)
-            replayed, value, _ = inputs.recorded(
-                lambda flat: function(*jax.tree.unflatten(structure, flat)), flat
+        def recorded(*args: Tree) -> Tree:
+            replayed, result, _ = inputs.recorded(
+                lambda floats: function(*with_inexact(xp, args, floats)), inexact_in(xp, args)
             )
             inputs.functions.append(replayed)
-            return value
+            return result
 
         return recorded
 
+    critic = functools.partial(RecordingCritic, inputs, problem.objective.shows_gradients)
     with torch.no_grad(), PlainAttention():
-        buffers = run_objective(
-            sandbox, problem, functools.partial(RecordingCritic, inputs), recording
-        ).buffers
+        by_torch = run_objective(sandbox, problem, critic, recording)
 
     numbers, structure = jax.tree.flatten((problem.batches, problem.scalars))
     recorded = Recorded(
@@ -122,13 +136,13 @@ def solve(
         arrays=tuple(inputs.number(xp.as_tensor(number, device)) for number in numbers),
         wanted=tuple(n for n, tensor in enumerate(inputs.tensors) if differentiates and tensor.requires_grad),
     )
-    # torch lets an op mix in CPU scalars and indices; one jitted function takes one device.
-    arrays = [to_jax(tensor.to(device)) for tensor in inputs.tensors]
+    arrays = inputs.in_jax()
     wanted = [inputs.tensors[number] for number in recorded.wanted]
     leaves.adopt(wanted)
 
     at_once = bool(wanted) and problem.objective.reduction == "mean"
-    (value, aux), known = _run(solver(recorded, differentiates=at_once), arrays, None)
+    found, known = _run(solver(recorded, differentiates=at_once), arrays, None)
+    value, aux = with_arrays(xp, by_torch[:2], iter(jax.tree.leaves(found)))
 
     def pullback(cotangent: Tensor | None, *, again: bool) -> Gradients:
         if not wanted:
@@ -139,7 +153,7 @@ def solve(
         by_leaf = {id(leaf): gradient.to(leaf.device) for leaf, gradient in zip(wanted, found, strict=True)}
         return [by_leaf.get(id(leaf)) for leaf in leaves.tensors]
 
-    return Result(value, aux, buffers), pullback
+    return Result(value, aux, by_torch.state), pullback
 
 
 def _run(fn: Function, *args: Tree) -> Tree:

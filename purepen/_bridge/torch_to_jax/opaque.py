@@ -8,16 +8,16 @@ from torch import Tensor
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.problem import Problem
+from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.attach import final
 from purepen._torch.call import TorchCall
 from purepen._torch.compat import private
-from purepen._torch.engines.engine import Result
 from purepen._torch.sandbox.sandbox import Sandbox
 
 
-def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Result:
+def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
     objective = problem.objective
     if private.in_forward_mode() or (objective.reduction == "none" and "Grad" in private.transforms()):
         raise UnsupportedCritic(
@@ -35,7 +35,7 @@ def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Seque
         inner = problem._replace(batches=batches, scalars=scalars, is_constant=False)
         wanted = [scalar and xp.is_inexact(tensor) for tensor in tensors]
         bound, leaves = call.bind(sandbox, inner, tensors, wanted, tracks=scalar)
-        (value, aux, buffers), pullback = call.solve(bound, leaves, inner, differentiates=scalar)
+        (value, aux, buffers, _), pullback = call.solve(bound, leaves, inner, differentiates=scalar)
         if not all(_among(original, plain) for original in leaves.originals):
             raise _closed_over()
         floats = [item for item in plain if xp.is_inexact(item)]
@@ -50,7 +50,7 @@ def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Seque
     value, *outputs = PurepenOpaque.apply(solve, *inputs)
     remaining = iter(outputs[sum(map(xp.is_inexact, inputs)) :])
     rest = [next(remaining).detach() if isinstance(item, Tensor) else item for item in constants[0]]
-    return Result(value, *private.pytree.tree_unflatten(rest, constants[1]))
+    return Outcome(value, *private.pytree.tree_unflatten(rest, constants[1]))
 
 
 def _among(tensor: Tensor, items: Sequence[Argument]) -> bool:

@@ -12,11 +12,11 @@ from purepen._bridge.torch_to_jax.program import Program
 from purepen._bridge.torch_to_jax.replay import replay
 from purepen._core.arrays import Structure, Tree
 from purepen._core.evaluate import evaluate
-from purepen._core.evaluation import Cotangent, Evaluation, Place, Scores, Term
-from purepen._core.inputs import Arguments
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Place, Term
 from purepen._core.objectives import Objective
 from purepen._core.options import Function
 from purepen._core.problem import Problem
+from purepen._core.trees import Skeleton, inexact_in
 from purepen._jax import arrays as xp
 from purepen._jax import definition
 from purepen._jax.critics import weighted
@@ -30,11 +30,19 @@ class Replayed(NamedTuple):
 
     program: Program
     captured: tuple[int, ...]
-    returns_list: bool
+    structure: Structure
 
-    def __call__(self, inputs: Sequence[Array], x: Sequence[Array]) -> Scores:
+    def __call__(self, inputs: Sequence[Array], x: Sequence[Array]) -> Tree:
         outputs = replay(self.program, x, [inputs[number] for number in self.captured])
-        return outputs if self.returns_list else outputs[0]
+        return jax.tree.unflatten(self.structure, outputs)
+
+
+def structure_of(result: Tree) -> Structure:
+    """Without the user's own Python values, which would have each call compile again."""
+    is_skeleton: Callable[[object], bool] = lambda node: isinstance(node, Skeleton)  # noqa: E731
+    return jax.tree.structure(
+        jax.tree.map(lambda n: None if is_skeleton(n) else 0, result, is_leaf=is_skeleton)
+    )
 
 
 class Recorded(NamedTuple):
@@ -59,19 +67,24 @@ class Recorded(NamedTuple):
 class ReplayedCritic:
     """`purepen._core.evaluation.Critic`. The recordings already hold its extra arguments."""
 
-    def __init__(self, runs: Sequence[Replayed], inputs: Sequence[Array]) -> None:
-        self.runs, self.inputs = runs, inputs
+    def __init__(self, evaluation: Evaluation, runs: Sequence[Replayed], inputs: Sequence[Array]) -> None:
+        self.evaluation, self.runs, self.inputs = evaluation, runs, inputs
 
-    def scores(self, x: list[Array], arrays: list[Array]) -> Scores:
+    def output(self, x: list[Array], arrays: list[Array]) -> Output:
         return self.runs[-1](self.inputs, x)
 
-    def score_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Scores, Scores]:
-        return self.scores(x, arrays), self.runs[0](self.inputs, other)
+    def output_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Output, Output]:
+        return self.output(x, arrays), self.runs[0](self.inputs, other)
 
     def differentiate(
         self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None
     ) -> T:
-        return term(*definition.input_gradient(weighted(self.scores, cotangent), x, arrays))
+        return term(*definition.input_gradient(weighted(self.output, cotangent), x, arrays))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def input_gradients(replayed: Replayed, inputs: Sequence[Array], x: list[Array]) -> list[Array]:
+    return definition.input_gradient(weighted(lambda x, _: replayed(inputs, x), None), x, [])[0]
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -98,19 +111,20 @@ def _evaluate(recorded: Recorded, inputs: list[Array]) -> tuple[Array, Tree]:
     functions = iter(recorded.functions)
 
     def replayed(placeholder: Function) -> Function:
-        return lambda *args: next(functions)(inputs, jax.tree.leaves(args))
+        return lambda *args: next(functions)(inputs, inexact_in(xp, args))
 
     batches, scalars = jax.tree.unflatten(recorded.structure, [inputs[number] for number in recorded.arrays])
     objective = recorded.objective.with_functions(replayed)
     problem = Problem(
         objective,
-        [Evaluation(place, None, Arguments(), None, objective.pack) for place in recorded.places],
+        [Evaluation(place, pack=objective.pack) for place in recorded.places],
         [batch._replace(rows=_words(batch.rows)) for batch in batches],
         scalars._replace(seed=_words(scalars.seed)),
         method="batch",
         chunk_size=None,
     )
-    return evaluate(xp, [ReplayedCritic(runs, inputs) for runs in recorded.runs], problem)
+    critics = [ReplayedCritic(*pair, inputs) for pair in zip(problem.evaluations, recorded.runs, strict=True)]
+    return evaluate(xp, critics, problem)
 
 
 def _words(array: Array | None) -> Array | None:

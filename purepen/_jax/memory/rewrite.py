@@ -18,8 +18,8 @@ _CHECKPOINTS = ("checkpoint", "remat", "remat2")
 _WITH_BODY = (*_CHECKPOINTS, "scan", "cond")
 
 
-def in_bounded_memory(forward: Callable[..., Tree]) -> Callable[..., Tree]:
-    """One that cannot be traced, as it branches on a value, is run as it is."""
+def in_bounded_memory(forward: Callable[..., Tree], show: Callable[[Jaxpr], None]) -> Callable[..., Tree]:
+    """`show` sees each trace. One that cannot be traced, as it branches on a value, is run as it is."""
 
     def rewritten(*args: Tree) -> Tree:
         try:
@@ -28,6 +28,7 @@ def in_bounded_memory(forward: Callable[..., Tree]) -> Callable[..., Tree]:
                 traced, shapes = jax.make_jaxpr(lambda x: forward(x, *args[1:]), return_shape=True)(args[0])
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             return forward(*args)
+        show(traced.jaxpr)
         run = _run if _needs_rewriting(traced.jaxpr) else jax.core.eval_jaxpr
         return jax.tree.unflatten(jax.tree.structure(shapes), run(traced.jaxpr, traced.consts, *args[0]))
 

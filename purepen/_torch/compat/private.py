@@ -74,6 +74,23 @@ _attention_kernel = find("_fused_sdp_choice")
 _knows_dual_level = find("autograd.forward_ad._current_level") is not None
 
 
+def register_node(cls: type, flattened: Function, unflattened: Function) -> None:
+    """`flattened` gives the children with their names, and the rest, which `unflattened` takes first."""
+
+    def with_keys(node: object) -> tuple[list[tuple[Any, object]], object]:
+        children, rest = flattened(node)
+        return [(pytree.GetAttrKey(name), child) for name, child in children], rest
+
+    def flatten(node: object) -> tuple[list[object], object]:
+        children, rest = flattened(node)
+        return [child for _, child in children], rest
+
+    if cls not in pytree.SUPPORTED_NODES:
+        pytree.register_pytree_node(
+            cls, flatten, lambda children, rest: unflattened(rest, children), flatten_with_keys_fn=with_keys
+        )
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
@@ -211,10 +228,15 @@ CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 # What DistributedDataParallel does around its module's forward pass.
 DDP_BEFORE, DDP_AFTER = "_pre_forward", "_post_forward"
 
+# How Lightning Fabric hooks its module's outputs, to refuse any backward pass that is not its own.
+FABRICS_GUARD = "_register_backward_hook"
+
 
 def is_lazy(module: torch.nn.Module) -> bool:
     """Whether its next call will change it for good: a lazy module, or an unbuilt Keras layer."""
     own = module.__dict__
+    if own.get("_forward_pre_hooks") and any(map(torch.nn.parameter.is_lazy, own[PARAMETERS].values())):
+        return True  # as torch_geometric makes them
     return "_initialize_hook" in own or own.get("built") is False
 
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic, no_path
-from purepen._core.evaluation import Cotangent, Evaluation, Scores, Term, each
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
 from purepen._core.options import Method
 from purepen._core.problem import Problem
+from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import derivatives, graph
 from purepen._torch.attach import Pullback
@@ -26,7 +27,7 @@ from purepen._torch.engines.engine import Result, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 from purepen._torch.settings import NO_CHANGE, autocast_off
 
 T = TypeVar("T")
@@ -80,19 +81,19 @@ class AutogradCritic(TorchCritic):
         self.backward = backward
         self._inputs: list[Tensor] = []
 
-    def scores(self, x: list[Tensor], arrays: list[Tensor]) -> Scores:
+    def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         with torch.enable_grad():
             x = self._tracked(x)
-            scores = super().scores(x, arrays)
-        nodes = self._inspect(each(scores))
-        if not graph.reaches(nodes, x):
+            output = super().output(x, arrays)
+        scores = each(output.scores)
+        if not graph.reaches(self._inspect(inexact_in(xp, output) if output.whole else scores), x):
             raise no_path()
         if not self.backward.differentiates:
-            return xp.tree_map(Tensor.detach, scores)
+            return xp.tree_map(Tensor.detach, output)
         if self.sandbox.seen.float16:
-            scale = float16.inner_scale(each(scores), [torch.ones_like(array) for array in each(scores)], x)
-            return float16.cut_scores(self.backward.scaled, scores, scale)
-        return scores
+            scale = float16.inner_scale(scores, list(map(torch.ones_like, scores)), x)
+            return float16.cut_output(self.backward.scaled, output, scale)
+        return output
 
     def differentiate(
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
@@ -105,27 +106,27 @@ class AutogradCritic(TorchCritic):
         may_merge = self.sandbox.rules.merging and not any(leaf.requires_grad for leaf in x)
         with torch.enable_grad():
             x = self._tracked(x)
-            scores = self.by_method(functools.partial(self.forward, order=2), x, arrays)
+            output = self.by_method(functools.partial(self.forward, order=2), x, arrays)
         with autocast_off(x[0].device):
-            gradients, scores = self._first_pass(scores, x, cotangent, may_merge=may_merge)
-        return term(gradients, scores)
+            gradients, output = self._first_pass(output, x, cotangent, may_merge=may_merge)
+        return term(gradients, output)
 
-    def _after_torch_func(self, term: Term[T], gradients: list[Tensor], scores: Scores) -> T:
+    def _after_torch_func(self, term: Term[T], gradients: list[Tensor], output: Output) -> T:
         if self.sandbox.seen.float16:
             raise Restart(Need.FLOAT16)
-        self._inspect([*each(scores), *gradients])
-        return term(gradients, scores)
+        self._inspect(inexact_in(xp, (output, gradients)))
+        return term(gradients, output)
 
     def _first_pass(
-        self, scores: Scores, x: list[Tensor], cotangent: Cotangent | None, *, may_merge: bool
-    ) -> tuple[list[Tensor], Scores]:
+        self, output: Output, x: list[Tensor], cotangent: Cotangent | None, *, may_merge: bool
+    ) -> tuple[list[Tensor], Output]:
         backward, seen = self.backward, self.sandbox.seen
         again = backward.differentiates
-        outputs = [array for array in each(scores) if array.requires_grad]
+        outputs = [array for array in each(output.scores) if array.requires_grad]
         if not outputs:
             raise no_path()
         weights = [(cotangent or torch.ones_like)(array) for array in outputs]
-        nodes = self._inspect(outputs) if seen.hidden or may_merge else []
+        nodes = self._inspect(inexact_in(xp, output)) if seen.hidden or may_merge else []
         if seen.float16:
             scale = float16.inner_scale(outputs, weights, x)
             weights = [weight * scale.to(weight.dtype) for weight in weights]
@@ -134,7 +135,7 @@ class AutogradCritic(TorchCritic):
             checks.check_first_pass(custom)
         # A hook would see the penalty's cotangents, and never the loss's.
         if may_merge and again and not seen.float16 and not seen.hook:
-            scores = merge.arrange(backward.merges, scores, x, nodes)
+            output = output._replace(scores=merge.arrange(backward.merges, output.scores, x, nodes))
 
         found = private.gradients(outputs, x, weights, keep=again, record=again)
         if all(gradient is None for gradient in found):
@@ -143,9 +144,9 @@ class AutogradCritic(TorchCritic):
         if custom:  # a backward may read a tensor that its forward did not
             checks.check_second_pass(derivatives.custom_nodes(self._inspect([*outputs, *gradients])))
         if seen.float16:
-            scores = float16.cut_scores(backward.scaled, scores, scale)
+            output = float16.cut_output(backward.scaled, output, scale)
             gradients = float16.cut_gradients(backward.scaled, gradients, scale)
-        return gradients, scores
+        return gradients, output
 
     def _inspect(self, tensors: Sequence[Tensor]) -> list[Node]:
         """The nodes behind `tensors`. Trainable tensors among them that the sandbox did not see are added."""

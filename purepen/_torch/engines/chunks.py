@@ -14,7 +14,7 @@ from purepen._torch.critics import TorchCritic
 from purepen._torch.engines.engine import Engine, Result, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves, accumulate
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 from purepen._torch.settings import NO_CHANGE, autocast_off
 
 
@@ -29,11 +29,12 @@ class Solver:
 
     def solve(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
         objective, problem = problem.objective, self._with_stand_ins(problem, "scalars")
-        if problem.chunk_size is None:
+        is_deferred = differentiates and objective.reduction == "none"
+        if problem.chunk_size is None or (is_deferred and not objective.is_mean_of_samples):
             result, pullback = self._run(problem, differentiates=differentiates)
             if objective.reduction == "mean":
                 pullback = stored(pullback(None, again=False) if differentiates else [])
-        elif differentiates and objective.reduction == "none":
+        elif is_deferred:
             result, pullback = self._each_sample(problem)
         elif differentiates and objective.is_mean_of_samples and len(set(problem.samples)) == 1:
             result, pullback = self._in_one_sweep(problem)
@@ -51,7 +52,7 @@ class Solver:
 
         swept = _sweep(problem, Chunk.of(problem.objective), add_share)
         with torch.no_grad():
-            return _reduced(self.sandbox, problem, *swept), stored(gradients)
+            return _reduced(self.sandbox, problem, swept), stored(gradients)
 
     def _each_sample(self, problem: Problem) -> tuple[Result, Pullback]:
         pullbacks = []
@@ -70,19 +71,19 @@ class Solver:
 
         swept = _sweep(problem, Chunk.of(problem.objective), keep_graph)
         with torch.no_grad():
-            return _reduced(self.sandbox, problem, *swept), of_all
+            return _reduced(self.sandbox, problem, swept), of_all
 
     def _in_two_sweeps(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
         """Measure the whole batch, differentiate the reduction, and pull that back through each chunk."""
         with self.sandbox.generators.forked() if differentiates else NO_CHANGE:
-            results, last = _sweep(
+            results = _sweep(
                 problem,
                 Chunk.of(problem.objective, has_value=False),
                 lambda chunk, start: self._run(chunk, differentiates=False)[0],
             )
         with torch.set_grad_enabled(differentiates):
             arrays = [array.requires_grad_(differentiates) for array in differentiable(xp, results)]
-            whole = _reduced(self.sandbox, problem, results, last)
+            whole = _reduced(self.sandbox, problem, results)
         if not differentiates or not whole.value.requires_grad:
             return whole, stored([])
 
@@ -112,7 +113,7 @@ class Solver:
         problem = self._with_stand_ins(problem, "batches")
         result, pullback = self.engine(self.sandbox, self.leaves, problem, differentiates=differentiates)
         if isinstance(problem.objective, Chunk):
-            result = xp.tree_map(Tensor.detach, result)
+            result = Result._make([*xp.tree_map(Tensor.detach, result[:2]), result.state])
         return result, pullback
 
     def _with_stand_ins(self, problem: Problem, field: str) -> Problem:
@@ -127,22 +128,20 @@ def with_graph(sandbox: Sandbox, problem: Problem) -> Result:
         return run_objective(sandbox, problem, TorchCritic)
     objective = Chunk.of(problem.objective, has_value=False)
     swept = _sweep(problem, objective, lambda chunk, start: run_objective(sandbox, chunk, TorchCritic))
-    return _reduced(sandbox, problem, *swept)
+    return _reduced(sandbox, problem, swept)
 
 
-def _sweep(
-    problem: Problem, objective: Chunk, solve: Callable[[Problem, int], Result]
-) -> tuple[Results, Result]:
-    """`solve` each chunk, given its first sample's number. What they all measured, and the last's result."""
+def _sweep(problem: Problem, objective: Chunk, solve: Callable[[Problem, int], Result]) -> Results:
+    """`solve` each chunk, given its first sample's number, and join what they measured."""
     with torch.enable_grad():  # slices of data that is differentiated
         every = list(chunks(xp, problem._replace(objective=objective), problem.chunk_size))
     parts = []
     for number, chunk in enumerate(every):
         result = solve(chunk, number * (problem.chunk_size or 0))
         parts.append({e.place: part for e, part in zip(chunk.evaluations, result.aux, strict=True)})
-    return joined(xp, parts), result
+    return joined(xp, parts)
 
 
-def _reduced(sandbox: Sandbox, problem: Problem, results: Results, last: Result) -> Result:
+def _reduced(sandbox: Sandbox, problem: Problem, results: Results) -> Result:
     objective = problem.objective.with_functions(lambda function: sandbox.watched(function, State()))
-    return Result(*objective.reduce(xp, results, problem.scalars), last.buffers)
+    return Result(*objective.reduce(xp, results, problem.scalars), State())

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
-
 from purepen._core.arrays import Array, Tree
 from purepen._core.evaluate import evaluate
 from purepen._core.evaluation import Critic, Evaluation
@@ -14,15 +12,15 @@ from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback
 from purepen._torch.sandbox.leaves import Leaves
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 
 
 class Result(NamedTuple):
-    """The objective's value and constants and, if it reports them, the buffers after real and then fake."""
+    """The objective's value and constants and, of a whole batch, the state after real and then fake."""
 
     value: Array
     aux: Tree
-    buffers: dict[str, Tensor]
+    state: State
 
 
 class Engine(Protocol):
@@ -46,4 +44,4 @@ def run_objective(
     ]
     objective = problem.objective.with_functions(lambda function: wrap(sandbox.watched(function, state)))
     value, aux = evaluate(xp, critics, problem._replace(objective=objective))
-    return Result(value, aux, sandbox.named_buffers(state) if objective.reports_buffers else {})
+    return Result(value, aux, state if objective.reports_state and not problem.is_split else State())

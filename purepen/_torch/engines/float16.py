@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purepen._core.evaluation import Scores, each
+from purepen._core.evaluation import Output
 from purepen._core.float16 import COTANGENT_NORM, FACTOR, REACH, WINDOW
+from purepen._core.trees import inexact_in, with_inexact
 from purepen._torch import arrays as xp
 from purepen._torch.sandbox.leaves import accumulate
 
@@ -38,10 +39,11 @@ def inner_scale(outputs: Sequence[Tensor], weights: Sequence[Tensor], x: Sequenc
     return (size.clamp(*WINDOW) - size).clamp(*FACTOR).exp2()
 
 
-def cut_scores(cuts: list[Scaled], scores: Scores, scale: Tensor) -> Scores:
-    leaves = [xp.widen(array.detach()).requires_grad_() for array in each(scores)]
-    cuts.append(Scaled(leaves, each(scores), 1.0, scale))
-    return leaves if isinstance(scores, list) else leaves[0]
+def cut_output(cuts: list[Scaled], output: Output, scale: Tensor) -> Output:
+    origins = inexact_in(xp, output)
+    leaves = [xp.widen(array.detach()).requires_grad_() for array in origins]
+    cuts.append(Scaled(leaves, origins, 1.0, scale))
+    return with_inexact(xp, output, leaves)
 
 
 def cut_gradients(cuts: list[Scaled], scaled: list[Tensor], scale: Tensor) -> list[Tensor]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from purepen._core.arrays import Tree
-from purepen._core.evaluate import arrays_in, by_sample, with_arrays
+from purepen._core.evaluate import by_sample
 from purepen._core.problem import Problem
+from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
 from purepen._torch import definition
 from purepen._torch.attach import Pullback
@@ -19,16 +20,20 @@ from purepen._torch.engines.engine import Result, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.sandbox.state import State
 from purepen._torch.settings import autocast_off
 
 
 def can_take(sandbox: Sandbox, problem: Problem) -> bool:
-    """A search for unused parameters needs autograd's graph, and so does a finite difference's check."""
+    """A search for unused parameters needs autograd's graph, and so does a finite difference's check.
+
+    A function of the user's may keep state, so it must run once, and on plain tensors.
+    """
     needs_autograd = any(
         need in sandbox.needs for need in (Need.AUTOGRAD, Need.FLOAT16, Need.PARAMETER_COPIES)
     )
     fits = problem.objective.takes_input_gradient and not sandbox.modules.wrappers.finds_unused
-    return fits and not needs_autograd
+    return fits and not needs_autograd and not problem.objective.functions
 
 
 def solve(
@@ -42,9 +47,9 @@ def solve(
         by_id = dict(zip(map(id, wanted), chosen, strict=True))
         tensors, batches, scalars = xp.tree_map(lambda leaf: by_id.get(id(leaf), leaf), inputs)
         inner = problem._replace(batches=batches, scalars=scalars)
-        value, aux, buffers = run_objective(sandbox.bound(tensors, leaves, sandbox.rules), inner, TorchCritic)
-        layouts.append((xp.tree_map(lambda _: 0, aux), list(buffers)))
-        return value, [*arrays_in(xp, aux), *buffers.values()]
+        value, aux, _ = run_objective(sandbox.bound(tensors, leaves, sandbox.rules), inner, TorchCritic)
+        layouts.append(xp.tree_map(lambda _: 0, aux))
+        return value, arrays_in(xp, aux)
 
     chosen, vjp = [leaf.detach() for leaf in wanted], None
     leaves.is_closed = differentiates
@@ -77,8 +82,7 @@ def solve(
         by_id = dict(zip(map(id, wanted), found, strict=True))
         return [by_id.get(id(leaf)) for leaf in leaves.tensors]
 
-    (layout, names), rest = layouts[0], iter(constants)
-    return Result(value, with_arrays(xp, layout, rest), dict(zip(names, rest, strict=True))), pullback
+    return Result(value, with_arrays(xp, layouts[0], iter(constants)), State()), pullback
 
 
 def per_sample_grads(sandbox: Sandbox, problem: Problem, wanted: Sequence[bool]) -> Gradients:

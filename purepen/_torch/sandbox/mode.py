@@ -259,6 +259,10 @@ class Mode(TorchFunctionMode):
             raise Restart(Need.THIRD_DERIVATIVE)
         return args, kwargs
 
+    def _summing(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        self.seen.batch_norm |= statistics.is_batch_norms(func, args, kwargs)
+        return args, kwargs
+
     def _normalising(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         return statistics.guarded(self.tensors, self.seen, func, args, kwargs)
 
@@ -295,6 +299,8 @@ def _describe(func: Function, rules: Rules) -> _Op:
     prepare = None
     if func in statistics.NORMS:
         prepare = Mode._normalising
+    elif func in statistics.SUMS:
+        prepare = Mode._summing
     elif func in _HOOKING:
         prepare = Mode._hooking
     elif func in _DIFFERENTIATING:

@@ -3,25 +3,22 @@
 import collections
 import itertools
 import threading
-from collections.abc import Collection, Sequence
-from operator import is_
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from purepen._torch import distributed
 from purepen._torch.compat.features import find
-from purepen._torch.compat.private import BUFFERS, CHILDREN, FORWARD_HOOKS, PARAMETERS, TRANSIENT, is_lazy
-
-Box: TypeAlias = Any
-"""A list, dict or set."""
+from purepen._torch.compat.private import BUFFERS, FORWARD_HOOKS, PARAMETERS, is_lazy
+from purepen._torch.libraries import Overrides
+from purepen._torch.sandbox.state import Attribute, Box, State, has_contents, refill
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - set(FORWARD_HOOKS)
-_BOXES = frozenset((list, dict, set, collections.OrderedDict, collections.defaultdict))
+BOXES = frozenset((list, dict, set, collections.OrderedDict, collections.defaultdict))
 _IMMUTABLE = frozenset((int, float, bool, str, tuple, type(None)))
 _SCRIPTED = find("jit.ScriptModule", ())
 _SPECIAL = (nn.RNNBase, nn.DataParallel, nn.parallel.DistributedDataParallel, nn.Embedding, nn.EmbeddingBag)
-_ABSENT = object()
 
 
 class Modules:
@@ -43,12 +40,13 @@ class Modules:
         self.boxes: list[Box] = []
         self.buffers: list[Tensor] = []
         self.attributes: list[Tensor] = []
-        self.overrides: list[tuple[nn.Module, dict[str, object]]] = []
+        self.overrides: Overrides = []
         self.replicated: list[nn.Module] = []
         self.sparse: set[int] = set()
         self.wrappers = distributed.Wrappers()
 
-    def add(self, modules: Sequence[nn.Module]) -> None:
+    def add(self, modules: Sequence[nn.Module], overrides: Overrides) -> None:
+        self.overrides += overrides
         for module in modules:
             self.all[id(module)] = module
             own = module.__dict__
@@ -60,18 +58,18 @@ class Modules:
             for value in map(own.get, own.keys() - _TORCHS_OWN):
                 if (kind := type(value)) in _IMMUTABLE:
                     continue
-                if kind in _BOXES:
+                if kind in BOXES:
                     self.boxes.append(value)
                 elif isinstance(value, Tensor):
                     self.attributes.append(value)
             if isinstance(module, _SPECIAL):
                 self._add_special(module)
 
-    def met(self, modules: Sequence[nn.Module]) -> "Modules":
+    def met(self, modules: Sequence[nn.Module], overrides: Overrides) -> "Modules":
         """Add closed-over modules, whose parameters are not the call's, and describe them alone."""
         new = Modules(initialising=self._initialising)
         for record in (new, self):
-            record.add(modules)
+            record.add(modules, overrides)
             found = (tensor for module in modules for tensor in getattr(module, PARAMETERS).values())
             record.attributes += [p for p in found if p is not None and not nn.parameter.is_lazy(p)]
         return new
@@ -89,11 +87,9 @@ class Modules:
 
 
 class _Before(NamedTuple):
-    """An attribute as it was, in each table that may hold it, and the logs that have assigned it since."""
+    """An attribute as it was, and the logs that have assigned it since."""
 
-    module: nn.Module
-    values: list[object]
-    transient: bool
+    attribute: Attribute
     logs: set["UndoLog"]
 
 
@@ -107,6 +103,7 @@ class UndoLog:
 
     def __init__(self) -> None:
         self._assigned: dict[tuple[int, str], nn.Module] = {}
+        self._overridden: set[tuple[int, str]] = set()
         self._empty: list[Box] = []
         self._full: list[tuple[Box, Box]] = []
 
@@ -120,57 +117,40 @@ class UndoLog:
             with _lock:
                 self._assigned[key] = module
                 if key not in _before:
-                    values = [table.get(name, _ABSENT) for table in _tables(module)]
-                    _before[key] = _Before(module, values, name in module.__dict__[TRANSIENT], set())
+                    _before[key] = _Before(Attribute.of(module, name), set())
                 _before[key].logs.add(self)
 
-    def assign(self, module: nn.Module, name: str, value: object, table: str | None = None) -> None:
+    def assign(self, module: nn.Module, name: str, attribute: Attribute) -> None:
         self.before_assignment(module, name)
-        (module.__dict__[table] if table else module.__dict__)[name] = value
+        attribute.put(module, name)
 
-    def assigned_buffers(self) -> dict[tuple[nn.Module, str], Tensor | None]:
-        """The present values of the buffers that were assigned, not counting new ones."""
-        return {
-            (module, name): module.__dict__[BUFFERS].get(name)
-            for (number, name), module in self._assigned.items()
-            if _before[number, name].values[-1] is not _ABSENT
-        }
+    def override(self, module: nn.Module, name: str, value: object) -> None:
+        """An assignment of our own, which is no part of the critic's state."""
+        self.before_assignment(module, name)
+        self._overridden.add((id(module), name))
+        module.__dict__[name] = value
+
+    def note_changes(self, state: State) -> None:
+        for key, module in self._assigned.items():
+            if key not in self._overridden:
+                state.assigned[module, key[1]] = Attribute.of(module, key[1])
+        changed = [box for box, contents in self._full if not has_contents(box, contents)]
+        for box in (*filter(None, self._empty), *changed, *(box for box, _ in state.filled.values())):
+            state.filled[id(box)] = box, box.copy()
 
     def undo(self) -> None:
         """It may be interrupted, and called again."""
         for box in filter(None, self._empty):
             box.clear()
-        for box, contents in self._full:  # refilled rather than swapped, since a hook may hold them too
-            if not _same(box, contents):
-                box.clear()
-                (box.extend if isinstance(box, list) else box.update)(contents)
+        for box, contents in reversed(self._full):
+            if not has_contents(box, contents):
+                refill(box, contents)
         self._empty, self._full = [], []
-        for key in list(self._assigned):
+        for key, module in list(self._assigned.items()):
             with _lock:
                 if (before := _before.get(key)) is not None:
                     before.logs.discard(self)
                     if not before.logs:
-                        _put_back(before, key[1])
+                        before.attribute.put(module, key[1])
                         del _before[key]
                 del self._assigned[key]
-
-
-def _tables(module: nn.Module) -> list[dict[str, object]]:
-    own = module.__dict__
-    return [own, own[PARAMETERS], own[CHILDREN], own[BUFFERS]]
-
-
-def _put_back(before: _Before, name: str) -> None:
-    for table, value in zip(_tables(before.module), before.values, strict=True):
-        if value is _ABSENT:
-            table.pop(name, None)
-        else:
-            table[name] = value
-    transient = before.module.__dict__[TRANSIENT]
-    (transient.add if before.transient else transient.discard)(name)
-
-
-def _same(box: Collection[object], contents: Box) -> bool:
-    if len(box) != len(contents) or not all(map(is_, box, contents)):
-        return False
-    return not isinstance(box, dict) or all(map(is_, box.values(), contents.values()))

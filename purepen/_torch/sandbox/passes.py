@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from purepen._core.arrays import Tree
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
-from purepen._torch import distributed, sharding
+from purepen._torch import libraries, sharding
 from purepen._torch.compat import patches, private
 from purepen._torch.parameters import Parameters, submodules
 from purepen._torch.sandbox.generators import Generators
@@ -22,7 +22,9 @@ from purepen._torch.sandbox.mode import Mode, Rules
 from purepen._torch.sandbox.modules import Modules, UndoLog
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.seen import Seen
-from purepen._torch.sandbox.tensors import State, Tensors
+from purepen._torch.sandbox.stashes import stashed_loss
+from purepen._torch.sandbox.state import Attribute, State, refill
+from purepen._torch.sandbox.tensors import Tensors
 from purepen._torch.sandbox.units import Units
 from purepen._torch.tape.checkpoints import Checkpoints
 from purepen._torch.tape.difference import Unrepeatable, differenced
@@ -70,30 +72,43 @@ class Pass(Mode):
         if (sandbox := self._sandbox).parameters.units:
             units = Units(sandbox.parameters, sandbox.shards, self.tensors, self.recorder, self._checkpoints)
             self._override(units.overrides(self.aside))
-        for (module, name), tensor in self._state.assigned.items():
-            self._assign_buffer(module, name, tensor)
+        for (module, name), attribute in self._state.assigned.items():
+            self._assign(module, name, attribute)
+        for box, contents in self._state.filled.values():
+            refill(box, contents)
         if finds_modules:
             self._hook = register_module_forward_pre_hook(_Finder(self))
         patches.set_listener(self)
         private.set_function_modes([*self._modes, self])
-        result = self._differenced(fn, data, arguments) if self.rules.differences else fn(data, *arguments)
+        result = (self._differenced if self.rules.differences else self._called)(fn, data, arguments)
         private.set_function_modes(self._modes)
+        if self.generators.was_overruled and Need.EARLY_SEED not in sandbox.needs:
+            raise Restart(Need.EARLY_SEED)
         if self._checkpoints.are_stale:
             raise Restart(Need.WHOLE_GRAPH)
         if self.seen.float16 and sandbox.shards:  # each rank scales its backward passes in its own way
             raise Restart(Need.WHOLE_PARAMETERS)
         self.tensors.finish()
         (result,) = self.tensors.operands([result])
-        self._state.assigned.update(self._undo.assigned_buffers())
+        self.seen.changed |= bool(self._state)
         self.seen.hidden |= any(
             isinstance(leaf, Tensor) and not self.seen.made(leaf) for leaf in xp.flatten(result)[0]
         )
         return result
 
+    def _called(self, fn: Callable[..., T], data: Tree, arguments: Sequence[Tree]) -> T:
+        first_node, result = private.next_node_number(), fn(data, *arguments)
+        with private.function_modes_off():
+            self._undo.note_changes(state := self._state)
+            if (state.assigned or state.filled) and not self.seen.stash:
+                self.seen.stash = stashed_loss(state, result, first_node)
+        return result
+
     def _differenced(self, fn: Callable[..., T], data: Tree, arguments: Sequence[Tree]) -> T:
         span = self.recorder.open()
         # Copied on the tape, since the critic may overwrite them.
-        result = fn(*private.pytree.tree_map_only(Tensor, Tensor.clone, (data, *arguments)))
+        first, *rest = private.pytree.tree_map_only(Tensor, Tensor.clone, (data, *arguments))
+        result = self._called(fn, first, rest)
         try:
             result, kink = self.aside(differenced, self.recorder, span, data, result)
         except Unrepeatable:
@@ -146,8 +161,7 @@ class Pass(Mode):
             if any(map(private.is_lazy, modules)) and Need.INITIALISATION not in self._sandbox.needs:
                 raise Restart(Need.INITIALISATION)
             sharding.refuse_closed_over(modules)
-            distributed.refuse_deepspeed(modules)
-            new = known.met(modules)
+            new = known.met(modules, libraries.overrides(modules))
             self._sandbox.stand_in_for_buffers(new.buffers)
             self.tensors.use(self._sandbox.stand_ins)
             self._enter(new)
@@ -160,18 +174,21 @@ class Pass(Mode):
         for module in modules.replicated:
             self.generators.before_draw()
             for name, buffer in module.named_buffers(recurse=False):
-                self._assign_buffer(module, name, self.hidden_operand(buffer))
+                self._assign(
+                    module, name, Attribute.of(module, name)._replace(buffer=self.hidden_operand(buffer))
+                )
 
-    def _override(self, overrides: Sequence[tuple[nn.Module, dict[str, object]]]) -> None:
+    def _override(self, overrides: libraries.Overrides) -> None:
         for module, attributes in overrides:
             for name, value in attributes.items():
-                self._undo.assign(module, name, value)
+                self._undo.override(module, name, value)
 
-    def _assign_buffer(self, module: nn.Module, name: str, tensor: Tensor | None) -> None:
-        self._undo.assign(module, name, tensor, private.BUFFERS)
-        if tensor is not None and not tensor.requires_grad:
-            self.buffers.add(id(tensor))
-            self.tensors.guard([tensor])
+    def _assign(self, module: nn.Module, name: str, attribute: Attribute) -> None:
+        self._undo.assign(module, name, attribute)
+        for tensor in attribute.plain, attribute.buffer:
+            if isinstance(tensor, Tensor) and not tensor.requires_grad:
+                self.buffers.update([id(tensor)] if tensor is attribute.buffer else [])
+                self.tensors.guard([tensor])
 
 
 class _Finder:

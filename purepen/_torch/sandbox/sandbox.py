@@ -13,7 +13,7 @@ from purepen._core.arrays import Tree
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.compat import patches, private
-from purepen._torch.parameters import Parameters, named_submodules
+from purepen._torch.parameters import Parameters
 from purepen._torch.sandbox.draws import Transcript
 from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.leaves import Leaves
@@ -22,7 +22,7 @@ from purepen._torch.sandbox.modules import Modules
 from purepen._torch.sandbox.passes import Pass
 from purepen._torch.sandbox.restart import Need
 from purepen._torch.sandbox.seen import Seen
-from purepen._torch.sandbox.tensors import State
+from purepen._torch.sandbox.state import State
 from purepen._torch.settings import NO_CHANGE, ensuring
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Sandbox:
     ) -> None:
         self.parameters, self.generators, self.needs, self.rules = parameters, generators, needs, Rules(0)
         self.seen, self.modules = Seen(float16=Need.FLOAT16 in needs), Modules(initialising=initialising)
-        self.modules.add(parameters.modules)
+        self.modules.add(parameters.modules, parameters.overrides)
         self.tensors: Sequence[Tensor] = parameters.tensors
         self.leaves: Leaves | None = None
         self.leading: tuple[object, ...] = ()
@@ -113,25 +113,13 @@ class Sandbox:
     def watched(self, function: Function, state: State) -> Function:
         """A loss of the user's. It may keep state of its own, and call the critic, which stays unchanged."""
 
-        def in_sandbox(*scores: Tensor) -> Tensor:
-            scores = xp.tree_map(Tensor.clone, scores)  # a leaf would pass for a closed-over tensor
-            return self.run(lambda scores: function(*scores), state.copy(), scores, order=1)
+        def own(tensor: Tensor) -> Tensor:
+            """A leaf would pass for a closed-over tensor, and a small one is cheap to guard from writes."""
+            return tensor.clone() if tensor.is_leaf or tensor.numel() < xp.SMALL else tensor
+
+        def in_sandbox(*given: Tree) -> Tree:
+            return self.run(
+                lambda given: function(*given), state.of_tensors(), xp.tree_map(own, given), order=1
+            )
 
         return in_sandbox
-
-    def named_buffers(self, state: State) -> dict[str, Tensor]:
-        """The buffers in `state`, under the names that `load_state_dict` expects."""
-        if len(self.parameters.roots) != 1 or not (self.modules.buffers or state.assigned):
-            return {}
-        named = {}
-        for prefix, module in named_submodules(self.parameters.roots[0]):
-            for name, own in getattr(module, private.BUFFERS).items():
-                held = state.assigned.get((module, name), own)
-                if (held := own if held is None else held) is None:
-                    continue
-                tensor = state.written.get(id(held))
-                if tensor is None:
-                    tensor = self.stand_ins.get(id(held), held)
-                    tensor = tensor.clone() if held is own and tensor.numel() < xp.SMALL else tensor
-                named[prefix + name] = tensor.detach()
-        return named

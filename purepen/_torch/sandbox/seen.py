@@ -17,6 +17,8 @@ class Seen:
     Attributes:
         batch_norm: A batch norm ran in training mode.
         statistics: A norm had running statistics to update.
+        changed: A pass left state behind.
+        stash: An attribute in which a pass left a differentiable number that its output does not use.
         float16: An op returned float16.
         kink: An op with a kink, in a pass whose second derivative is a difference.
         hook: The critic may have put a hook on its graph.
@@ -27,12 +29,20 @@ class Seen:
 
     batch_norm: bool = False
     statistics: bool = False
+    changed: bool = False
+    stash: str | None = None
     float16: bool = False
     kink: str | None = None
     hook: bool = False
     hidden: bool = False
     activations: dict[int, weakref.ref[Tensor]] = dataclasses.field(default_factory=dict)
     custom_calls: dict[type[torch.autograd.Function], Sequence[Argument]] | None = None
+
+    def findings(self) -> dict[str, bool | str | None]:
+        """What a call that runs compiled code, and not the critic, must be told."""
+        return {
+            name: getattr(self, name) for name in ("batch_norm", "statistics", "changed", "stash", "kink")
+        }
 
     def made(self, tensor: Tensor) -> bool:
         reference = self.activations.get(id(tensor))

@@ -1,12 +1,11 @@
 """Which tensor an op is given in place of each of the caller's. A write goes to a copy, made just before."""
 
 import collections
-import dataclasses
 import weakref
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
@@ -15,26 +14,9 @@ from purepen._torch.rules.common import batched
 from purepen._torch.sandbox.leaves import Leaves
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.seen import Seen
+from purepen._torch.sandbox.state import State, Write
 
 _NO_TENSORS = frozenset((int, float, bool, str, type(None), slice, torch.dtype, torch.Size))
-
-
-@dataclasses.dataclass
-class State:
-    """What the passes so far would have made of the modules.
-
-    Attributes:
-        written: The latest copy of each tensor that was written to, by that tensor's id.
-        held: Those tensors, so that their ids are not reused.
-        assigned: The buffers that were assigned to, by module and name.
-    """
-
-    written: dict[int, Tensor] = dataclasses.field(default_factory=dict)
-    held: list[Tensor] = dataclasses.field(default_factory=list)
-    assigned: dict[tuple[nn.Module, str], Tensor | None] = dataclasses.field(default_factory=dict)
-
-    def copy(self) -> "State":
-        return State(dict(self.written), list(self.held), dict(self.assigned))
 
 
 class Tensors:
@@ -60,7 +42,7 @@ class Tensors:
         self._base, self._leaves, self._state = stand_ins, leaves, state
         self._seen, self._sharded = seen, sharded
         self.copies_parameters = copies_parameters
-        self._stand_ins = {**stand_ins, **state.written}
+        self._stand_ins = stand_ins | {number: write.values for number, write in state.written.items()}
         self._first_node = leaves.first_node if leaves else 0
         self._computed: set[private.Node] = set()
         self._unsorted: list[Tensor] = []
@@ -71,6 +53,7 @@ class Tensors:
 
     def begin_at(self, inputs: Sequence[Tensor]) -> None:
         """Note the critic's inputs, from which its activations descend."""
+        inputs = [tensor for tensor in inputs if tensor is not None]
         self._computed = {tensor.grad_fn for tensor in inputs} - {None}
         self._seen.activations.update(
             (id(tensor), weakref.ref(tensor)) for tensor in inputs if not tensor.is_leaf
@@ -145,9 +128,11 @@ class Tensors:
 
     def finish(self) -> None:
         """A copy that the critic froze is still among the leaves to differentiate by."""
-        for tensor in self._state.written.values() if self._leaves and self.copies_parameters else ():
-            if tensor in self._leaves:  # type: ignore[operator]
-                tensor.requires_grad_()
+        for number, (target, copy, is_counted) in self._state.written.items():
+            if not is_counted and private.version(copy):
+                self._state.written[number] = Write(target, copy, True)
+            if self.copies_parameters and self._leaves and copy in self._leaves:
+                copy.requires_grad_()
 
     def before_writing(self, targets: Sequence[Argument]) -> None:
         """Call this with the tensors that an op will overwrite, before asking for its operands."""
@@ -214,8 +199,9 @@ class Tensors:
             self._keep(tensor, leaves.copy(base, self._stand_ins.get(id(tensor), base)))
 
     def _keep(self, tensor: Tensor, copy: Tensor) -> None:
-        self._stand_ins[id(tensor)] = self._state.written[id(tensor)] = self._stand_ins[id(copy)] = copy
-        self._state.held.append(tensor)
+        earlier = self._state.written.get(id(tensor))
+        self._state.written[id(tensor)] = Write(tensor, copy, earlier is not None and earlier.is_counted)
+        self._stand_ins[id(tensor)] = self._stand_ins[id(copy)] = copy
         self._ours.add(id(copy))
 
     def _in_copy(self, view: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from purepen._core.arrays import Tree
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.compat import fsdp, private
+from purepen._torch.libraries import Overrides
 from purepen._torch.parameters import Parameters, submodules
 from purepen._torch.sandbox.tensors import Tensors
 from purepen._torch.sharding import Unit, is_sharded
@@ -35,11 +36,11 @@ class Units:
         self._recorder, self._checkpoints = recorder, checkpoints
         self._open: dict[int, list[tuple[Span | None, dict[int, Tensor | None]]]] = {}
 
-    def overrides(self, aside: Function) -> list[tuple[nn.Module, dict[str, object]]]:
+    def overrides(self, aside: Function) -> Overrides:
         """Each sharded module's tables of hooks, with ours in the places of FSDP2's. See `Pass.aside`."""
         sharded = [module for module in self._parameters.modules if is_sharded(module)]
         has_root = set(map(id, sharded)) <= set(map(id, submodules(sharded[:1])))
-        found: list[tuple[nn.Module, dict[str, object]]] = []
+        found: Overrides = []
         for module in sharded:
             units = [unit for unit in self._parameters.units if module in unit.group.modules]
             is_kept = not (self._shards and units) or (has_root and module is sharded[0])

@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from purepen._core.arrays import Tree
-from purepen._core.evaluate import arrays_in, with_arrays
 from purepen._core.problem import Problem
+from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback
 from purepen._torch.compat import private
 from purepen._torch.engines import autograd
+from purepen._torch.engines.compiled.changes import Changes, split
 from purepen._torch.engines.compiled.reads import Reads
 from purepen._torch.engines.compiled.state import PythonState, layout, refused
 from purepen._torch.engines.compiled.tracing import CACHE_SIZE, Graph, compiled
 from purepen._torch.engines.engine import Result
 from purepen._torch.positions import Position, rewound
 from purepen._torch.sandbox.leaves import Gradients, Leaves
+from purepen._torch.sandbox.modules import BOXES
 from purepen._torch.sandbox.restart import Need
 from purepen._torch.sandbox.sandbox import Sandbox
 from purepen._torch.settings import NO_CHANGE, autocast_off
@@ -48,12 +50,10 @@ class Entry:
     stood_in: list[int]
     leaves: list[int]
     layout: Tree
-    buffer_names: list[str]
+    changes: Changes
     wrappers: list[int]
     reached: list[int]
-    saw_batch_norm: bool
-    saw_statistics: bool
-    kink: str | None
+    findings: dict[str, bool | str | None]
     draws: bool
 
 
@@ -97,9 +97,8 @@ class _Call:
             self.given.append(problem.data.new_ones(problem.samples[0], dtype=xp.wide_dtype(problem.data)))
 
     def state(self, reads: Reads) -> PythonState:
-        parameters, evaluations, functions = self.sandbox.parameters, self.problem.evaluations, list[object]()
-        self.problem.objective.with_functions(lambda function: functions.append(function) or function)  # type: ignore[func-returns-value]
-        constants = [(evaluation.score, evaluation.arguments.leaves) for evaluation in evaluations]
+        parameters, functions = self.sandbox.parameters, self.problem.objective.functions
+        constants = [(e.score, e.arguments and e.arguments.leaves) for e in self.problem.evaluations]
         roots = parameters.critic_fn, parameters.constants, functions, constants, private.global_hooks()
         return PythonState(reads, parameters.originals, roots)
 
@@ -113,9 +112,8 @@ class _Call:
             frozenset(self.sandbox.needs) & {Need.THIRD_DERIVATIVE, Need.FLOAT16},
             self.differentiates,
             self.leaves.tracks,
-            tuple(
-                (e.place, e.structure, e.arguments.structure, e.arguments.slots) for e in problem.evaluations
-            ),
+            tuple((e.place, e.structure, e.arguments and e.arguments.structure) for e in problem.evaluations),
+            problem.is_split,
             self.sandbox.parameters.structure,
             tuple((layout(tensor), first.setdefault(id(tensor), len(first))) for tensor in self.given),
             repr(xp.tree_map(lambda _: 0, problem.batches)),
@@ -126,8 +124,8 @@ class _Call:
     def run(self, entry: Entry, state: PythonState) -> tuple[Result, Pullback]:
         sandbox, leaves, device, last = self.sandbox, self.leaves, self.device, len(self.given) - 1
         inputs = self._inputs(state, entry.stood_in)
-        sandbox.seen.batch_norm, sandbox.seen.statistics = entry.saw_batch_norm, entry.saw_statistics
-        sandbox.seen.kink = entry.kink
+        for name, finding in entry.findings.items():
+            setattr(sandbox.seen, name, finding)
         sandbox.modules.wrappers.add([state.wrappers[number] for number in entry.wrappers])
         sandbox.modules.wrappers.reached.update(id(inputs[number]) for number in entry.reached)
         differentiated = [id(inputs[number]) for number in entry.leaves]
@@ -153,10 +151,13 @@ class _Call:
             return [by_leaf.get(id(leaf)) for leaf in leaves.tensors]
 
         value, aux = with_arrays(xp, entry.layout, rest)
-        return Result(value, aux, dict(zip(entry.buffer_names, rest, strict=True))), pullback
+        return Result(
+            value, aux, entry.changes.state(self._objects(state) if any(entry.changes) else (), rest)
+        ), pullback
 
     def compile(self, reads: Reads) -> tuple[Entry, PythonState]:
         sandbox, leaves, seen = self.sandbox, self.leaves, dict[str, Tree]()
+        objects: list[object] = []
 
         def compute() -> list[Tensor]:
             with sandbox.generators.forked():
@@ -172,20 +173,20 @@ class _Call:
                 (leaf, g.to_dense()) for leaf, g in zip(leaves.tensors, found, strict=False) if g is not None
             ]
             seen.update(leaves=[leaf for leaf, _ in pairs], layout=xp.tree_map(lambda _: 0, result[:2]))
-            seen.update(names=list(result.buffers))
-            outputs = (*(g for _, g in pairs), *arrays_in(xp, result[:2]), *result.buffers.values())
+            seen["changes"], changed = split(result.state, objects)
+            outputs = (*(g for _, g in pairs), *arrays_in(xp, result[:2]), *changed)
             return [tensor.detach() for tensor in outputs]
 
         with reads.watching():
             compute()
         state = self.state(reads)
-        others = list(enumerate(state.tensors))[len(sandbox.tensors) :]
-        stood_in = [number for number, tensor in others if id(tensor) in sandbox.stand_ins]
-        inputs = self._inputs(state, stood_in)
+        given = {id(None), *map(id, self.given)}
+        stood_in = [n for n, t in enumerate(state.tensors) if id(sandbox.stand_ins.get(id(t))) not in given]
+        inputs, objects = self._inputs(state, stood_in), self._objects(state)
         graph, after = Graph(compute, inputs), self.state(reads)
         if after.key != state.key:  # harmless if it only counts or logs
             first, graph, after = graph, Graph(compute, inputs), self.state(reads)
-            if graph != first or list(map(id, after.tensors)) != list(map(id, state.tensors)):
+            if graph != first or list(map(id, self._objects(after))) != list(map(id, objects)):
                 raise refused("its forward pass changes Python state that it depends on")
 
         kind, wrappers = self.problem.objective.kind, sandbox.modules.wrappers
@@ -202,15 +203,18 @@ class _Call:
             stood_in=stood_in,
             leaves=[numbers[id(leaf)] for leaf in seen["leaves"]],
             layout=seen["layout"],
-            buffer_names=seen["names"],
+            changes=seen["changes"],
             wrappers=[number for number, wrapper in enumerate(state.wrappers) if wrapper in wrappers.found],
             reached=[numbers[leaf] for leaf in wrappers.reached if leaf in numbers],
-            saw_batch_norm=sandbox.seen.batch_norm,
-            kink=sandbox.seen.kink,
-            saw_statistics=sandbox.seen.statistics,
+            findings=sandbox.seen.findings(),
             draws=graph.draws,
         )
         return entry, after
+
+    def _objects(self, state: PythonState) -> list[object]:
+        """All that a pass may change."""
+        boxes = [box for module in state.modules for box in vars(module).values() if type(box) in BOXES]
+        return [*self.sandbox.guarded, *state.tensors, *state.modules, *boxes]
 
     def _inputs(self, state: PythonState, stood_in: list[int]) -> list[Tensor]:
         """Every tensor that the graph may read: the given ones, those found in the state, and stand-ins."""

@@ -59,10 +59,11 @@ def refused(reason: str) -> UnsupportedCritic:
 
 
 class PythonState:
-    """`key` describes `roots`. `tensors` starts as `known`; it and `wrappers` gain what is found."""
+    """`key` describes `roots`. `tensors` starts as `known`, and the three lists gain what is found."""
 
     def __init__(self, reads: Reads, known: Sequence[Tensor], roots: Iterable[object]) -> None:
         self.tensors = list(known)
+        self.modules: list[nn.Module] = []
         self.wrappers: list[DistributedDataParallel] = []
         self._reads, self._parts = reads, list[Tree]()
         self._numbers = {id(tensor): ("tensor", number) for number, tensor in enumerate(known)}
@@ -100,6 +101,7 @@ class PythonState:
             self.wrappers.append(value)
             self._add(value.module)
         elif isinstance(value, nn.Module):
+            self.modules.append(value)
             self._add_object(value)
         elif isinstance(value, dict | types.MappingProxyType):
             for key, item in list(value.items()):

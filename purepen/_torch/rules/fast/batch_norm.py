@@ -33,8 +33,10 @@ class PurepenBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None, running: Argument) -> Tensor:
         """`running` holds the running mean and variance, the momentum and epsilon."""
-        y, mean, r = torch.native_batch_norm(x, weight, bias, *running[:2], True, *running[2:])
-        ctx.eps = running[3]
+        running_mean, running_var, momentum, ctx.eps = running
+        y, mean, r = torch.native_batch_norm(
+            x, weight, bias, running_mean, running_var, True, momentum, ctx.eps
+        )
         ctx.save_for_backward(x, weight, mean, r)
         ctx.set_materialize_grads(False)
         return y

@@ -1,0 +1,69 @@
+"""Run by `test_meshes.py`, since the number of devices is fixed when JAX starts."""
+
+import functools
+
+import jax
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_enable_x64", True)
+
+import jax.numpy as jnp  # noqa: E402
+import numpy as np  # noqa: E402
+from jax.sharding import AxisType, PartitionSpec  # noqa: E402
+
+import purepen  # noqa: E402
+
+SHARED, BY_SAMPLE = PartitionSpec(), PartitionSpec("d")
+w = jax.random.normal(jax.random.key(0), (4, 3))
+real, fake, gain = jax.random.normal(jax.random.key(1), (3, 12, 4))
+
+
+def critic(w, x, gain):
+    return jnp.tanh((x * gain) @ w).sum(1)
+
+
+def each_sample(w, real, fake, gain, **options):
+    return purepen.per_sample_grads(critic, w, real, fake, args=(gain,), loss="hinge", **options)
+
+
+def total(w, real, fake, gain, **options):
+    extra = lambda real, fake: (real**2).mean()  # noqa: E731
+    return purepen.critic_loss(critic, w, real, fake, args=(gain,), extra=extra, **options)[0]
+
+
+def check(actual, expected, case):
+    np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-12, err_msg=str(case))
+
+
+def under_shard_map(**options):
+    mesh, specs = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,)), (SHARED, *[BY_SAMPLE] * 3)
+    mapped = functools.partial(jax.shard_map, mesh=mesh, in_specs=specs)
+    rows = mapped(functools.partial(each_sample, kind="r1+r2", **options), out_specs=BY_SAMPLE)
+    mean = mapped(lambda *a: jax.lax.pmean(total(*a, kind="r1+r2", **options), "d"), out_specs=SHARED)
+    check(jax.jit(rows)(w, real, fake, gain), each_sample(w, real, fake, gain, kind="r1+r2"), options)
+    check(
+        jax.jit(jax.grad(mean))(w, real, fake, gain),
+        jax.grad(total)(w, real, fake, gain, kind="r1+r2"),
+        options,
+    )
+
+
+def on_an_explicit_mesh(kind, transform=jax.jit, **options):
+    for fn in (each_sample, jax.grad(total)):
+        expected = fn(w, real, fake, gain, kind=kind, key=1)
+        with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(AxisType.Explicit,))):
+            placed = jax.device_put(w, SHARED), *jax.device_put((real, fake, gain), BY_SAMPLE)
+            check(
+                transform(functools.partial(fn, kind=kind, key=1, **options))(*placed),
+                expected,
+                (kind, options),
+            )
+
+
+for options in ({}, {"chunk_size": 4}, {"chunk_size": 5}, {"method": "vmap"}):
+    under_shard_map(**options)
+    on_an_explicit_mesh("wgan-gp", **options)
+on_an_explicit_mesh("dragan", chunk_size=4)
+on_an_explicit_mesh("r1", transform=lambda fn: fn, chunk_size=4)
+print("equal")

@@ -1,0 +1,238 @@
+"""`update_state` leaves the modules as an ordinary pass over real and then fake does."""
+
+import copy
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+
+import purepen
+from tests.core.routes import draw, input_gradient
+from tests.torch.critics.checks import assert_same, unchanged
+
+pytestmark = pytest.mark.filterwarnings("ignore:The critic uses batch norm")
+
+
+class Counting(nn.Module):
+    """Its state ignores the data, and its output depends on all of that state."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros(()), persistent=False)
+        self.register_buffer("assigned", torch.ones(()))
+        self.calls, self.log, self.counts, self.plain = 0, [], {"n": 0}, torch.zeros(())
+
+    def forward(self, x):
+        self.steps += 1
+        self.plain.add_(2)
+        self.assigned, self.calls = self.assigned * 0.9, self.calls + 1
+        self.log.append(self.calls)
+        self.counts["n"] += 3
+        return x * (self.assigned + (self.steps + self.plain + len(self.log) + self.counts["n"]) / 100)
+
+
+class Watching(nn.Module):
+    """Its state depends on the data, and its output does not depend on that state."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.mean = 0, torch.zeros(())
+
+    def forward(self, x):
+        self.seen += len(x)
+        self.mean, self.features = 0.9 * self.mean + 0.1 * x.detach().mean(), x * 2
+        return x
+
+
+class ActNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.loc, self.scale, self.is_ready = nn.Parameter(torch.zeros(8)), nn.Parameter(torch.ones(8)), False
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.loc.data.copy_(-x.detach().mean(0))
+            self.scale.data = 1 / x.detach().std(0)
+            self.register_buffer("first", x.detach()[0].clone(), persistent=False)
+            self.is_ready = True
+        return self.scale * (x + self.loc)
+
+
+LAYERS = {
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(8, 8)),
+    "parametrised spectral norm": lambda: parametrizations.spectral_norm(nn.Linear(8, 8)),
+    "counters": Counting,
+    "what was seen": Watching,
+    "batch norm": lambda: nn.BatchNorm1d(8),
+    "data-dependent initialisation": ActNorm,
+}
+PASSINGS = {
+    "as critic_fn": lambda model: (model, None),
+    "with a dict": lambda model: (model, dict(model.named_parameters()) | dict(model.named_buffers())),
+    "as params": lambda model: (lambda module, x: module(x), model),
+    "two modules": lambda model: (lambda p, x: p["D"](p["E"](x)), {"E": model[:2], "D": model[2:]}),
+    "closed over": lambda model: (lambda _, x: model(x), None),
+}
+
+
+def pair(layer):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(3, 8), LAYERS[layer](), nn.Tanh(), nn.Linear(8, 1)).double()
+
+    return make(), make()
+
+
+def everything(model):
+    public = {
+        (prefix, name): torch.as_tensor(list(value.values()) if isinstance(value, dict) else value).detach()
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name[0] != "_" and not isinstance(value, str) and value is not None
+    }
+    return public, dict(model.named_parameters()), dict(model.named_buffers()), dict(model.state_dict())
+
+
+def ten_steps(layer, passing="as critic_fn", when="before backward", steps=10, **options):
+    model, twin = pair(layer)
+    ours, theirs = (torch.optim.Adam(module.parameters(), 1e-2, eps=1e-3) for module in (model, twin))
+    for _ in range(steps):
+        real, fake = draw(2, 6, 3)
+        scores, gradient = input_gradient(twin, real)
+        loss = F.softplus(twin(fake) - scores, threshold=40).mean()
+        with unchanged(model):
+            total, stats = purepen.critic_loss(
+                *PASSINGS[passing](model), real, fake, loss="relativistic", kind="r1", **options
+            )
+        actions = [total.mean().backward, ours.step, ours.zero_grad]
+        moment = ["before backward", "before the step", "after the step"].index(when)
+        actions.insert(moment, functools.partial(purepen.update_state, stats))
+        for action in (
+            *actions,
+            (loss + gradient.square().sum(1).mean()).backward,
+            theirs.step,
+            theirs.zero_grad,
+        ):
+            action()
+        assert_same(everything(model), everything(twin))
+    assert all(v.is_leaf for module in model.modules() for v in vars(module).values() if torch.is_tensor(v))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("passing", PASSINGS)
+def test_however_the_modules_are_passed(layer, passing):
+    ten_steps(layer, passing)
+
+
+@pytest.mark.parametrize("layer", list(LAYERS)[:-1])
+@pytest.mark.parametrize("when", ["before the step", "after the step"])
+def test_whenever_it_is_called(layer, when):
+    ten_steps(layer, when=when)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("options", [{"backend": "jax"}, {"reduction": "none"}], ids=str)
+def test_on_the_whole_batch(layer, options):
+    ten_steps(layer, steps=2, **options)
+
+
+@pytest.mark.parametrize("layer", list(LAYERS)[:4])
+@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"method": "vmap"}], ids=str)
+def test_on_a_split_batch(layer, options):
+    ten_steps(layer, steps=3, **options)
+
+
+@pytest.mark.parametrize("layer", ["spectral norm", "batch norm"])
+def test_compiled(layer):
+    ten_steps(layer, steps=3, compile=True)
+
+
+def test_compiled_with_python_state():
+    ten_steps("what was seen", steps=3, compile=True)
+
+
+def test_chunks_never_show_spectral_norm_the_whole_batch():
+    (model, _), sizes = pair("spectral norm"), []
+    model.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    purepen.critic_loss(model, None, draw(64, 3), draw(64, 3), kind="r1", chunk_size=8)
+    assert max(sizes) == 8
+
+
+def step(model):
+    return purepen.critic_loss(model, None, draw(6, 3), draw(6, 3), kind="r1")
+
+
+def test_it_will_not_undo_the_optimisers_step():
+    model, _ = pair("data-dependent initialisation")
+    total, stats = step(model)
+    total.backward()
+    for parameter in model.parameters():
+        parameter.data -= parameter.grad
+    with unchanged(model), pytest.raises(ValueError, match="before the optimiser's step"):
+        purepen.update_state(stats)
+
+
+@pytest.mark.parametrize("layer", list(LAYERS)[:-1])
+@pytest.mark.parametrize(
+    "later", [lambda m: m(draw(6, 3)), lambda m: purepen.update_state(step(m)[1])], ids=["pass", "update"]
+)
+def test_it_will_not_undo_later_state(layer, later):
+    model, _ = pair(layer)
+    _, stats = step(model)
+    with torch.no_grad():
+        later(model)
+    with unchanged(model), pytest.raises(ValueError, match="before the critic runs again"):
+        purepen.update_state(stats)
+
+
+def test_a_second_call_undoes_nothing():
+    model, _ = pair("counters")
+    purepen.update_state(stats := step(model)[1])
+    model(draw(6, 3))
+    with unchanged(model):
+        purepen.update_state(stats)
+
+
+def test_it_spoils_no_graph_that_an_ordinary_pass_would_not():
+    model, twin = pair("batch norm")
+    x = draw(6, 3)
+    earlier = model(x).square().sum()
+    purepen.update_state(step(model)[1])
+    expected = torch.autograd.grad(twin(x).square().sum(), list(twin.parameters()))
+    assert_same(torch.autograd.grad(earlier, list(model.parameters())), expected)
+
+
+def test_stats_hold_no_activation():
+    (model, _), caught = pair("batch norm"), []
+    model[2].register_forward_hook(lambda module, inputs, output: caught.append(weakref.ref(output)))
+    kept = step(model)
+    gc.collect()
+    assert kept
+    assert [reference() for reference in caught] == [None, None]
+
+
+def test_several_modules_buffers_are_named_by_their_place():
+    model, _ = pair("batch norm")
+    _, stats = purepen.critic_loss(*PASSINGS["two modules"](model), draw(6, 3), draw(6, 3), kind="r1")
+    assert stats.buffers["params['E'].1.num_batches_tracked"] == 2
+
+
+def test_stats_that_do_not_know_their_critic_are_refused():
+    model, _ = pair("counters")
+    with pytest.raises(TypeError, match="second result of critic_loss"):
+        purepen.update_state(step(model))
+    with pytest.raises(ValueError, match="straight from critic_loss"):
+        purepen.update_state(copy.deepcopy(step(model)[1]))
+
+    def inside(params):
+        total, stats = purepen.critic_loss(model, params, draw(6, 3), draw(6, 3), kind="r1")
+        purepen.update_state(stats)
+        return total
+
+    with unchanged(model), pytest.raises(ValueError, match=r"inside a torch\.func transform"):
+        torch.func.grad(inside)(dict(model.named_parameters()))
