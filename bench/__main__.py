@@ -18,6 +18,7 @@ OTHERS = {
     "published": sizes.published,
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
+    "gradient-loss": training.gradient_loss,
     "chunks": training.chunks,
     "per-sample": training.per_sample,
     "fsdp": sharded.run,

@@ -1,10 +1,10 @@
-"""The other ways to spend less: `critic_loss`, `chunk_size` and `per_sample_grads`."""
+"""The other ways to spend less: `critic_loss`, `gradient_loss`, `chunk_size` and `per_sample_grads`."""
 
 import functools
 
 import torch
-from torch import Tensor
-from torch.nn.functional import softplus
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity, softplus
 
 import purepen
 from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
@@ -54,6 +54,36 @@ def _our_step(work: Workload, kind: str) -> Tensor:
     return purepen.critic_loss(
         work.critic, None, work.real, work.fake, loss="logistic", kind=kind, weight=GAMMA / 2
     )[0]
+
+
+def gradient_loss(settings: Settings) -> None:
+    """A signed distance field's step: on the surface, of unit slope, and along the given normals."""
+    torch.manual_seed(0)
+    layers = nn.Linear(3, 128), nn.Softplus(100), nn.Linear(128, 128), nn.Softplus(100), nn.Linear(128, 1)
+    field, points = nn.Sequential(*layers).to(settings.device), torch.randn(2048, 3, device=settings.device)
+
+    def loss(distance: Tensor, gradient: Tensor) -> Tensor:
+        eikonal = (gradient.norm(dim=1) - 1).square().mean()
+        return distance.abs().mean() + 0.1 * eikonal + (1 - cosine_similarity(gradient, points)).mean()
+
+    def by_hand() -> Tensor:
+        distance = field(x := points.detach().requires_grad_())
+        return loss(distance, *torch.autograd.grad(distance.sum(), x, create_graph=True))
+
+    work = Workload(field, points, points, points, ())
+    steps = {
+        "by hand": work.step(by_hand),
+        "purepen": work.step(lambda: purepen.gradient_loss(field, None, points, loss=loss)[0]),
+    }
+    check_agreement("eikonal", {contender: step() for contender, step in steps.items()})
+    times, (theirs, own) = (
+        settings.time(dict(steps)),
+        (peak_bytes(s, settings.device) for s in steps.values()),
+    )
+    speed = Ratio.of(times["by hand"], times["purepen"])
+    print_table(
+        "gradient_loss", [{"workload": "eikonal", "speed": speed, "peak memory": f"{own / theirs:.2f}"}]
+    )
 
 
 def chunks(settings: Settings) -> None:

@@ -15,9 +15,8 @@ _OURS = str(Path(__file__).parents[1] / "_")
 def is_on_stack(stack: Iterable[CodeType]) -> bool:
     """Innermost first. Only the critic's own part of it counts, which lies between two parts of ours."""
     rest = itertools.dropwhile(_is_ours, stack)
-    return any(
-        _NAME.search(code.co_qualname) for code in itertools.takewhile(lambda c: not _is_ours(c), rest)
-    )
+    own = itertools.takewhile(lambda code: not _is_ours(code), rest)
+    return any(_NAME.search(code.co_qualname.rpartition("<locals>")[2]) for code in own)
 
 
 def _is_ours(code: CodeType) -> bool:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from purepen._torch.arrays import Context
 from purepen._torch.compat.features import find
-from purepen._torch.rules.fast.common import backward_of_gradient, fusable, needed
+from purepen._torch.rules.fast.common import backward_of_gradient, fusable, has_large_input, needed
 from purepen._torch.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -123,6 +123,31 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return PurepenSmooth.apply(input, _GELU[approximate])
 
 
+class PurepenSoftplus(torch.autograd.Function):
+    """Its slope, a sigmoid `s`, is a second result, so that every derivative is a product with that."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, beta: float, threshold: float) -> tuple[Tensor, Tensor]:
+        ctx.beta, s = beta, aten.softplus_backward.default(x.new_ones(()), x, beta, threshold)
+        ctx.save_for_backward(s)
+        ctx.set_materialize_grads(False)
+        return F.softplus(x, beta, threshold), s
+
+    @staticmethod
+    def backward(ctx: Context, g: Tensor | None, by_slope: Tensor | None) -> tuple[Tensor | None, ...]:
+        (s,) = ctx.saved_tensors
+        if by_slope is None:
+            return None if g is None else g * s, None, None
+        curved = aten.sigmoid_backward.default(by_slope, s).mul_(ctx.beta)
+        return curved if g is None else curved.addcmul_(g, s), None, None
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    if not (fusable(input) and isinstance(beta, int | float) and isinstance(threshold, int | float)):
+        return NotImplemented
+    return PurepenSoftplus.apply(input, beta, threshold)[0]
+
+
 def softmax(input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
     if not (_softmax_backward and fusable(input) and isinstance(dim, int) and dtype in (None, input.dtype)):
         return NotImplemented
@@ -150,6 +175,13 @@ def _functional_softmax(
 RULES = [
     Rule([F.silu], silu, "speed", kernels=["silu_backward", "sigmoid_backward"]),
     Rule([F.gelu], gelu, "speed", kernels=["gelu_backward", "tanh_backward"]),
+    Rule(
+        [F.softplus],
+        softplus,
+        "speed",
+        pays=has_large_input,
+        kernels=["softplus_backward", "sigmoid_backward"],
+    ),
     Rule([F.softmax], _functional_softmax, "speed"),
     Rule(
         [torch.softmax, Tensor.softmax],

@@ -11,6 +11,8 @@ ACTIVATIONS = {
     "silu in place": lambda x: (F.silu(x, inplace=True), x)[1],
     "gelu": F.gelu,
     "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "softplus": lambda x: F.softplus(x).mul_(x),
+    "sharp softplus": lambda x: F.softplus(x, 3, threshold=5),
     "F.softmax": lambda x: F.softmax(x, dim=1),
     "torch.softmax": lambda x: torch.softmax(x, -1),
     "x.softmax": lambda x: x.transpose(1, 2).softmax(dim=1),
@@ -71,7 +73,7 @@ def test_batch_norm_under_vmap():
     assert_same_to_second_order(fn, randn(3, 6, 5), randn(6), randn(6), methods=["vmap"])
 
 
-@pytest.mark.parametrize("name", ["silu", "gelu", "F.softmax"])
+@pytest.mark.parametrize("name", ["silu", "gelu", "softplus", "F.softmax"])
 def test_third_derivative_for_a_critic_that_differentiates_inside(name):
     def fn(x):
         return torch.autograd.grad(ACTIVATIONS[name](x).sin().sum(), x, create_graph=True)[0]
