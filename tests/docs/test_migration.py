@@ -1,4 +1,7 @@
-"""Each call in the tables of docs/kinds.md, run as it is printed, against its formula written out."""
+"""Each call in the tables of docs/kinds.md, run as it is printed, against its formula written out.
+
+The critics are small stand-ins that take and return what each project's own does.
+"""
 
 import dataclasses
 import functools
@@ -17,7 +20,7 @@ from torch.nn import functional as F
 import purepen
 from purepen import Kind
 from tests.torch.critics.checks import assert_same
-from tests.torch.critics.harness import Net, mix, result
+from tests.torch.critics.harness import Net, float64_by_default, mix, result
 
 PAGE = (Path(__file__).parents[2] / "docs" / "kinds.md").read_text()
 
@@ -27,19 +30,33 @@ def table(header):
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
 
 
+def block(holding):
+    (code,) = (code for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if holding in code)
+    return code
+
+
 CALLS = {project: call.strip("`") for project, _, call in table("project")}
 
 RNG = np.random.default_rng(0)
 REAL, FAKE, UNIFORM = torch.tensor(RNG.random((3, 20, 2, 3, 3)))
 ALPHA, LABELS = torch.tensor(RNG.random(20)), torch.tensor(RNG.integers(3, size=20))
 MASK = torch.tensor(RNG.random((20, 1, 3, 3)) < 0.7).double()
-WS, NOISE = torch.tensor(RNG.normal(size=(20, 3, 6))), torch.tensor(RNG.normal(size=REAL.shape))
-GAMMA, TARGET, PL_MEAN = 0.7, 1.08, 0.3
+Z, NOISE = torch.tensor(RNG.normal(size=(20, 18))), torch.tensor(RNG.normal(size=REAL.shape))
+RGBS = [torch.tensor(RNG.random((20, 2, 2, 2)))]
+GAMMA, TARGET, PL_MEAN, PL_WEIGHT = 0.7, 1.08, 0.3, 2
 
 
-def conditional(net, x, labels=None):
+def plain(net, x):
+    return 4 * net.last(net.first(x.flatten(1)).tanh())
+
+
+def conditional(net, x, labels):
+    return net.last(net.first(x.flatten(1)).tanh() * (1 + labels[:, None]))[:, 0]
+
+
+def with_heads(net, x, labels):
     hidden = net.first(x.flatten(1)).tanh()
-    return 4 * net.last(hidden if labels is None else hidden * (1 + labels[:, None]))
+    return {"h": hidden, "adv_output": conditional(net, x, labels), "embed": None, "label": labels}
 
 
 def packed(net, x):
@@ -48,19 +65,58 @@ def packed(net, x):
     )
 
 
-def multi_scale(net, x):
-    hidden = net.first(torch.cat([x, x.square()]).flatten(1)).tanh()
-    return net.last(hidden).view(2, -1), [hidden[: len(x)].view(-1, 2, 3, 3), hidden.sin()], None
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(18, 18), nn.Linear(18, 1)
+
+
+class MultiScale(Layers):
+    def real_images_to_rgbs(self, x):
+        return [F.avg_pool2d(x, 2, stride=1)]
+
+    def forward(self, x, rgbs, calc_aux_loss=True):
+        (resized,) = rgbs
+        hidden = self.first(torch.cat([x, F.pad(resized, (0, 1, 0, 1))]).flatten(1)).tanh()
+        multiscale = [hidden[: len(x)].view(-1, 2, 3, 3), hidden.sin()]
+        return self.last(hidden).view(2, -1), multiscale, [hidden.square().mean()] if calc_aux_loss else []
+
+
+class Agent(Layers):
+    def act(self, inputs, *, role=""):
+        assert role == "discriminator"
+        return plain(self, inputs["observations"]), {}
 
 
 def synthesis(net, ws):
     return (net.first(ws.flatten(1)).tanh() * net.last(ws.flatten(1))).view(-1, 2, 3, 3)
 
 
-def network(project):
+def small(run):
+    return Net(run, first=nn.Linear(18, 18), last=nn.Linear(18, 1))
+
+
+def generator():
+    mapping = nn.Sequential(nn.Linear(18, 18), nn.Unflatten(1, (3, 6)))
+    return nn.ModuleDict({"mapping": mapping, "synthesis": small(synthesis)})
+
+
+NETWORKS = {
+    "StyleGAN3, R1": lambda: small(conditional),
+    "StyleGAN3, path length": generator,
+    "R3GAN": lambda: small(conditional),
+    "StudioGAN": lambda: small(with_heads),
+    "CTGAN": lambda: small(packed),
+    "gigagan-pytorch": MultiScale,
+    "GAN_stability": lambda: small(conditional),
+    "skrl": Agent,
+}
+
+
+def network(row):
     torch.manual_seed(0)
-    run = {"CTGAN": packed, "gigagan-pytorch": multi_scale, "StyleGAN3, path length": synthesis}
-    return Net(run.get(project, conditional), first=nn.Linear(18, 18), last=nn.Linear(18, 1)).double()
+    build = NETWORKS.get(row) or NETWORKS.get(row.split(",")[0])
+    return (build() if build else small(plain)).double()
 
 
 def augment(x):
@@ -69,12 +125,14 @@ def augment(x):
 
 def documented(project, net, alpha=ALPHA, **options):
     """The table's call, with the random draws fixed."""
-    names = {"D": net, "synthesis": net, "real": REAL, "fake": FAKE, "labels": LABELS, "mask": MASK, "ws": WS}
-    names |= {"u": UNIFORM, "gamma": GAMMA, "t": TARGET, "pl_mean": PL_MEAN, "augment": augment, "Kind": Kind}
+    names = {"D": net, "real": REAL, "fake": FAKE, "labels": LABELS, "mask": MASK, "rgbs": RGBS}
+    names |= {"u": UNIFORM, "gamma": GAMMA, "t": TARGET, "augment": augment, "Kind": Kind}
+    if hasattr(net, "mapping"):
+        names |= {"G": net, "ws": net.mapping(Z), "pl_mean": PL_MEAN, "pl_weight": PL_WEIGHT}
     names["penalty"] = functools.partial(purepen.penalty, alpha=alpha, **options)
     names["critic_loss"] = functools.partial(purepen.critic_loss, **options)
     names["path_length"] = functools.partial(purepen.path_length, noise=NOISE, **options)
-    exec(re.search(r"def gigagan_scores.*?(?=```)", PAGE, re.DOTALL)[0], names)
+    exec(block("def gigagan_scores"), names)
     return eval(CALLS[project], names)
 
 
@@ -91,12 +149,21 @@ def gp(squares):
     return (squares.sqrt() - 1).square().mean()
 
 
-def path_lengths(net):
-    lengths = g(lambda ws: net(ws) * NOISE / 3, WS).square().sum(2).mean(1).sqrt()
-    return (lengths - (0.99 * PL_MEAN + 0.01 * lengths.mean())).square().mean()
+def labelled(D, prepare=torch.clone):
+    return lambda x: D(prepare(x), LABELS)
 
 
-def r3gan(D):
+def adversarial(D, prepare=torch.clone):
+    return lambda x: D(prepare(x), LABELS)["adv_output"]
+
+
+def path_lengths(G):
+    lengths = g(lambda ws: G.synthesis(ws) * NOISE / 3, G.mapping(Z)).square().sum(2).mean(1).sqrt()
+    return 4 * PL_WEIGHT * (lengths - (0.99 * PL_MEAN + 0.01 * lengths.mean())).square().mean()
+
+
+def r3gan(net):
+    D = labelled(net, augment)
     return F.softplus(D(FAKE) - D(REAL)).mean() + GAMMA / 2 * (squares(D, REAL) + squares(D, FAKE)).mean()
 
 
@@ -104,12 +171,12 @@ def tf_gan(D):
     return (squares(D, BETWEEN) + 1e-10).sqrt() / TARGET - 1
 
 
-def gigagan(D):
+def gigagan(D, images, rgbs_of):
     def summed(x):
-        logits, multiscale, _ = D(x)
+        logits, multiscale, _ = D(x, rgbs_of(x))
         return logits.sum() + 0.1 * sum(maps.sum() for maps in multiscale)
 
-    return 10 * (squares(summed, REAL).mean() + squares(summed, FAKE).mean())
+    return 10 * squares(summed, images).mean()
 
 
 BETWEEN = mix(REAL, FAKE, ALPHA)
@@ -117,12 +184,12 @@ IN_PACKS = mix(REAL, FAKE, ALPHA[:2].repeat_interleave(10))
 JITTERED = (REAL + (REAL - REAL.mean()).square().mean().sqrt() * (UNIFORM - 0.5)).clip(0, 1)
 FORMULAS = {
     "improved_wgan_training": lambda D: 10 * gp(squares(D, BETWEEN)),
-    "StyleGAN3, R1": lambda D: 8 * GAMMA * squares(lambda x: D(augment(x)), REAL).mean(),
+    "StyleGAN3, R1": lambda D: 8 * GAMMA * squares(labelled(D, augment), REAL).mean(),
     "StyleGAN3, path length": path_lengths,
     "R3GAN": r3gan,
-    "StudioGAN, GP": lambda D: gp(squares(lambda x: D(x, LABELS), BETWEEN)),
-    "StudioGAN, R1": lambda D: squares(D, REAL).mean() / 2,
-    "StudioGAN, max-GP": lambda D: squares(D, BETWEEN).max(),
+    "StudioGAN, GP": lambda D: gp(squares(adversarial(D), BETWEEN)),
+    "StudioGAN, R1": lambda D: squares(adversarial(D, augment), REAL).mean() / 2,
+    "StudioGAN, max-GP": lambda D: squares(adversarial(D), BETWEEN).max(),
     "MMagic, BasicSR": lambda D: ((g(D, BETWEEN) * MASK).norm(dim=1) - 1).square().mean() / MASK.mean(),
     'MMagic, `norm_mode="HWC"`': lambda D: gp((g(D, BETWEEN) * MASK).square().sum((1, 2, 3))) / MASK.mean(),
     "BasicSR, `r1_penalty`": lambda D: squares(D, REAL).mean(),
@@ -132,10 +199,11 @@ FORMULAS = {
     "compare_gan, GP": lambda D: gp(squares(D, BETWEEN) + 1e-4),
     "compare_gan, DRAGAN": lambda D: gp(squares(D, JITTERED) + 1e-4),
     "CTGAN": lambda D: 10 * gp(squares(D, IN_PACKS).view(2, 10).sum(1)),
-    "gigagan-pytorch": gigagan,
-    "GAN_stability, `real`": lambda D: 10 * squares(D, REAL).mean(),
-    "GAN_stability, `wgangp0`": lambda D: 10 * squares(D, BETWEEN).mean(),
-    "skrl, AMP": lambda D: squares(D, REAL).mean(),
+    "gigagan-pytorch, reals": lambda D: gigagan(D, REAL, D.real_images_to_rgbs),
+    "gigagan-pytorch, fakes": lambda D: gigagan(D, FAKE, lambda _: RGBS),
+    "GAN_stability, `real`": lambda D: 10 * squares(labelled(D), REAL).mean(),
+    "GAN_stability, `wgangp0`": lambda D: 10 * squares(labelled(D), BETWEEN).mean(),
+    "skrl, AMP": lambda D: squares(functools.partial(plain, D), REAL).mean(),
 }
 
 
@@ -146,7 +214,10 @@ def test_every_row_is_tested():
 @pytest.mark.parametrize(
     ("project", "backend"),
     [(project, "torch") for project in FORMULAS]
-    + [(project, "jax") for project in ("StyleGAN3, path length", "MMagic, BasicSR", "gigagan-pytorch")],
+    + [
+        (project, "jax")
+        for project in ("StyleGAN3, path length", "MMagic, BasicSR", "gigagan-pytorch, reals")
+    ],
 )
 def test_the_call_gives_the_project_s_number(project, backend):
     ours, theirs = network(project), network(project)
@@ -160,11 +231,12 @@ def test_the_one_sided_row_sees_both_sides():
 
 
 def test_studiogan_s_dragan():
-    ours, theirs, seen = network("DRAGAN"), network("DRAGAN"), []
+    ours, theirs, seen = network("StudioGAN"), network("StudioGAN"), []
     ours.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
     value = documented("StudioGAN, DRAGAN", ours, key=0)
     (points,) = seen
-    assert_same(result(value, ours.parameters()), result(gp(squares(theirs, points)), theirs.parameters()))
+    expected = gp(squares(adversarial(theirs), points))
+    assert_same(result(value, ours.parameters()), result(expected, theirs.parameters()))
 
     draws = ((points - REAL) / (ALPHA.view(-1, 1, 1, 1) * 0.5 * REAL.std())).flatten().sort().values
     assert 0 <= draws[0] < draws[-1] < 1
@@ -190,6 +262,66 @@ def test_magvit(dtype):
     both = (jax.tree.leaves(jax.jit(jax.value_and_grad(f))(params)) for f in (ours, theirs))
     for actual, expected in zip(*both, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, strict=True)
+
+
+def example(holding, **names):
+    """The page's example that holds this text: its set-up, run in float64, and the code of its step."""
+    *setup, step = block(holding).split("\n\n")
+    names = {"torch": torch, "nn": nn, "real": REAL[:, :, 0, 0], "fake": FAKE[:, :, 0, 0]} | names
+    torch.manual_seed(0)
+    with float64_by_default():
+        exec("\n".join(setup), names)
+    return names, step
+
+
+def slopes(D, x):
+    return g(D, x).square().sum(1)
+
+
+@pytest.mark.parametrize("cleared", [True, False])
+def test_a_lazy_step_follows_the_hand_written_one_once_the_last_bias_is_cleared(cleared):
+    ours, step = example(".grad = None", penalty=purepen.penalty)
+    theirs, _ = example(".grad = None")
+    for run in (ours, theirs):
+        run["D"](run["real"]).square().mean().backward()
+        run["optimiser"].step()
+        run["optimiser"].zero_grad()
+
+    exec(step if cleared else re.sub(r".*grad = None.*", "", step), ours)
+    slopes(theirs["D"], theirs["real"]).mean().backward()
+    theirs["optimiser"].step()
+
+    assert not theirs["D"][0].bias.grad.any()
+    expected = theirs["D"].state_dict()
+    apart = [name for name, value in ours["D"].state_dict().items() if not value.allclose(expected[name])]
+    assert apart == ([] if cleared else ["2.bias"])
+
+
+def test_the_split_call_keeps_spectral_norm_s_hand_written_order():
+    ours, step = example("spectral_norm", penalty=functools.partial(purepen.penalty, alpha=ALPHA))
+    theirs, _ = example("spectral_norm")
+    D, real, fake = theirs["D"], theirs["real"], theirs["fake"]
+
+    exec(step, ours)
+    total = -D(real).mean() + D(fake).mean() + 10 * gp(slopes(D, mix(real, fake, ALPHA)))
+    total.backward()
+
+    assert_same(ours["total"], total)
+    assert_same([p.grad for p in ours["D"].parameters()], [p.grad for p in D.parameters()])
+    assert_same(ours["D"].state_dict(), D.state_dict())
+
+
+def test_critic_loss_takes_the_mixed_points_from_the_state_before_real_and_fake():
+    ours, theirs, untouched = (example("spectral_norm")[0]["D"] for _ in range(3))
+    real, fake = REAL[:, :, 0, 0], FAKE[:, :, 0, 0]
+
+    _, stats = purepen.critic_loss(ours, None, real, fake, alpha=ALPHA)
+    purepen.update_state(stats)
+    theirs(real), theirs(fake)
+
+    assert_same(ours.state_dict(), theirs.state_dict())
+    assert_same(stats.penalty, gp(slopes(untouched, mix(real, fake, ALPHA))))
+    assert not stats.penalty.allclose(gp(slopes(theirs, mix(real, fake, ALPHA))))
 
 
 def test_the_documented_kinds_and_fields_are_the_real_ones():
