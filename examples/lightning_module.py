@@ -32,7 +32,7 @@ class Gan(lightning.LightningModule):
         critic_adam.zero_grad()
         self.manual_backward(total)
         critic_adam.step()
-        self.critic.load_state_dict(stats.buffers, strict=False)
+        purepen.update_state(stats)
         self.log("penalty", stats.penalty)
 
         generator_adam.zero_grad()

@@ -21,7 +21,7 @@ def main(steps: int = 200) -> Tensor:
             critic_adam.zero_grad()
             total.backward()
             critic_adam.step()
-            critic.load_state_dict(stats.buffers, strict=False)
+            purepen.update_state(stats)
 
         generator_adam.zero_grad()
         (-critic(generator(torch.randn(64, 2))).mean()).backward()

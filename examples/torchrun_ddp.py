@@ -22,7 +22,7 @@ def train(critic: nn.Module, reals: Tensor, fakes: Tensor) -> Tensor:
         optimizer.zero_grad()
         total.backward()
         optimizer.step()
-        critic.load_state_dict(stats.buffers, strict=False)
+        purepen.update_state(stats)
 
         if step % 4 == 0:
             optimizer.zero_grad()

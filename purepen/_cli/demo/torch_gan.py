@@ -71,7 +71,7 @@ class TorchGan:
         self.critic_optimizer.zero_grad()
         total.backward()
         self.critic_optimizer.step()
-        self.critic.load_state_dict(stats.buffers, strict=False)
+        purepen.update_state(stats)
         return stats.gradient_norms
 
     def _update_generator(self, real: Tensor, latents: Tensor) -> None:
