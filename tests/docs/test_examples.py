@@ -9,8 +9,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
+from sklearn.neighbors import KNeighborsClassifier
 
-from examples import dirac, dp_clipping, flax_optax, gaussians, lazy_regularisation, torch_loop
+from examples import (
+    conditional_digits,
+    dirac,
+    dp_clipping,
+    flax_optax,
+    gaussians,
+    lazy_regularisation,
+    signed_distance,
+    torch_loop,
+)
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -56,6 +67,40 @@ def test_a_short_run_gathers_points_at_all_eight_gaussians(name, steps, tmp_path
     assert shares.min() > 0.04
     assert shares.sum() > 0.6
     assert (tmp_path / "gaussians.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_true_distance_is_signed_and_grows_along_the_normals():
+    angles = torch.linspace(0, 6, 50)
+    for offset in (-0.05, 0.05):
+        points = signed_distance.outline(angles) + offset * signed_distance.outward_normals(angles)
+        np.testing.assert_allclose(signed_distance.true_distance(points).tolist(), offset, atol=1e-3)
+    assert signed_distance.true_distance(torch.zeros(1, 2)).item() == pytest.approx(-0.45, abs=1e-3)
+
+
+def test_a_short_fit_nears_the_true_distance(tmp_path):
+    field = signed_distance.main(tmp_path / "field.png", steps=800)
+    points = 2 * torch.rand(4000, 2) - 1
+    error = (field(points) - signed_distance.true_distance(points)).abs()
+    # The mean is 0.008. Without the eikonal term it is 0.024, and without either of the others above 0.1.
+    assert error.mean() < 0.015
+    assert error.max() < 0.13
+    assert (tmp_path / "field.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_short_run_draws_the_digits_asked_for(tmp_path):
+    gan = conditional_digits.main(tmp_path / "digits.png", steps=700)
+    pixels, digits = load_digits(return_X_y=True)
+    real, labels = pixels / 8 - 1, np.arange(1000) % 10
+    generated = np.array(gan.generate(torch.tensor(labels)).tolist())
+    assert KNeighborsClassifier().fit(real, digits).score(generated, labels) > 0.85
+    for digit in range(10):
+        assert generated[labels == digit].std(0).mean() > 0.4 * real[digits == digit].std(0).mean()
+
+    # The embedding starts at zero and learns only through `args`; the classifier only through `extra`.
+    assert gan.embedding.weight.norm(dim=1).min() > 0.1
+    output = gan.critic(torch.tensor(real, dtype=torch.float32), gan.embedding(torch.tensor(digits)))
+    assert np.mean(output["classes"].argmax(1).tolist() == digits) > 0.95
+    assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("example", [torch_loop, flax_optax, dp_clipping], ids=lambda module: module.__name__)
