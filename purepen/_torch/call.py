@@ -135,9 +135,8 @@ class TorchCall:
         ]
         rules, objective = self.rules(), problem.objective
         if problem.method == "batch" and not set(objective.scored).isdisjoint(objective.penalised):
-            rules = rules._replace(
-                merging=self.options.compile or merge.pays(problem.data, tensors), prunes=False
-            )
+            merging = rules.merging or self.options.compile or merge.pays(problem.data, tensors)
+            rules = rules._replace(merging=merging, prunes=False)
         return sandbox.bound(bound, leaves, rules), leaves
 
     def solve(

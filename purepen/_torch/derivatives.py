@@ -18,13 +18,14 @@ from purepen._torch.compat.private import Node
 Gradients = Sequence[Tensor | None]
 
 
+def is_native(node: Node) -> bool:
+    """Whether it is one of torch's ops, and not an autograd Function in Python or C++."""
+    return not isinstance(node, BackwardCFunction) and type(node).__name__ != "CppFunction"
+
+
 def custom_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes of other people's autograd Functions, in Python or C++."""
-    kinds = {
-        kind
-        for kind in set(map(type, nodes))
-        if issubclass(kind, BackwardCFunction) or kind.__name__ == "CppFunction"
-    }
+    """The nodes of other people's autograd Functions."""
+    kinds = {kind for kind, node in {type(node): node for node in nodes}.items() if not is_native(node)}
     return (
         [node for node in nodes if type(node) in kinds and not node.name().startswith(OURS)] if kinds else []
     )

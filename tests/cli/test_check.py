@@ -92,7 +92,9 @@ def test_bad_shapes(text):
 
 
 def test_stages_cut_short_are_named():
-    results = read_journal(journal("critic", "penalty", "norms", "interaction") + '["cost", ["o', LATE)
+    results = read_journal(
+        journal("critic", "penalty", "norms", "interaction", "merging") + '["cost", ["o', LATE
+    )
     assert list(results) == list(STAGES)
     assert (results["cost"], results["oracle"].summary) == (LATE, "did not run")
     assert as_text(SUBJECT, results).endswith("No findings; 2 skipped.")

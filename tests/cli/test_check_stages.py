@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from purepen._cli.check import stages
+from purepen._cli.check.merging import merging
 from purepen._cli.check.trial import prepare
 from purepen._cli.check.worker import examine
 from purepen._cli.usage import CommandError
@@ -137,3 +138,31 @@ def test_an_op_without_translation_skips_the_oracle():
 def test_a_critic_that_cannot_be_tried_is_bad_usage(critic, message):
     with pytest.raises(CommandError, match=message):
         trial(critic)
+
+
+def _smooth(y):
+    return y.tanh()
+
+
+def _rolled(y):
+    return y.roll(1, 0)
+
+
+@pytest.mark.parametrize(
+    ("after", "op", "reason"), [(_smooth, "tanh", "not piecewise linear"), (_rolled, "roll", "mixes them")]
+)
+def test_what_keeps_the_passes_from_merging_is_named_with_its_line(after, op, reason):
+    result = merging(trial(Around(after=after)))
+    line = f"test_check_stages.py:{after.__code__.co_firstlineno + 1}"
+    assert (result.status, result.figures) == ("ok", {"merged": False, "op": op, "line": line})
+    assert f"{op} at {line}" in result.summary
+    assert reason in result.summary or torch.get_default_device().type != "cpu"
+
+
+def test_a_layer_with_no_line_of_the_users_is_named_by_its_own():
+    result = merging(trial(nn.Sequential(nn.Linear(2, 4), nn.SiLU(), nn.Linear(4, 1))))
+    assert result.figures["line"].startswith("activation.py:")
+
+
+def test_a_piecewise_linear_critic_merges_whatever_precedes_its_parameters():
+    assert merging(trial(Around(before=torch.tanh, after=torch.relu))).figures == {"merged": True}

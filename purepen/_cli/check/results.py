@@ -11,6 +11,7 @@ STAGES = {
     "penalty": "penalty",
     "norms": "gradient norms",
     "interaction": "samples",
+    "merging": "backward passes",
     "cost": "time, memory",
     "oracle": "JAX oracle",
 }
@@ -38,7 +39,7 @@ def as_text(subject: Subject, results: Mapping[str, Result]) -> str:
     lines = [f"{subject.target}: {subject.kind} at shape {subject.shape} on {subject.device}", ""]
     for stage, result in results.items():
         status = "FINDING" if result.status == "finding" else result.status
-        head = f"  {STAGES[stage]:<16}{status:<9}"
+        head = f"  {STAGES[stage]:<17}{status:<9}"
         lines += textwrap.wrap(
             result.summary, 100, initial_indent=head, subsequent_indent=" " * len(head), max_lines=6
         )

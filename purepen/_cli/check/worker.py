@@ -10,6 +10,7 @@ import torch
 
 from purepen._cli.check import stages
 from purepen._cli.check.loading import explain, load_critic
+from purepen._cli.check.merging import merging
 from purepen._cli.check.results import Result, Subject
 from purepen._cli.check.trial import Trial, prepare
 from purepen._cli.usage import CommandError, torch_device
@@ -23,7 +24,7 @@ def examine(trial: Trial) -> Iterator[tuple[str, Result]]:
     yield "critic", Result("ok", summary, {"parameters": sum(sizes), "training": trial.critic.training})
 
     works = True
-    for stage in (stages.penalty, stages.norms, stages.interaction, stages.cost, stages.oracle):
+    for stage in (stages.penalty, stages.norms, stages.interaction, merging, stages.cost, stages.oracle):
         try:
             result = stage(trial) if works else Result("skipped", "needs a penalty that works")
         except Exception as error:

@@ -130,9 +130,12 @@ def node_number(node: Node) -> int:
 
 
 def gradients(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], starts: Sequence[Tensor], *, keep: bool, record: bool
+    outputs: Sequence[Any], inputs: Sequence[Any], starts: Sequence[Tensor], *, keep: bool, record: bool
 ) -> list[Tensor | None]:
-    """`autograd.grad(allow_unused=True)` without its checks, which are a tenth of a small critic's call."""
+    """`autograd.grad(allow_unused=True)` without its checks, which are a tenth of a small critic's call.
+
+    Outputs and inputs are tensors or gradient edges.
+    """
     if _run_backward is None:
         return list(torch.autograd.grad(outputs, inputs, starts, keep, record, allow_unused=True))
     arguments = tuple(outputs), tuple(starts), keep, record, tuple(inputs)

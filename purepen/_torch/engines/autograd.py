@@ -63,10 +63,11 @@ class Backward:
             with autocast_off(value.device), muted:
                 if scaled:
                     return float16.pull(value, cotangent, scaled, leaves.tensors)
-                merge.prepare(merges, value, cotangent)
                 start = torch.ones_like(value) if cotangent is None else cotangent
+                outputs, starts = zip(*merge.roots(merges, value, start), strict=True)
+                del merges  # so that the pass can free their cotangents as it goes
                 return private.gradients(
-                    [value], leaves.tensors, [start], keep=again or leaves.is_shared, record=False
+                    outputs, leaves.tensors, starts, keep=again or leaves.is_shared, record=False
                 )
         except RuntimeError as error:
             derivatives.explain_if_missing(error)
@@ -126,18 +127,22 @@ class AutogradCritic(TorchCritic):
         if not outputs:
             raise no_path()
         weights = [(cotangent or torch.ones_like)(array) for array in outputs]
-        nodes = self._inspect(inexact_in(xp, output)) if seen.hidden or may_merge else []
+        nodes = self._inspect(inexact_in(xp, output)) if seen.hidden else []
         if seen.float16:
             scale = float16.inner_scale(outputs, weights, x)
             weights = [weight * scale.to(weight.dtype) for weight in weights]
         if custom := derivatives.custom_nodes(nodes) if again else []:
             weights, checks = self._tracked(weights), derivatives.CustomFunctions()
             checks.check_first_pass(custom)
-        # A hook would see the penalty's cotangents, and never the loss's.
-        if may_merge and again and not seen.float16 and not seen.hook:
-            output = output._replace(scores=merge.arrange(backward.merges, output.scores, x, nodes))
 
-        found = private.gradients(outputs, x, weights, keep=again, record=again)
+        merged = merge.Merge(output.scores, x, seen) if may_merge and again else None
+        with merged.listening() if merged else NO_CHANGE:
+            found = private.gradients(outputs, x, weights, keep=again, record=again)
+        if merged and merged.obstacle:
+            seen.obstacle = merged.obstacle
+        elif merged:
+            backward.merges.append(merged)
+            output = output._replace(scores=merged.scores)
         if all(gradient is None for gradient in found):
             raise no_path()
         gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]

@@ -1,50 +1,35 @@
 """Let R1's passes carry the adversarial loss's gradient too.
 
-When each sample has one score and samples do not interact, the loss's backward signal at a layer is the
-input-gradient pass's, times the loss's derivative by that sample's score. So one weight gradient, taken
-against `tangent + derivative * input`, serves both, and the loss needs no backward pass of its own.
+Say that each sample has one score, and that every node after the first parameter keeps rows (see `rows.py`).
+Then the loss's cotangent at each of them is the input-gradient pass's, times the loss's derivative by that
+sample's score. So the loss needs no backward pass: each node where a parameter enters takes its share from
+the cotangent that it has already seen. For a convolution or a linear layer that is free, since one weight
+gradient, taken against `tangent + derivative * input`, serves both.
 
-That is used only when the forward graph proves it right: every node between input and score keeps samples
-in their own rows, and parameters enter through convolutions and linear layers alone.
+It saves time only if the critic is piecewise linear. Otherwise the penalty's own gradient goes back through
+the forward graph, and the loss's may as well go with it.
 """
 
-import re
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from purepen._core.evaluation import Scores
 from purepen._torch import arrays as xp
+from purepen._torch import graph
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.fast.layers import LossShare
+from purepen._torch.derivatives import Gradients, is_native
+from purepen._torch.engines import rows
+from purepen._torch.sandbox.seen import Obstacle, Seen
 
-# These keep rows whenever their operands have as many rows as their result.
-_ROWWISE = re.compile(
-    r"(Clone|Alias|ToCopy|View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Neg|Clamp|ClampMin|ClampMax"
-    r"|LeakyReluBackward|ThresholdBackward|LeakyRelu|NativeDropout|Upsample\w+|PixelUnshuffle)Backward\d"
-    r"|PurepenLinearMapBackward|PurepenRectifierBackward"
-)
-# These broadcast, so their operands need the result's rank as well.
-_ELEMENTWISE = re.compile(r"(Add|Sub|Rsub|Mul|Div|Where|Maximum|Minimum)Backward\d")
-# These keep rows unless they act on axis 0. The value: the saved arguments that name their axes.
-_ALONG_AXES = {
-    "SumBackward1": ("dim",),
-    "MeanBackward1": ("dim",),
-    "AmaxBackward0": ("dim",),
-    "CatBackward0": ("dim",),
-    "SliceBackward0": ("dim",),
-    "SelectBackward0": ("dim",),
-    "GatherBackward0": ("dim",),
-    "TransposeBackward0": ("dim0", "dim1"),
-}
-
-
-class Merge:
-    def __init__(self, scores: Tensor) -> None:
-        self.scores = scores.detach().requires_grad_()
-        self.share = LossShare()
+Root = tuple[Tensor | GradientEdge, Tensor]
+"""Where a backward pass starts, and with what."""
+_LAYER = "PurepenLayerBackward"
+_CURVED, _MIXES = "is not piecewise linear", "takes samples out of their rows, or mixes them"
 
 
 def pays(data: Tensor, parameters: Sequence[Tensor]) -> bool:
@@ -52,64 +37,131 @@ def pays(data: Tensor, parameters: Sequence[Tensor]) -> bool:
     return max(data.numel(), len(data) * sum(tensor.numel() for tensor in parameters) // 128) >= xp.SMALL
 
 
-def arrange(merges: list[Merge], scores: Scores, x: Sequence[Tensor], nodes: Sequence[Node]) -> Scores:
-    """The scores for the loss to use: cut from the graph if the layers will take over their gradient."""
-    rows = x[0].shape[0]
-    if not isinstance(scores, Tensor) or scores.shape[0] != rows or scores.numel() != rows:
-        return scores
-    live = _downstream_of(x, nodes)
-    try:
-        if scores.grad_fn not in live or not all(_keeps_rows(node, live, rows) for node in live):
-            return scores
-    except AttributeError:  # this torch's nodes do not show their shapes or arguments
-        return scores
-    merges.append(merge := Merge(scores))
-    for node in live:
-        if node.name() == "PurepenLayerBackward":
-            node.share = merge.share
-    return merge.scores
+class Merge:
+    """Of one evaluation. If no `obstacle` shows by the end of `listening`, the loss may use `scores`."""
+
+    def __init__(self, scores: Scores, x: Sequence[Tensor], seen: Seen) -> None:
+        self.obstacle: Obstacle | None = None
+        self._entries: dict[Node, list[int]] = {}  # where parameters enter, and as which operands
+        self._doubted: list[Node] = []
+        self._region: set[Node] = set()
+        self._shares: list[Tensor] = []
+        self._cotangents: dict[Node, Gradients] = {}
+        if not isinstance(scores, Tensor) or scores.numel() != len(scores):
+            self.obstacle = Obstacle("a sample has several scores")
+        elif seen.float16:
+            self.obstacle = Obstacle("float16 scales the two passes apart")
+        elif seen.hook:
+            self.obstacle = Obstacle("a hook on the graph would never see the loss's gradient")
+        else:
+            self.scores = scores.detach().requires_grad_()
+            try:
+                self._survey(x, graph.nodes_behind([scores]), has_hidden_code=seen.hidden)
+            except AttributeError:
+                self.obstacle = Obstacle("this torch's nodes do not show their shapes or arguments")
+
+    def _survey(self, x: Sequence[Tensor], nodes: Sequence[Node], *, has_hidden_code: bool) -> None:
+        children = graph.children(nodes)
+        inputs = [node for node in nodes if any(getattr(node, "variable", None) is leaf for leaf in x)]
+        live = {*inputs, *graph.after(inputs, children)}
+        for node in live:
+            parents = [parent for parent, _ in node.next_functions]
+            if others := [n for n, parent in enumerate(parents) if parent is not None and parent not in live]:
+                self._entries[node] = others
+        later = graph.after(self._entries, children)
+        self._region = later | set(self._entries)
+        can_ask = self.scores.is_cpu and not private.is_tracing()  # elsewhere the host would have to wait
+        for node in filter(self._region.__contains__, nodes):
+            name, edges = node.name(), [edge for edge in node.next_functions if edge[0] in live]
+            operands = [private.output_shapes(parent)[number] for parent, number in edges if node in later]
+            # CopySlices wraps an op done in place on a view, which may be anyone's Function.
+            is_ordinary = is_native(node) and not (has_hidden_code and name.endswith("CopySlices"))
+            if _is_product(node, live):
+                return self._refuse(node, _CURVED)
+            if not rows.are_by_sample([*private.output_shapes(node), *operands], len(self.scores)):
+                return self._refuse(node, _MIXES)
+            if rows.plainly_keeps_rows(node, operands) if operands else (is_ordinary or name == _LAYER):
+                continue
+            if not is_ordinary:
+                return self._refuse(node, "is not known to be piecewise linear")
+            if not can_ask:
+                return self._refuse(node, "is not known to be piecewise linear and to keep samples apart")
+            self._doubted.append(node)
+        return None
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Around the pass from the scores to the input."""
+        layers = [] if self.obstacle else [node for node in self._entries if node.name() == _LAYER]
+        handles = []
+        try:
+            for node in () if self.obstacle else self._entries:
+                if node in layers:
+                    node.shares = self._shares
+                else:
+                    handles.append(node.register_prehook(functools.partial(self._keep, node)))
+            for node in () if self.obstacle else self._doubted:
+                handles.append(node.register_hook(functools.partial(self._examine, node)))
+            yield
+        finally:  # each would tie a node to itself, in a cycle that no collector sees
+            for handle in handles:
+                handle.remove()
+            for node in layers:
+                node.shares = None
+            self._entries = {node: self._entries[node] for node in self._cotangents}
+            self._doubted, self._region = [], set()
+
+    def roots(self, by_score: Tensor) -> Iterator[Root]:
+        """The loss's gradient, where it leaves the data's path."""
+        for share in self._shares:
+            yield share, rows.of_rows(by_score, share)
+        for node, given in self._cotangents.items():
+            starts = [None if g is None else rows.scaled(g, by_score) for g in given]
+            yield from _through(node, starts, self._entries[node])
+
+    def _keep(self, node: Node, given: Gradients) -> None:
+        if not self.obstacle and any(g is not None for g in given):
+            self._cotangents[node] = [None if g is None else g.detach() for g in given]
+
+    def _examine(self, node: Node, results: Gradients, given: Gradients) -> None:
+        if self.obstacle:
+            return
+        made, before = ([g for g in gradients if g is not None] for gradients in (results, given))
+        on_path = [None if n in self._entries.get(node, ()) else g for n, g in enumerate(results)]
+        if not self._region.isdisjoint(graph.nodes_behind(made, [g.grad_fn for g in before])):
+            self._refuse(node, _CURVED)
+        elif before and not rows.is_seen_to_keep_rows(node, given, on_path, len(self.scores)):
+            self._refuse(node, _MIXES)
+
+    def _refuse(self, node: Node, reason: str) -> None:
+        self.obstacle = Obstacle(reason, node.name(), node.metadata.get("traceback_", ()))
+        self._cotangents.clear()
 
 
-def prepare(merges: Sequence[Merge], value: Tensor, cotangent: Tensor | None) -> None:
-    """Tell the layers the loss's derivative by each score."""
-    if merges:
-        scores = [merge.scores for merge in merges]
-        found = torch.autograd.grad(value, scores, cotangent, retain_graph=True, materialize_grads=True)
-        for merge, derivative in zip(merges, found, strict=True):
-            merge.share.by_score = derivative.flatten()
+def roots(merges: Sequence[Merge], value: Tensor, cotangent: Tensor) -> list[Root]:
+    """Those of the backward pass from `value`, in whose graph the `merges` cut the scores off."""
+    scores = [merge.scores for merge in merges]
+    found = private.gradients([value], scores, [cotangent], keep=True, record=False) if merges else []
+    pairs = [(merge, by_score) for merge, by_score in zip(merges, found, strict=True) if by_score is not None]
+    return [
+        (value, cotangent),
+        *(root for merge, by_score in pairs for root in merge.roots(by_score.flatten())),
+    ]
 
 
-def _downstream_of(x: Sequence[Tensor], nodes: Sequence[Node]) -> set[Node]:
-    children: dict[Node, list[Node]] = {}
-    for node in nodes:
-        for parent, _ in node.next_functions:
-            children.setdefault(parent, []).append(node)
-    pending = [node for node in nodes if any(getattr(node, "variable", None) is leaf for leaf in x)]
-    live = set(pending)
-    while pending:
-        fresh = [child for child in children.get(pending.pop(), ()) if child not in live]
-        live.update(fresh)
-        pending += fresh
-    return live
+def _through(node: Node, given: Gradients, operands: Sequence[int]) -> list[Root]:
+    """What this node alone gives those operands. The engine runs it, and so computes nothing else."""
+    found: list[Tensor | None] = []
+    starts = {GradientEdge(node, number): g for number, g in enumerate(given) if g is not None}
+    ends = [GradientEdge(*node.next_functions[number]) for number in operands]
+    with node.register_hook(lambda results, _: found.extend(results) or (None,) * len(results)):  # type: ignore[func-returns-value]
+        private.gradients(list(starts), ends, list(starts.values()), keep=True, record=False)
+    return [(end, g) for end, number in zip(ends, operands, strict=True) if (g := found[number]) is not None]
 
 
-def _keeps_rows(node: Node, live: set[Node], rows: int) -> bool:
-    name, edges = node.name(), node.next_functions
-    shape = private.output_shapes(node)[0]
-    if shape[:1] != (rows,):
-        return False
-    if name == "PurepenLayerBackward":
-        return not any(parent in live for parent, _ in edges[1:])
-    if any(parent is not None and parent not in live for parent, _ in edges):
-        return False
-    ranks = [len(private.output_shapes(parent)[number]) for parent, number in edges if parent is not None]
-    if not edges or _ROWWISE.fullmatch(name):
-        return True
-    if _ELEMENTWISE.fullmatch(name):
-        return all(rank == len(shape) for rank in ranks)
-    if name == "PermuteBackward0":
-        return private.saved(node, "dims")[0] % len(shape) == 0
-    if name == "ConstantPadNdBackward0":
-        return len(private.saved(node, "pad")) < 2 * len(shape)
-    axes = [axis for argument in _ALONG_AXES.get(name, ()) for axis in private.saved(node, argument)]
-    return bool(axes) and all(axis % ranks[0] for axis in axes)
+def _is_product(node: Node, live: set[Node]) -> bool:
+    """Whether an op that is linear in each operand alone is not so in the data."""
+    name, moves = node.name(), [parent in live for parent, _ in node.next_functions]
+    if name.startswith("MulBackward"):
+        return sum(moves) > 1
+    return (name == _LAYER or name.startswith("DivBackward")) and any(moves[1:])

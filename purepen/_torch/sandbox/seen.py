@@ -3,11 +3,20 @@
 import dataclasses
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from purepen._torch.arrays import Argument
+
+
+class Obstacle(NamedTuple):
+    """Why two backward passes did not merge. In anomaly mode, `stack` tells where the `node` was made."""
+
+    reason: str
+    node: str | None = None
+    stack: Sequence[str] = ()
 
 
 @dataclasses.dataclass(slots=True)
@@ -23,6 +32,7 @@ class Seen:
         kink: An op with a kink, in a pass whose second derivative is a difference.
         hook: The critic may have put a hook on its graph.
         hidden: Some of the graph may have been made out of the mode's sight, and has to be inspected.
+        obstacle: What kept the loss from sharing the penalty's backward pass, where that was tried.
         activations: The differentiable tensors that ops returned, by id.
         custom_calls: If not None, it gets the arguments of each custom Function's last call.
     """
@@ -35,6 +45,7 @@ class Seen:
     kink: str | None = None
     hook: bool = False
     hidden: bool = False
+    obstacle: Obstacle | None = None
     activations: dict[int, weakref.ref[Tensor]] = dataclasses.field(default_factory=dict)
     custom_calls: dict[type[torch.autograd.Function], Sequence[Argument]] | None = None
 

@@ -14,6 +14,7 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
+from purepen._torch.rules.common import builtin
 from purepen._torch.rules.fast.common import (
     Sizes,
     autocast_operands,
@@ -26,13 +27,9 @@ from purepen._torch.rules.fast.kernels import Convolution, Dense, Kernels
 from purepen._torch.rules.rule import Rule
 
 
-class LossShare:
-    """The loss's derivative by each sample's score, known by the time of the second backward pass."""
-
-    by_score: Tensor
-
-
 class PurepenLayer(torch.autograd.Function):
+    """If its node is given a list as `shares`, the next backward pass adds its share to that."""
+
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
         # Detached, since autograd forbids in-place ops on a view that a Function returns.
@@ -41,7 +38,7 @@ class PurepenLayer(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Argument, ...], output: Tensor) -> None:
         *tensors, ctx.kernels = inputs
-        ctx.share = None
+        ctx.shares = None
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
 
@@ -53,12 +50,13 @@ class PurepenLayer(torch.autograd.Function):
         kernels, wanted = ctx.kernels, [needed(ctx, index) for index in range(3)]
         if not (wanted[0] and torch.is_grad_enabled()):
             return *kernels.gradients(g, x, weight, wanted), None
-        if private.in_transform() or (not ctx.share and x.numel() < xp.SMALL):  # a second Function is slow
+        if ctx.shares is not None:
+            by_x, share = private.apply(PurepenInputGradient, g, weight, bias, x.detach(), kernels, True)
+            ctx.shares.append(share)
+        elif private.in_transform() or x.numel() < xp.SMALL:  # a second Function is slow
             by_x = kernels.adjoint(g, x.detach(), weight)
         else:
-            by_x = private.apply(
-                PurepenInputGradient, g, weight, bias if ctx.share else None, x.detach(), kernels, ctx.share
-            )
+            by_x, _ = private.apply(PurepenInputGradient, g, weight, None, x.detach(), kernels, False)
         rest = kernels.gradients(g, x, weight, [False, *wanted[1:]])[1:] if any(wanted[1:]) else (None, None)
         return by_x, *rest, None
 
@@ -68,7 +66,11 @@ class PurepenLayer(torch.autograd.Function):
 
 
 class PurepenInputGradient(torch.autograd.Function):
-    """A layer's input gradient, which does not depend on `x` or `bias`. They are here for a `LossShare`."""
+    """A layer's input gradient and, if it `shares`, its share of the loss.
+
+    A share has no value. It takes the loss's derivative by each row's score as its cotangent, and turns that
+    into the loss's gradient of `weight` and `bias`.
+    """
 
     @staticmethod
     def forward(
@@ -78,30 +80,27 @@ class PurepenInputGradient(torch.autograd.Function):
         bias: Tensor | None,
         x: Tensor,
         kernels: Kernels,
-        share: LossShare | None,
-    ) -> Tensor:
-        ctx.kernels, ctx.share = kernels, share
-        ctx.save_for_backward(g, weight, x if share else None)
+        shares: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.kernels = kernels
+        ctx.save_for_backward(g, weight, x if shares else None)
         ctx.set_materialize_grads(False)
-        return kernels.input_gradient(g, x, weight)
+        return kernels.input_gradient(g, x, weight), g.new_empty(len(g)) if shares else None
 
     @staticmethod
-    def backward(ctx: Context, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
-        if tangent is None:
-            return (None,) * 6
+    def backward(ctx: Context, tangent: Tensor | None, by_row: Tensor | None) -> tuple[Tensor | None, ...]:
         g, weight, x = ctx.saved_tensors
         kernels, by_weight, by_bias = ctx.kernels, None, None
         if needed(ctx, 1):
             against = tangent
-            if ctx.share:
-                against = torch.addcmul(
-                    tangent, x, ctx.share.by_score.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
-                )
-            by_weight = kernels.weight_gradient(g, against, weight)
+            if by_row is not None:
+                factors = by_row.view(-1, *[1] * (x.ndim - 1))
+                against = x * factors if tangent is None else torch.addcmul(tangent, x, factors)
+            by_weight = None if against is None else kernels.weight_gradient(g, against, weight)
             del against
-        if needed(ctx, 2):
-            by_bias = ctx.share.by_score.to(g.dtype) @ kernels.bias_gradients(g)
-        by_g = kernels.forward(tangent, weight, None) if needed(ctx, 0) else None
+        if by_row is not None and needed(ctx, 2):
+            by_bias = by_row @ kernels.bias_gradients(g)
+        by_g = kernels.forward(tangent, weight, None) if tangent is not None and needed(ctx, 0) else None
         return by_g, by_weight, by_bias, None, None, None
 
 
@@ -168,6 +167,20 @@ def shared_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     return private.apply(PurepenLayer, *autocast_operands(input, weight, bias), Dense())
 
 
+@builtin
+def shared_product(input: Tensor, other: Tensor) -> Tensor:
+    is_layer = isinstance(other, Tensor) and other.ndim == 2 and other.layout is torch.strided
+    return shared_linear(input, other.T) if is_layer and not private.in_transform() else NotImplemented
+
+
+@builtin
+def shared_addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
+    is_layer = mat1.ndim == mat2.ndim == 2 and mat2.layout is torch.strided
+    if not is_layer or input.shape not in (mat2.shape[1:], (1, mat2.shape[1])) or private.in_transform():
+        return NotImplemented
+    return shared_linear(mat1, mat2.T, input.flatten())
+
+
 def _is_much_work(input: Tensor, weight: Tensor, *args: object, **kwargs: object) -> bool:
     """By its input, its multiplications, or its groups, over which torch's double backward loops."""
     if has_large_input(input) or private.in_transform() or private.is_tracing():
@@ -176,6 +189,10 @@ def _is_much_work(input: Tensor, weight: Tensor, *args: object, **kwargs: object
         return False
     channels = input.shape[1]
     return channels > 2 * weight.shape[1] or input.numel() * weight.numel() >= 64 * xp.SMALL * channels
+
+
+def _only_if_merging(*args: object, **kwargs: object) -> bool:
+    return False
 
 
 def _convolutions(replacement: Function, *ops: Function) -> list[Rule]:
@@ -190,4 +207,6 @@ RULES = [
     *_convolutions(conv_transpose, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     Rule([F.linear], linear, "vmap", order=1),
     Rule([F.linear], shared_linear, "speed", pays=lambda *args, **kwargs: private.in_transform()),
+    Rule([torch.matmul, Tensor.matmul, Tensor.__matmul__], shared_product, "speed", pays=_only_if_merging),
+    Rule([torch.addmm, Tensor.addmm], shared_addmm, "speed", pays=_only_if_merging),
 ]

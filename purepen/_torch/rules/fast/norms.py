@@ -73,14 +73,33 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    if not training or input.ndim < 2 or input.numel() <= input.shape[1] or not fusable(input):
+    if input.ndim < 2 or input.numel() <= input.shape[1] or not fusable(input):
         return NotImplemented
     if (running_mean is None) != (running_var is None) or eps <= 0:
         return NotImplemented
     if not fits(input.shape[1:2], input, weight, bias, running_mean, running_var):
         return NotImplemented
+    if not training:
+        return _frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
     weight = input.new_ones(input.shape[1]) if weight is None else weight
     return PurepenBatchNorm.apply(input, weight, bias, (running_mean, running_var, momentum, eps))
+
+
+def _frozen_batch_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """A gain and a shift. torch's own op would send its zero second derivative through the forward graph."""
+    if mean is None or variance is None or mean.requires_grad or variance.requires_grad:
+        return NotImplemented
+    gain = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
+    shift = -mean * gain if bias is None else -mean * gain + bias
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    return (x * gain.view(by_channel)).add_(shift.view(by_channel))
 
 
 RULES = [
