@@ -10,12 +10,11 @@ from pathlib import Path
 import jax
 import torch
 
-from bench import chart, leak, penalty, sharded, sizes, training, transformer
+from bench import chart, leak, penalty, sharded, sizes, steps, training, transformer
 from bench.harness import WORKLOADS, Settings
 from purepen._torch.compat.features import find
 
 OTHERS = {
-    "published": sizes.published,
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "gradient-loss": training.gradient_loss,
@@ -28,7 +27,7 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def main() -> None:
-    sections = ["penalty", "transformer", *OTHERS, *PRECISIONS]
+    sections = ["penalty", "published", "transformer", *OTHERS, *PRECISIONS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
@@ -40,11 +39,11 @@ def main() -> None:
     parser.add_argument(
         "--scale", type=int, help="the large batch, in small ones (default: 64 on a GPU, else 1)"
     )
-    parser.add_argument("--chart", type=Path, help="where to draw the penalty section's chart")
+    parser.add_argument("--chart", type=Path, help="where to draw the penalty and published sections")
     parser.add_argument("--curve", type=Path, help="where to draw the transformer section's memory")
     options = parser.parse_args()
     options.sections = options.sections or (
-        sections if options.device == "cuda" else ["penalty", "transformer", *OTHERS]
+        sections if options.device == "cuda" else ["penalty", "published", "transformer", *OTHERS]
     )
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
@@ -60,12 +59,16 @@ def main() -> None:
     )
     hardware = _hardware(settings.device)
     print(f"{hardware}\nRatios: the median of the interleaved rounds, with the quartiles.", flush=True)
+    speeds: steps.Speeds = {}
     if "penalty" in options.sections:
         with tempfile.TemporaryDirectory() as cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so that compile times are cold
-            speeds = penalty.run(settings)
-        if options.chart:
-            chart.draw(speeds, hardware, options.chart)
+            speeds |= penalty.run(settings)
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    if "published" in options.sections:
+        speeds |= steps.run(settings)
+    if options.chart and speeds:
+        chart.draw(speeds, hardware, options.chart)
     if "transformer" in options.sections:
         peaks = transformer.run(settings)
         if options.curve:

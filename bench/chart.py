@@ -1,13 +1,25 @@
-"""The README's chart."""
+"""The README's charts."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
+from bench.critics import CRITICS
 from bench.harness import Ratio
+from bench.published import PUBLISHED, THIN
 
-SERIES = {"vmap(grad)": "#b8b8b8", "purepen": "#1f6fb2", "compile=True": "#e08a1e"}
+DEFAULT, COMPILED = "#1f6fb2", "#e08a1e"
+PANELS = [
+    ("Published architectures\nthe whole step, with R1 and R2", PUBLISHED, {"step speed": DEFAULT}),
+    (
+        "The same, so thin that Python bounds them\nthe whole step",
+        THIN,
+        {"step speed": DEFAULT, "step compiled": COMPILED},
+    ),
+    ("Plain critics\nWGAN-GP alone", CRITICS, {"purepen": DEFAULT, "compile=True": COMPILED}),
+]
 CURVES = {
     "textbook": ("hand-written", "#555555", "-"),
     "purepen": ("purepen", "#1f6fb2", "-"),
@@ -18,28 +30,26 @@ CURVES = {
 
 
 def draw(speeds: dict[str, dict[str, Ratio]], hardware: str, path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for offset, (contender, colour) in enumerate(SERIES.items(), -1):
-        ratios = [speed[contender] for speed in speeds.values()]
-        spread = [[r.median - r.low for r in ratios], [r.high - r.median for r in ratios]]
-        places = [index + 0.27 * offset for index in range(len(ratios))]
-        axes.bar(
-            places,
-            [r.median for r in ratios],
-            0.27,
-            yerr=spread,
-            color=colour,
-            label=contender,
-            ecolor="#555555",
-        )
-    axes.axhline(1, color="black", linewidth=1, label="hand-written")
-    axes.set_xticks(range(len(speeds)), list(speeds))
-    axes.set_ylabel("speed (higher is better)")
-    axes.set_title(f"WGAN-GP value and gradients against the hand-written penalty\n{hardware}", fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(path, dpi=110)
+    panels = [(title, [name for name in names if name in speeds], series) for title, names, series in PANELS]
+    panels = [panel for panel in panels if panel[1]]
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    widths = [len(names) + 1 for _, names, _ in panels]
+    row = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=widths)[0]
+    for axes, (title, names, series) in zip(row, panels, strict=True):
+        width = 0.76 / len(series)
+        for number, (column, colour) in enumerate(series.items()):
+            ratios = [speeds[name][column] for name in names]
+            spread = [[r.median - r.low for r in ratios], [r.high - r.median for r in ratios]]
+            places = [index + width * (number - (len(series) - 1) / 2) for index in range(len(names))]
+            axes.bar(places, [r.median for r in ratios], width, yerr=spread, color=colour, ecolor="#555555")
+        line = axes.axhline(1, color="black", linewidth=1, label="hand-written")
+        axes.set_xticks(range(len(names)), [name.removeprefix("thin-") for name in names], rotation=30)
+        axes.set_title(title, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    row[0].set_ylabel("speed (higher is better)")
+    keys = [Patch(color=DEFAULT, label="purepen"), Patch(color=COMPILED, label="compile=True"), line]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, title=hardware)
+    figure.savefig(path, dpi=100)
 
 
 def draw_memory(tokens: Sequence[int], peaks: dict[str, list[float]], path: Path) -> None:

@@ -1,13 +1,16 @@
 """`critic_loss` merges the loss's backward pass into the penalty's where that is right, and nowhere else."""
 
+import contextlib
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import event, given
 from hypothesis import strategies as st
 
+import purepen
 from purepen._torch.engines import merge
-from tests.properties import textbook
+from tests.properties import moves, textbook
 from tests.properties.checks import assert_agree, examples
 from tests.properties.interacting import INTERACTING
 from tests.properties.layers import names_of
@@ -16,21 +19,27 @@ from tests.properties.running import solve
 
 MERGEABLE = (
     *("convolution", "linear", "transposed_convolution", "average_pool", "max_pool"),
-    *("LeakyReLU", "ReLU", "ReLU in place", "LeakyReLU in place"),
+    *("LeakyReLU", "ReLU", "ReLU in place", "LeakyReLU in place", "prelu", "frozen_batch_norm"),
 )
 SHARING = {"kinds": ("r1", "r2", "r1+r2"), "losses": LOSSES, "method": "batch", "detach": True}
 ONE_SCORE = {"heads": ("column", "vector"), "generated_kinds": False, "extras": (), "tree": False}
 
 
-def solve_noting_merges(problem, device):
-    """As if it paid, whatever the tensors' sizes."""
+@contextlib.contextmanager
+def noting_merges():
+    """As if they paid, whatever the tensors' sizes. The list gains those that reach the backward pass."""
+    merges, roots = [], merge.roots
     with (
         mock.patch.object(merge, "pays", return_value=True),
-        mock.patch.object(merge, "Merge", wraps=merge.Merge) as merges,
+        mock.patch.object(merge, "roots", lambda found, *rest: merges.extend(found) or roots(found, *rest)),
     ):
-        result = solve(problem, device)
-    event(f"merged: {merges.called}")
-    return result, merges.called
+        yield merges
+    event(f"merged: {bool(merges)}")
+
+
+def solve_noting_merges(problem, device):
+    with noting_merges() as merges:
+        return solve(problem, device), bool(merges)
 
 
 @examples(60)
@@ -62,3 +71,24 @@ def test_the_merged_pass_is_taken_and_equals_the_oracle(device, loss, data):
 def test_interacting_samples_equal_the_textbook(device, layer, data):
     problem = data.draw(problems(each=(layer, "ReLU"), chunk_size=None, **SHARING, **ONE_SCORE))
     assert_agree(solve_noting_merges(problem, device)[0], textbook.solve(problem, device))
+
+
+@examples(400)
+@given(moves.MOVED, st.integers(0, 2**16))
+def test_numbers_moved_along_any_axis_do_not_fool_it(device, moved, seed):
+    generator, critic = torch.Generator().manual_seed(seed), moves.critic_of(moved)
+    real, fake, *weights = (
+        torch.randn([moves.SIZE] * rank, generator=generator, dtype=torch.float64).to(device).requires_grad_()
+        for rank in (moves.RANK, moves.RANK, *[2] * (len(moved) + 1))
+    )
+    scores = critic(weights, real), critic(weights, fake)
+    gradients = torch.autograd.grad([s.sum() for s in scores], (real, fake), create_graph=True)
+    by_hand = torch.nn.functional.softplus(scores[1] - scores[0]).mean()
+    by_hand = by_hand + sum(g.square().sum() / moves.SIZE for g in gradients)
+    with noting_merges():
+        total, _ = purepen.critic_loss(critic, weights, real, fake, loss="relativistic", kind="r1+r2")
+    found, expected = (
+        {"value": value.detach(), "grads": torch.autograd.grad(value, weights, materialize_grads=True)}
+        for value in (total, by_hand)
+    )
+    assert_agree(found, expected)

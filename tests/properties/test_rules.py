@@ -9,7 +9,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn import functional as F
 
 import purepen
 from purepen._torch.rules import table
@@ -20,6 +19,7 @@ from tests.properties.critics import PLAIN
 from tests.properties.layers import names_of
 from tests.properties.problems import problems
 from tests.properties.running import solve
+from tests.torch.rules.fast.compare import FOR_MERGING
 
 FAMILIES = [
     *((family, rank) for family in ("linear", "pooling") for rank in (3, 4, 5)),
@@ -51,10 +51,8 @@ def test_the_generated_layers_reach_every_rule(device):
 
     with _noting_rules(reached):
         run()
-    wanted = {op for op, rule in table.rules_for(2).items() if rule.reason == "speed"} - {
-        F.linear
-    }  # for merging
-    wanted -= {F.batch_norm}  # its samples interact
+    wanted = {op for op, rule in table.rules_for(2).items() if rule.reason == "speed"}
+    wanted -= FOR_MERGING
     wanted -= {torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d}  # spellings of grid_sample
     assert [op.__name__ for op in wanted - reached] == []
 

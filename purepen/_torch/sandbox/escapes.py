@@ -35,6 +35,6 @@ class Seal:
         if not self.is_open:
             raise RuntimeError(
                 "This tensor escaped from a purepen call, through a hook or an attribute, and the call keeps "
-                "no graph, so backward() cannot pass through it. Detach it, or run the critic yourself for "
-                "the loss that needs it."
+                "no graph, so backward() cannot pass through it. Detach it, or have critic_fn return it and "
+                "compute its loss in critic_loss's extra=."
             )

@@ -184,7 +184,7 @@ def counting(w, x, steps=[0]):  # noqa: B006
         (lambda w, x: x @ w * random.random(), "changes by itself"),
         (lambda w, x: x @ w * np.random.rand(), "changes by itself"),
         (lambda w, x: x @ w * time.time(), "time.time"),
-        (lambda w, x: x @ w if x.sum() > 0 else -x @ w, "branches"),
+        (lambda w, x: x @ w if x.sum() > 0 else -x @ w, "branches.*augment.real."),
         (lambda w, x: x @ w * x.tolist()[0][0], "tolist"),
         (lambda w, x: x @ w.data.clamp_(-1, 1) + x @ w, "overwrites"),
         (counting, "changes Python state"),

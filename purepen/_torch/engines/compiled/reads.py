@@ -1,6 +1,7 @@
 """Which names a critic's Python code can read, learnt by watching it run."""
 
 import contextlib
+import functools
 import gc
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ _LIBRARIES = {
 _BY_COMPUTED_NAME = {"getattr", "vars", "globals", "__dict__", "attrgetter"}
 
 
+@functools.cache
 def is_library(module: str | None) -> bool:
     """Whether a module's own globals and classes can be taken to hold no state of the user's."""
     return (module or "").partition(".")[0] in _LIBRARIES

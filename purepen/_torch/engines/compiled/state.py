@@ -11,6 +11,7 @@ import datetime
 import enum
 import functools
 import io
+import itertools
 import random
 import types
 import weakref
@@ -23,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
+from purepen._torch.compat.private import PARAMETERS
 from purepen._torch.engines.compiled.reads import Reads, is_library
 
 _PLAIN = {
@@ -49,12 +51,19 @@ _CHANGES_BY_ITSELF = (
 _OUTSIDE_WORLD = {"time", "posix", "nt", "io", "_io", "secrets", "uuid"}
 _UNSEEN_MODULES = {"torch", "purepen", "math", "sys", "builtins", "logging", "warnings", "typing"}
 _MOST_PARTS = 1_000_000
+_MAPPINGS, _COLLECTIONS = (dict, types.MappingProxyType), (tuple, list, set, frozenset, collections.deque)
+# A module's tensors, children and hooks. Most are empty, and those of state_dict play no part in a pass.
+_TORCHS_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
+_TABLES = sorted(name for name in _TORCHS_TABLES if "state_dict" not in name)
+_ABSENT = object()
 
 
-def refused(reason: str) -> UnsupportedCritic:
+def refused(
+    reason: str, remedy: str = "Keep changing values in tensors or attributes and draw with torch"
+) -> UnsupportedCritic:
     return UnsupportedCritic(
-        f"compile=True needs a critic that one fixed graph can stand for, but {reason}. Keep changing values "
-        "in tensors or attributes and draw with torch, or leave compile off."
+        f"compile=True needs a critic that one fixed graph can stand for, but {reason}. {remedy}, or leave "
+        "compile off."
     )
 
 
@@ -66,7 +75,7 @@ class PythonState:
         self.modules: list[nn.Module] = []
         self.wrappers: list[DistributedDataParallel] = []
         self._reads, self._parts = reads, list[Tree]()
-        self._numbers = {id(tensor): ("tensor", number) for number, tensor in enumerate(known)}
+        self._numbers: dict[int, tuple[type, int]] = {id(t): (Tensor, n) for n, t in enumerate(known)}
         self._alive: list[object] = []
         for root in roots:
             self._add(root)
@@ -75,39 +84,49 @@ class PythonState:
         self.key = tuple(self._parts)
 
     def _add(self, value: Tree) -> None:
+        """It runs for every part of the critic at every call, so the common kinds come first."""
         kind, parts = type(value), self._parts
-        if kind in _PLAIN:
+        if (number := self._numbers.get(id(value))) is not None:
+            parts.append(number)
+        elif kind in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, value))):
             parts.append(value)
         elif kind is float or kind is complex or isinstance(value, np.generic):
             parts.append(repr(value))
-        elif id(value) in self._numbers:
-            parts.append(self._numbers[id(value)])
-        elif isinstance(value, Tensor):
-            self._numbers[id(value)] = ("tensor", len(self.tensors))
+        elif issubclass(kind, Tensor):
+            self._numbers[id(value)] = Tensor, len(self.tensors)
             self.tensors.append(value)
             parts.append(layout(value))
         elif len(parts) > _MOST_PARTS:
             raise refused("it can reach too much Python state to check at every call")
         else:
             if kind is not tuple:  # equal tuples may or may not be one object
-                self._numbers[id(value)] = ("object", len(self._alive))
+                self._numbers[id(value)] = object, len(self._alive)
                 self._alive.append(value)
             parts.append(weakref.ref(kind))
-            self._add_inside(value)
+            (self._add_module if issubclass(kind, nn.Module) else self._add_inside)(value)
             parts.append(...)
 
+    def _add_module(self, module: nn.Module) -> None:
+        if isinstance(module, DistributedDataParallel):
+            self.wrappers.append(module)
+            return self._add(module.module)
+        self.modules.append(module)
+        own, kind, parts = vars(module), type(module), self._parts
+        if type(own.get(PARAMETERS)) is not dict or hasattr(kind, "__dataclass_fields__"):
+            return self._add_object(module)
+        for name in itertools.compress(_TABLES, map(own.get, _TABLES)):
+            parts.append((name, *own[name]))
+            for item in own[name].values():
+                self._add(item)
+        self._add_attributes(own, self._read(itertools.filterfalse(_TORCHS_TABLES.__contains__, own)))
+        return None if is_library(kind.__module__) else self._add(kind)
+
     def _add_inside(self, value: Tree) -> None:
-        if isinstance(value, DistributedDataParallel):
-            self.wrappers.append(value)
-            self._add(value.module)
-        elif isinstance(value, nn.Module):
-            self.modules.append(value)
-            self._add_object(value)
-        elif isinstance(value, dict | types.MappingProxyType):
+        if isinstance(value, _MAPPINGS):
             for key, item in list(value.items()):
                 self._add(key)
                 self._add(item)
-        elif isinstance(value, tuple | list | set | frozenset | collections.deque):
+        elif isinstance(value, _COLLECTIONS):
             for item in list(value):
                 self._add(item)
         elif isinstance(value, np.ndarray):
@@ -120,7 +139,7 @@ class PythonState:
             )
         elif isinstance(value, types.ModuleType):
             if value.__name__.partition(".")[0] not in _UNSEEN_MODULES:
-                self._add_attributes(vars(value), self._reads.user_names)
+                self._add_attributes(vars(value), sorted(self._reads.user_names & vars(value).keys()))
         elif isinstance(value, type):
             self._add_class(value)
         elif isinstance(value, enum.Enum):
@@ -161,8 +180,7 @@ class PythonState:
             if not slots:
                 self._parts.append(repr(value))
         # `astuple`, `asdict` and `replace` read a dataclass's fields by names that stand in no code.
-        any_name = self._reads.any_name or dataclasses.is_dataclass(value)
-        self._add_attributes(attributes, attributes if any_name else self._reads.names)
+        self._add_attributes(attributes, self._read(attributes, any_name=dataclasses.is_dataclass(value)))
         if not is_library(type(value).__module__):
             self._add(type(value))
 
@@ -171,14 +189,23 @@ class PythonState:
         for base in cls.__mro__:
             if not is_library(base.__module__):
                 attributes = {name: item for name, item in vars(base).items() if not name.startswith("__")}
-                self._add_attributes(attributes, attributes if self._reads.any_name else self._reads.names)
+                self._add_attributes(attributes, self._read(attributes))
                 self._add(vars(base).get("__call__"))
 
-    def _add_attributes(self, attributes: Tree, names: Tree) -> None:
-        for name, value in list(attributes.items()):
-            if name in names and not (type(value) is collections.OrderedDict and not value):
-                self._parts.append(name)
-                self._add(value)
+    def _add_attributes(self, attributes: Tree, names: Iterable[str]) -> None:
+        """Those of `names` that it has."""
+        parts = self._parts
+        for name in names:
+            if (value := attributes.get(name, _ABSENT)) is not _ABSENT:
+                parts.append(name)
+                (parts.append if type(value) in _PLAIN else self._add)(value)
+
+    def _read(self, attributes: Tree, *, any_name: bool = False) -> list[str]:
+        """The names among `attributes` that the critic's code may read."""
+        names = self._reads.names
+        return list(
+            attributes if any_name or self._reads.any_name else filter(names.__contains__, attributes)
+        )
 
 
 def layout(tensor: Tensor) -> tuple[Tree, ...]:

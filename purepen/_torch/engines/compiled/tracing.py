@@ -21,6 +21,11 @@ from purepen._torch.settings import NO_CHANGE, autocast_off
 CACHE_SIZE = 32
 # Relative. Another order of summation moves a few activations across their kinks, so it cannot be tight.
 _ALLOWED, _ALLOWED_IN_HALF = 1e-2, 0.2
+_OUTSIDE = (
+    "If that is an augmentation, keep it outside the call: penalty(critic, None, augment(real), ...) "
+    "penalises the gradient by the augmented images. For the gradient through the augmentation, make its "
+    "choices first and hand them to the critic as tensors, with args=(choices,)"
+)
 
 
 class Graph:
@@ -37,7 +42,9 @@ class Graph:
                 self._module: GraphModule = make_fx(lambda *inputs: fn())(*inputs)
         except RuntimeError as error:
             if messages.is_host_read_in_trace(error):
-                raise refused("it branches on a tensor's value, or takes a Python number from one") from error
+                raise refused(
+                    "it branches on a tensor's value, or takes a Python number from one", _OUTSIDE
+                ) from error
             raise
         graph = self._module.graph
         graph.eliminate_dead_code()
@@ -74,6 +81,7 @@ class Graph:
             for shape, strides, dtype, device in self._layouts
         ]
         options = {"fallback_random": True}  # draw dropout as the autograd engine does
+        options |= {"size_asserts": False, "alignment_asserts": False}  # layouts are part of the key
         if self.draws:  # and in the same order, which older compilers do not keep by themselves
             options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
         if examples[0].is_cpu:  # there only the forward convolutions would go channels-last
@@ -145,7 +153,7 @@ class _NoHostReads(TorchFunctionMode):
         kwargs: dict[str, Argument] | None = None,
     ) -> Argument:
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__):
-            raise refused(f"it takes values out of torch with {func.__name__}()")
+            raise refused(f"it takes values out of torch with {func.__name__}()", _OUTSIDE)
         if func == REBIND:
             raise refused("it assigns to a tensor's .data")
         return func(*args, **(kwargs or {}))

@@ -10,6 +10,15 @@ from torch.overrides import TorchFunctionMode
 from purepen._torch.compat.private import in_transform, without_dispatch
 from purepen._torch.rules.table import rules_for
 
+FOR_MERGING = {
+    F.linear,
+    torch.matmul,
+    torch.Tensor.matmul,
+    torch.Tensor.__matmul__,
+    torch.addmm,
+    torch.Tensor.addmm,
+}
+
 
 class Ruled(TorchFunctionMode):
     """Applies the rules whether they pay or not, and notes the functions whose rule accepted a call."""
@@ -20,8 +29,8 @@ class Ruled(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         rule = rules_for(3 if in_transform() else 2).get(func)
-        if func is F.linear and not self.merging:
-            rule = rules_for(1)[func]
+        if func in FOR_MERGING and not self.merging:
+            rule = rules_for(1).get(func)
         result = rule.replacement(*args, **(kwargs or {})) if rule else NotImplemented
         if result is NotImplemented and func is F.multi_head_attention_forward:
             with self:

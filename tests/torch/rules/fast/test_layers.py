@@ -70,9 +70,20 @@ def test_weight_and_bias_computed_from_the_input():
     assert_same_to_second_order(fn, randn(2, 3, 5, 5), randn(3, 3, 2, 2))
 
 
-@pytest.mark.parametrize("shape", [(3, 4), (3, 2, 4), (3, 2, 5, 4)])
-def test_linear(shape):
-    def fn(x, weight, bias):
-        return F.linear(x, weight, bias).mul_(2)
+DENSE = {
+    "linear": F.linear,
+    "@": lambda x, w, b: x @ w.T + b,
+    "matmul": lambda x, w, b: torch.matmul(x, other=w.T),
+    "addmm": lambda x, w, b: torch.addmm(b, x.flatten(0, -2), w.T),
+    "addmm, with a row as the bias": lambda x, w, b: b[None].addmm(x.flatten(0, -2), w.T),
+}
 
-    assert_same_to_second_order(fn, randn(*shape), randn(6, 4), randn(6), merging=True)
+
+@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("shape", [(3, 4), (3, 2, 4), (3, 2, 5, 4)])
+def test_linear(shape, name):
+    def fn(x, weight, bias):
+        return DENSE[name](x, weight, bias).mul_(2)
+
+    methods = ("batch", "vmap") if name == "linear" else ("batch",)
+    assert_same_to_second_order(fn, randn(*shape), randn(6, 4), randn(6), methods=methods, merging=True)

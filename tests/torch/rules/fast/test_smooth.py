@@ -52,6 +52,8 @@ BATCH_NORMS = {
     ),
     "transposed": lambda x, w, b: F.batch_norm(x.mT, None, None, w, b, True).mT,
     "weight from the input": lambda x, w, b: F.batch_norm(x, None, None, w * x.mean(), b * x.std(), True),
+    "frozen": lambda x, w, b: F.batch_norm(x, w.detach().cos(), b.detach().exp(), w, b).relu_(),
+    "frozen and plain": lambda x, w, b: F.batch_norm(x, w.detach().cos(), b.detach().exp()),
     "statistics": lambda x, w, b: (
         F.batch_norm(x, mean := x.new_zeros(6), var := x.new_ones(6), w, b, True)
         * (mean + var)[:, None, None]
