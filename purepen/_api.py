@@ -477,13 +477,17 @@ class Call(Protocol):
 
 
 def _call(objective: Objective, options: Options) -> Call:
-    return _backend(options.framework, options.backend)(objective, options)
+    return _backend(options.framework, options.backend, options.compile)(objective, options)
 
 
 @functools.cache
-def _backend(framework: str, backend: str) -> Callable[[Objective, Options], Call]:
+def _backend(framework: str, backend: str, compile: bool) -> Callable[[Objective, Options], Call]:
     """Each is imported on first use, so that a call loads no framework that it does not need."""
     match framework, backend:
+        case "torch", "torch" if compile:
+            from purepen._torch.repeats import CompiledCall
+
+            return CompiledCall
         case "torch", "torch":
             from purepen._torch.call import TorchCall
 

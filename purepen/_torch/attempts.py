@@ -20,6 +20,7 @@ from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.mode import Rules
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.sandbox.seen import Seen
 from purepen._torch.sandbox.state import State
 from purepen._torch.settings import ensuring, run_settled
 
@@ -57,12 +58,7 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
             _initialise(Sandbox(parameters, generators, needs, initialising=True), problem)
             parameters = Parameters(options.critic_fn, options.params, stays_sharded)
         result = task(sandbox := Sandbox(parameters, generators, needs), problem)
-        if sandbox.seen.batch_norm and objective.warns_of_batch_norm:
-            warn_batch_norm()
-        if sandbox.seen.kink and objective.has_gradient:
-            warn_of_kink(sandbox.seen.kink)
-        if sandbox.seen.stash and objective.reports_state and torch.is_grad_enabled():
-            warn_of_stash(sandbox.seen.stash)
+        warn_of(sandbox.seen, objective)
         return result
 
     while True:
@@ -76,6 +72,15 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
             generators.rewind()
             if parameters.left_sharded:
                 parameters = Parameters(options.critic_fn, options.params, stays_sharded)
+
+
+def warn_of(seen: Seen, objective: Objective) -> None:
+    if seen.batch_norm and objective.warns_of_batch_norm:
+        warn_batch_norm()
+    if seen.kink and objective.has_gradient:
+        warn_of_kink(seen.kink)
+    if seen.stash and objective.reports_state and torch.is_grad_enabled():
+        warn_of_stash(seen.stash)
 
 
 def _rows(options: Options) -> torch.Tensor:

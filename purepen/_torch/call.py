@@ -49,7 +49,7 @@ class TorchCall:
 
     def _value(self, sandbox: Sandbox, problem: Problem) -> Outcome:
         tensors = sandbox.parameters.tensors
-        if _is_transformed():
+        if is_transformed():
             outcome = self.in_transform(sandbox, problem, tensors)
             value = None if outcome.value is None else attach.tied(outcome.value, tensors)
             return Outcome(
@@ -85,7 +85,7 @@ class TorchCall:
     def _gradients(self, sandbox: Sandbox, problem: Problem) -> tuple[Tensor, Gradients]:
         """The value, and a gradient or None for each of the parameters' tensors."""
         tensors, wanted = sandbox.parameters.tensors, sandbox.parameters.asked_for()
-        if _is_transformed():
+        if is_transformed():
 
             def penalty(chosen: list[Tensor]) -> tuple[Tensor, Tree]:
                 return self.in_transform(
@@ -145,7 +145,7 @@ class TorchCall:
         refuse_if_unsplittable(sandbox, problem)
         solver, seal = chunks.Solver(self.engine(sandbox, problem), sandbox, leaves), Seal()
         result, pullback = solver.solve(problem, differentiates=differentiates)
-        outcome = _outcome(sandbox, problem, result)
+        outcome = outcome_of(sandbox, problem, result)
         seal.apply(sandbox.seen, leaves.first_node)
         return outcome, seal.opened_for(pullback) if leaves.copies else pullback
 
@@ -167,22 +167,22 @@ class TorchCall:
         sandbox = sandbox.bound(tensors, None, self.rules())
         sandbox.modules.wrappers.refuse_transform(sharded=bool(sandbox.parameters.units))
         refuse_if_unsplittable(sandbox, problem)
-        return _outcome(sandbox, problem, chunks.with_graph(sandbox, problem))
+        return outcome_of(sandbox, problem, chunks.with_graph(sandbox, problem))
 
     def per_sample(self, sandbox: Sandbox, problem: Problem) -> Gradients | None:
         """Every sample's gradient at once, if that can be done."""
         return per_sample.by_definition(sandbox, problem, self.rules())
 
 
-def _outcome(sandbox: Sandbox, problem: Problem, result: Result) -> Outcome:
+def outcome_of(sandbox: Sandbox, problem: Problem, result: Result) -> Outcome:
     value, aux, state = result
     if not problem.objective.reports_state:
         return Outcome(value, aux)
     if problem.is_split and (sandbox.seen.changed or sandbox.seen.statistics):
         state = state_of_whole_batch(sandbox, problem)
-    pending = None if _is_transformed() else update.update_of(sandbox, state)
+    pending = None if is_transformed() else update.update_of(sandbox, state)
     return Outcome(value, aux, update.named_buffers(sandbox, state), pending)
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return private.in_transform() or private.in_forward_mode()

@@ -174,6 +174,11 @@ def saved(node: Node, name: str) -> tuple[int, ...]:
     return tuple(number - 2**64 if number >= 2**63 else number for number in numbers)
 
 
+def adds_unscaled(node: Node) -> bool:
+    """Whether it is the node of a plain sum of two tensors."""
+    return node.name() == "AddBackward0" and getattr(node, "_saved_alpha", None) == 1
+
+
 def output_shapes(node: Node) -> list[tuple[int, ...]]:
     return [tuple(metadata.shape) for metadata in node._input_metadata]
 

@@ -116,8 +116,12 @@ class Merge:
         for share in self._shares:
             yield share, rows.of_rows(by_score, share)
         for node, given in self._cotangents.items():
-            starts = [None if g is None else rows.scaled(g, by_score) for g in given]
-            yield from _through(node, starts, self._entries[node])
+            g = given[0]
+            if private.adds_unscaled(node) and g is not None and not g.is_complex():
+                yield _to_bias(GradientEdge(*node.next_functions[self._entries[node][0]]), g, by_score)
+            else:
+                starts = [None if g is None else rows.scaled(g, by_score) for g in given]
+                yield from _through(node, starts, self._entries[node])
 
     def _keep(self, node: Node, given: Gradients) -> None:
         if not self.obstacle and any(g is not None for g in given):
@@ -147,6 +151,13 @@ def roots(merges: Sequence[Merge], value: Tensor, cotangent: Tensor) -> list[Roo
         (value, cotangent),
         *(root for merge, by_score in pairs for root in merge.roots(by_score.flatten())),
     ]
+
+
+def _to_bias(bias: GradientEdge, g: Tensor, by_score: Tensor) -> Root:
+    """The commonest share. Summing first spares a tensor the size of the activations."""
+    shape = private.output_shapes(bias.node)[bias.output_nr]
+    within_rows = ((1,) * (g.ndim - len(shape)) + shape)[1:]
+    return bias, rows.scaled(g.sum_to_size(len(g), *within_rows), by_score).sum_to_size(shape)
 
 
 def _through(node: Node, given: Gradients, operands: Sequence[int]) -> list[Root]:

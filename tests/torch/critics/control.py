@@ -127,7 +127,7 @@ FEATURES = [
     ),
     Feature(
         "A `torch.compile`d module",
-        "raises yes yes yes yes",
+        "raises raises/yes yes yes yes",
         [
             Case("wrapped", lambda: torch.compile(block(), backend="aot_eager"), block),
             Case("one graph", lambda: torch.compile(block(), backend="aot_eager", fullgraph=True), block),

@@ -25,6 +25,7 @@ import purepen
 from bench.harness import Workload
 from bench.penalty import ours
 from purepen._jax import compiled as jax_compiled
+from purepen._torch import repeats
 from purepen._torch.compat import private
 from purepen._torch.engines.compiled import engine, tracing
 
@@ -56,9 +57,11 @@ def graphs(monkeypatch):
     handed = []
     monkeypatch.setattr(private, "inductor_compile", lambda graph, *_: handed.append(graph.code) or graph)
     engine._entries.clear()
+    repeats._repeats.clear()
     tracing.compiled.cache_clear()
     yield handed
     engine._entries.clear()
+    repeats._repeats.clear()
     tracing.compiled.cache_clear()
 
 

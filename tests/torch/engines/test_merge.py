@@ -88,6 +88,8 @@ def two_samples_touch(d, h, y):
 MERGES = {
     "plain": {},
     "bias and gain outside": {"between": lambda d, h, y: (h * d.gain + d.gain) / (d.gain.abs() + 1)},
+    "a weighted sum": {"between": lambda d, h, y: torch.add(d.gain, h, alpha=2).add(d.gain, alpha=-3)},
+    "a bias for each sample": {"between": lambda d, h, y: d.classes(y)[..., None, None] + h},
     "in place": {"between": lambda d, h, y: h.clone().add_(d.gain).mul_(2).relu_()},
     "in place on a view": {"between": written_into_a_view},
     "normalised weights": {"between": lambda d, h, y: d.normed(h)},

@@ -2,14 +2,16 @@
 
 import collections
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from purepen._core.arrays import Tree
+from purepen._core.options import Function
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
@@ -23,7 +25,6 @@ from purepen._torch.engines.compiled.tracing import CACHE_SIZE, Graph, compiled
 from purepen._torch.engines.engine import Result
 from purepen._torch.positions import Position, rewound
 from purepen._torch.sandbox.leaves import Gradients, Leaves
-from purepen._torch.sandbox.modules import BOXES
 from purepen._torch.sandbox.restart import Need
 from purepen._torch.sandbox.sandbox import Sandbox
 from purepen._torch.settings import NO_CHANGE, autocast_off
@@ -53,8 +54,17 @@ class Entry:
     changes: Changes
     wrappers: list[int]
     reached: list[int]
-    findings: dict[str, bool | str | None]
+    findings: dict[str, Any]
     draws: bool
+
+    def outputs(self, used: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        with torch.no_grad(), autocast_off(device):
+            return list(self.run(*used))
+
+    def result(self, outputs: Sequence[Tensor], objects: Sequence[object]) -> Result:
+        rest = iter(outputs[len(self.leaves) :])
+        value, aux = with_arrays(xp, self.layout, rest)
+        return Result(value, aux, self.changes.state(objects, rest))
 
 
 _reads: collections.OrderedDict[Hashable, Reads] = collections.OrderedDict()
@@ -65,36 +75,52 @@ _compiling = threading.RLock()  # torch's tracer keeps global state
 def solve(
     sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
 ) -> tuple[Result, Pullback]:
-    if Need.PARAMETER_COPIES in sandbox.needs:
-        raise refused("it overwrites its parameters")
-    call = _Call(sandbox, leaves, problem, differentiates=differentiates)
-    critic = sandbox.parameters.critic_fn
-    family = getattr(critic, "__code__", None) or type(critic).__qualname__
-    reads = _recent(_reads, family) or _remember(_reads, family, Reads())
-    setting, state = call.setting(), call.state(reads)
-    entry = _recent(_entries, (setting, state.key))
-    if entry is None:
-        with _compiling:
-            entry, state = call.compile(reads)
-        _remember(_entries, (setting, state.key), entry)
-    return call.run(entry, state)
+    call = Call(sandbox, leaves, problem, differentiates=differentiates)
+    return call.run(*call.find())
 
 
-class _Call:
+def reads_of(critic_fn: Function) -> Reads:
+    """Critics with the same code share theirs."""
+    family = getattr(critic_fn, "__code__", None) or type(critic_fn).__qualname__
+    return recent(_reads, family) or remember(_reads, family, Reads())
+
+
+def in_tensors(problem: Problem, dtype: torch.dtype) -> Problem:
+    """With its numbers as tensors, so that a new value is a new input to compiled code, and not new code."""
+    as_tensor = functools.partial(xp.as_tensor, device=problem.data.device, dtype=dtype)
+    return problem._replace(scalars=xp.tree_map(as_tensor, problem.scalars))
+
+
+def arrays_of(problem: Problem) -> list[Tensor]:
+    return arrays_in(xp, (problem.batches, problem.scalars))
+
+
+class Call:
     """`given` are the inputs that lie outside the critic's state. A deferred gradient's cotangent is last."""
 
     def __init__(self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool) -> None:
+        if Need.PARAMETER_COPIES in sandbox.needs:
+            raise refused("it overwrites its parameters")
         self.sandbox, self.leaves, self.differentiates = sandbox, leaves, differentiates
         self.deferred = differentiates and problem.objective.reduction == "none"
         self.device = problem.data.device
         # Not float64 unless the call is in it: some devices have none.
         double = any(t.dtype == torch.float64 for t in (*sandbox.tensors, *problem.batches[0].x))
-        dtype = torch.float64 if double else torch.float32
-        scalars = xp.tree_map(lambda number: xp.as_tensor(number, self.device, dtype), problem.scalars)
-        self.problem = problem._replace(scalars=scalars)
-        self.given = [*sandbox.tensors, *arrays_in(xp, (problem.batches, scalars))]
+        self.dtype = torch.float64 if double else torch.float32
+        self.problem = in_tensors(problem, self.dtype)
+        self.given = [*sandbox.tensors, *arrays_of(self.problem)]
         if self.deferred:
             self.given.append(problem.data.new_ones(problem.samples[0], dtype=xp.wide_dtype(problem.data)))
+
+    def find(self) -> tuple[Entry, PythonState]:
+        reads = reads_of(self.sandbox.parameters.critic_fn)
+        setting, state = self.setting(), self.state(reads)
+        entry = recent(_entries, (setting, state.key))
+        if entry is None:
+            with _compiling:
+                entry, state = self.compile(reads)
+            remember(_entries, (setting, state.key), entry)
+        return entry, state
 
     def state(self, reads: Reads) -> PythonState:
         parameters, functions = self.sandbox.parameters, self.problem.objective.functions
@@ -123,7 +149,7 @@ class _Call:
 
     def run(self, entry: Entry, state: PythonState) -> tuple[Result, Pullback]:
         sandbox, leaves, device, last = self.sandbox, self.leaves, self.device, len(self.given) - 1
-        inputs = self._inputs(state, entry.stood_in)
+        inputs = self.inputs(state, entry.stood_in)
         for name, finding in entry.findings.items():
             setattr(sandbox.seen, name, finding)
         sandbox.modules.wrappers.add([state.wrappers[number] for number in entry.wrappers])
@@ -135,11 +161,10 @@ class _Call:
             start, inputs = Position(device), [tensor.detach().clone() for tensor in inputs]
 
         def outputs() -> list[Tensor]:
-            with torch.no_grad(), autocast_off(device):
-                return list(entry.run(*[inputs[number] for number in entry.used]))
+            return entry.outputs([inputs[number] for number in entry.used], device)
 
-        found = outputs()
-        gradients, rest = found[: len(differentiated)], iter(found[len(differentiated) :])
+        first = outputs()
+        gradients = first[: len(differentiated)]
 
         def pullback(cotangent: Tensor | None, *, again: bool) -> Gradients:
             found = gradients
@@ -150,10 +175,7 @@ class _Call:
             by_leaf = dict(zip(differentiated, found, strict=False))
             return [by_leaf.get(id(leaf)) for leaf in leaves.tensors]
 
-        value, aux = with_arrays(xp, entry.layout, rest)
-        return Result(
-            value, aux, entry.changes.state(self._objects(state) if any(entry.changes) else (), rest)
-        ), pullback
+        return entry.result(first, self.objects(state) if any(entry.changes) else ()), pullback
 
     def compile(self, reads: Reads) -> tuple[Entry, PythonState]:
         sandbox, leaves, seen = self.sandbox, self.leaves, dict[str, Tree]()
@@ -182,11 +204,11 @@ class _Call:
         state = self.state(reads)
         given = {id(None), *map(id, self.given)}
         stood_in = [n for n, t in enumerate(state.tensors) if id(sandbox.stand_ins.get(id(t))) not in given]
-        inputs, objects = self._inputs(state, stood_in), self._objects(state)
+        inputs, objects = self.inputs(state, stood_in), self.objects(state)
         graph, after = Graph(compute, inputs), self.state(reads)
         if after.key != state.key:  # harmless if it only counts or logs
             first, graph, after = graph, Graph(compute, inputs), self.state(reads)
-            if graph != first or list(map(id, self._objects(after))) != list(map(id, objects)):
+            if graph != first or list(map(id, self.objects(after))) != list(map(id, objects)):
                 raise refused("its forward pass changes Python state that it depends on")
 
         kind, wrappers = self.problem.objective.kind, sandbox.modules.wrappers
@@ -211,23 +233,22 @@ class _Call:
         )
         return entry, after
 
-    def _objects(self, state: PythonState) -> list[object]:
+    def objects(self, state: PythonState) -> list[object]:
         """All that a pass may change."""
-        boxes = [box for module in state.modules for box in vars(module).values() if type(box) in BOXES]
-        return [*self.sandbox.guarded, *state.tensors, *state.modules, *boxes]
+        return [*self.sandbox.guarded, *state.objects()]
 
-    def _inputs(self, state: PythonState, stood_in: list[int]) -> list[Tensor]:
+    def inputs(self, state: PythonState, stood_in: list[int]) -> list[Tensor]:
         """Every tensor that the graph may read: the given ones, those found in the state, and stand-ins."""
         stand_ins = [self.sandbox.stand_in(state.tensors[number]) for number in stood_in]
         return [*self.given, *state.tensors[len(self.sandbox.tensors) :], *stand_ins]
 
 
-def _recent(cache: collections.OrderedDict[Hashable, T], key: Hashable) -> T | None:
+def recent(cache: collections.OrderedDict[Hashable, T], key: Hashable) -> T | None:
     value = cache.pop(key, None)
-    return None if value is None else _remember(cache, key, value)
+    return None if value is None else remember(cache, key, value)
 
 
-def _remember(cache: collections.OrderedDict[Hashable, T], key: Hashable, value: T) -> T:
+def remember(cache: collections.OrderedDict[Hashable, T], key: Hashable, value: T) -> T:
     """The least recently used entry makes room."""
     cache[key] = value
     while len(cache) > CACHE_SIZE:

@@ -26,6 +26,7 @@ from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.compat.private import PARAMETERS
 from purepen._torch.engines.compiled.reads import Reads, is_library
+from purepen._torch.sandbox.modules import BOXES
 
 _PLAIN = {
     type(None),
@@ -82,6 +83,11 @@ class PythonState:
         for scope, names in reads.scopes.values():
             self._add_attributes(scope, names)
         self.key = tuple(self._parts)
+
+    def objects(self) -> list[object]:
+        """The tensors first, and then all else that a pass may change."""
+        boxes = [box for module in self.modules for box in vars(module).values() if type(box) in BOXES]
+        return [*self.tensors, *self.modules, *boxes]
 
     def _add(self, value: Tree) -> None:
         """It runs for every part of the critic at every call, so the common kinds come first."""

@@ -81,7 +81,6 @@ class Graph:
             for shape, strides, dtype, device in self._layouts
         ]
         options = {"fallback_random": True}  # draw dropout as the autograd engine does
-        options |= {"size_asserts": False, "alignment_asserts": False}  # layouts are part of the key
         if self.draws:  # and in the same order, which older compilers do not keep by themselves
             options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
         if examples[0].is_cpu:  # there only the forward convolutions would go channels-last

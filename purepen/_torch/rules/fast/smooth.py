@@ -129,7 +129,8 @@ class PurepenSoftplus(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, beta: float, threshold: float) -> tuple[Tensor, Tensor]:
         ctx.beta, s = beta, aten.softplus_backward.default(x.new_ones(()), x, beta, threshold)
-        ctx.save_for_backward(s)
+        # A slope whose square underflows counts as zero: its products are subnormal, and slow on a CPU.
+        ctx.save_for_backward(torch.threshold_(s, math.sqrt(torch.finfo(s.dtype).tiny), 0.0))
         ctx.set_materialize_grads(False)
         return F.softplus(x, beta, threshold), s
 

@@ -7,13 +7,14 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from purepen._torch.compat.private import HigherOrderOperator
 from purepen._torch.rules.table import rules_for
 
 # Attention and the linear layer are tested with their faster twins.
 REWRITES = {
     op: rule.replacement
     for op, rule in rules_for(2, fast=False).items()
-    if op not in (F.scaled_dot_product_attention, F.linear)
+    if op not in (F.scaled_dot_product_attention, F.linear) and not isinstance(op, HigherOrderOperator)
 }
 
 
