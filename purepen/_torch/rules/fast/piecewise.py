@@ -14,6 +14,7 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Context
 from purepen._torch.compat import private
+from purepen._torch.rules.common import transformed
 from purepen._torch.rules.fast.common import has_large_input, tracked
 from purepen._torch.rules.rule import Rule
 
@@ -27,34 +28,54 @@ def _masked(x: Tensor, sign: Tensor, slope: float) -> Tensor:
     return aten.leaky_relu_backward.default(x, sign, slope, False)
 
 
+def _passes(x: Tensor, slope: float) -> Tensor:
+    """NaN must pass a ReLU."""
+    return x.gt(0) if slope else x.le(0).logical_not()
+
+
 class PurepenRectifier(torch.autograd.Function):
-    """Keeps its output as the mask, which the next layer keeps anyway."""
+    """Its mask is its output where torch's op keeps that, and else its own, so in-place ops stay as safe."""
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, slope: float, inplace: bool) -> Tensor:
+        # As bytes, which are widened several times faster than bools.
+        mask = None if slope == 0 or (inplace and slope > 0) else _passes(x, slope).view(torch.uint8)
         y = F.relu(x, inplace) if slope == 0 else F.leaky_relu(x, slope, inplace)
         if inplace:
             ctx.mark_dirty(x)
         ctx.slope = slope
-        ctx.save_for_backward(y.detach())  # a view changed in place would hold this node in a cycle
+        ctx.save_for_backward(y.detach() if mask is None else mask)  # a view would hold this node in a cycle
         ctx.set_materialize_grads(False)
         return y
 
     @staticmethod
     def backward(ctx: Context, g: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if g is None else _masked(g, ctx.saved_tensors[0].detach(), ctx.slope), None, None
+        if g is None:
+            return None, None, None
+        (mask,) = ctx.saved_tensors
+        if mask.dtype == torch.uint8 and not transformed(g):
+            return private.apply(PurepenMasked, g, mask, ctx.slope), None, None
+        return _masked(g, mask.detach(), ctx.slope), None, None
+
+
+class PurepenMasked(PurepenRectifier):
+    """`_masked` by bytes, in one new tensor. The kernel would widen them into a second."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, mask: Tensor, slope: float) -> Tensor:  # type: ignore[override]
+        ctx.slope, wide = slope, mask.to(x.dtype)
+        ctx.save_for_backward(mask)
+        ctx.set_materialize_grads(False)
+        return aten.leaky_relu_backward.grad_input(x, wide, slope, False, grad_input=wide)
 
 
 def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
-    """Keeps the output where torch's op does, else a mask of its own, so in-place ops stay as safe."""
     if x.numel() < xp.SMALL or private.is_tracing():
         sign = x.detach() if slope and not inplace else x.detach().clone()
-    elif (slope == 0 or (inplace and slope > 0)) and not private.in_transform():
-        return PurepenRectifier.apply(x, slope, inplace)
+    elif private.in_transform():
+        sign = _passes(x, slope).to(torch.uint8)
     else:
-        # As bytes, which the kernel reads several times faster than bools. NaN must pass a ReLU.
-        passes = x.gt(0) if slope else x.le(0).logical_not()
-        sign = passes.to(torch.uint8) if private.in_transform() else passes.view(torch.uint8)
+        return PurepenRectifier.apply(x, slope, inplace)
     return _result(x, _masked(x, sign, slope), inplace)
 
 
