@@ -113,7 +113,7 @@ def units_of(modules: Sequence[nn.Module]) -> list[Unit]:
             *replicas, shard = parameter.placements
             if not shard.is_shard() or not all(part.is_replicate() for part in replicas):
                 raise refused("a tensor-parallel layout,")
-            key = id(group), parameter.dtype, parameter.requires_grad
+            key = id(group), parameter.dtype, group.param_dtype(parameter), parameter.requires_grad
             units.setdefault(key, Unit(group, [])).parameters.append(parameter)
     return list(units.values())
 

@@ -20,9 +20,15 @@ class Group:
         self._module, self._group, self._state = module, group, module._get_fsdp_state()
         self.modules: Sequence[torch.nn.Module] = group.modules
         self.parameters = [parameter.sharded_param for parameter in group.fsdp_params]
-        self.param_dtype: torch.dtype | None = group.mp_policy.param_dtype
-        self.reduce_dtype: torch.dtype | None = group.mp_policy.reduce_dtype or self.param_dtype
+        # A torch whose groups have no policy of their own reduces in full precision by default.
+        shared = getattr(group, "mp_policy", None)
+        self._policies = {id(own.sharded_param): own.mp_policy for own in group.fsdp_params}
+        self.reduce_dtype = self._state._mp_policy.reduce_dtype or (shared and shared.param_dtype)
         self.offloads = "CPU" in type(group.offload_policy).__name__
+
+    def param_dtype(self, parameter: Tensor) -> torch.dtype | None:
+        """What it is cast to for a pass."""
+        return self._policies[id(parameter)].param_dtype
 
     @property
     def syncs(self) -> bool:

@@ -73,7 +73,8 @@ class Units:
         return aside(self._checkpoints.end, span, _cast(output, fsdp.casts(module)[1]))
 
     def _wholes(self, unit: Unit) -> Sequence[Tensor]:
-        dtype = unit.group.param_dtype if xp.is_float(unit.parameters[0]) else None
+        first = unit.parameters[0]
+        dtype = unit.group.param_dtype(first) if xp.is_float(first) else None
         if self._shards:
             shards = [self._shards[id(parameter)] for parameter in unit.parameters]
             return self._recorder.call(functools.partial(unit.gathered, dtype=dtype), *shards)
