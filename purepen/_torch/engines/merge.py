@@ -14,6 +14,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
@@ -30,6 +31,7 @@ Root = tuple[Tensor | GradientEdge, Tensor]
 """Where a backward pass starts, and with what."""
 _LAYER = "PurepenLayerBackward"
 _CURVED, _MIXES = "is not piecewise linear", "takes samples out of their rows, or mixes them"
+_SPARSE = "has a sparse gradient"
 
 
 def pays(data: Tensor, parameters: Sequence[Tensor]) -> bool:
@@ -57,8 +59,8 @@ class Merge:
             self.scores = scores.detach().requires_grad_()
             try:
                 self._survey(x, graph.nodes_behind([scores]), has_hidden_code=seen.hidden)
-            except AttributeError:
-                self.obstacle = Obstacle("this torch's nodes do not show their shapes or arguments")
+            except (AttributeError, RuntimeError):  # the latter for a nested tensor
+                self.obstacle = Obstacle("the graph does not show its shapes or arguments")
 
     def _survey(self, x: Sequence[Tensor], nodes: Sequence[Node], *, has_hidden_code: bool) -> None:
         children = graph.children(nodes)
@@ -124,7 +126,9 @@ class Merge:
                 yield from _through(node, starts, self._entries[node])
 
     def _keep(self, node: Node, given: Gradients) -> None:
-        if not self.obstacle and any(g is not None for g in given):
+        if _has_sparse(given):
+            self._refuse(node, _SPARSE)
+        elif not self.obstacle and any(g is not None for g in given):
             self._cotangents[node] = [None if g is None else g.detach() for g in given]
 
     def _examine(self, node: Node, results: Gradients, given: Gradients) -> None:
@@ -134,6 +138,8 @@ class Merge:
         on_path = [None if n in self._entries.get(node, ()) else g for n, g in enumerate(results)]
         if not self._region.isdisjoint(graph.nodes_behind(made, [g.grad_fn for g in before])):
             self._refuse(node, _CURVED)
+        elif _has_sparse([*given, *on_path]):
+            self._refuse(node, _SPARSE)
         elif before and not rows.is_seen_to_keep_rows(node, given, on_path, len(self.scores)):
             self._refuse(node, _MIXES)
 
@@ -170,9 +176,13 @@ def _through(node: Node, given: Gradients, operands: Sequence[int]) -> list[Root
     return [(end, g) for end, number in zip(ends, operands, strict=True) if (g := found[number]) is not None]
 
 
+def _has_sparse(gradients: Gradients) -> bool:
+    return any(g is not None and g.layout is not torch.strided for g in gradients)
+
+
 def _is_product(node: Node, live: set[Node]) -> bool:
     """Whether an op that is linear in each operand alone is not so in the data."""
     name, moves = node.name(), [parent in live for parent, _ in node.next_functions]
-    if name.startswith("MulBackward"):
+    if name.startswith(("MulBackward", "BmmBackward")):
         return sum(moves) > 1
     return (name == _LAYER or name.startswith("DivBackward")) and any(moves[1:])

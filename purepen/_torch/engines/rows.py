@@ -17,16 +17,17 @@ from purepen._torch.compat.private import Node
 from purepen._torch.derivatives import Gradients
 
 _RESHAPING = re.compile(r"(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze)Backward\d")
-# Element by element, or image by image.
+# These keep rows if their operands have the rank and the rows of their result.
 _WITHIN_ROWS = re.compile(
     r"(Add|Sub|Rsub|Mul|Div|Neg|Where|MaskedFill|Maximum|Minimum|Clamp|ClampMin|ClampMax|Clone|Alias|ToCopy"
-    r"|Expand|NativeDropout|LeakyReluBackward|ThresholdBackward|Upsample\w+|Pixel(Uns|S)huffle)Backward\d"
+    r"|Expand|Slice|Bmm|NativeDropout|LeakyReluBackward|ThresholdBackward|Upsample\w+|Pixel(Uns|S)huffle)"
+    r"Backward\d"
     r"|torch::autograd::CopyBackwards|Purepen(Layer|LinearMap|Rectifier)Backward"
 )
 # These keep rows unless they act on axis 0. The value: the saved arguments that name their axes.
 _ALONG_AXES = {
     **dict.fromkeys(("SumBackward1", "MeanBackward1", "AmaxBackward0", "GatherBackward0"), ("dim",)),
-    **dict.fromkeys(("CatBackward0", "SplitBackward0", "SliceBackward0", "SelectBackward0"), ("dim",)),
+    **dict.fromkeys(("CatBackward0", "SplitBackward0", "SelectBackward0"), ("dim",)),
     "FlipBackward0": ("dims",),
     "TransposeBackward0": ("dim0", "dim1"),
 }

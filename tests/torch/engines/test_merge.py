@@ -134,6 +134,7 @@ DOES_NOT_MERGE = {
     "folded the other way": {"between": lambda d, h, y: h.repeat(2, 1, 1, 1).view(4, 8, 4, 4)[:, :4]},
     "samples as a matrix's columns": {"head": lambda d, h, y: d.last(d.matrix @ h)},
     "another sample's class": {"head": lambda d, h, y: (h @ d.matrix)[y, torch.arange(len(y))]},
+    "sparse": {"head": lambda d, h, y: d.last(h.to_sparse().mul(2).to_dense())},
     "several scores": {"head": lambda d, h, y: h},
 }
 
@@ -190,6 +191,27 @@ def test_the_step_is_the_hand_written_one_and_merges_where_it_may(merges, name):
     # Deferred, the shares are taken inside the caller's own autograd.grad.
     found = ours(critic, *data, reduction="none")
     assert_same(gradients(found @ pattern, critic), gradients(expected @ pattern, critic))
+
+
+@pytest.mark.parametrize("name", ["bias and gain outside", "projection", "a score for each class", "addmm"])
+def test_under_bfloat16_it_is_as_close_as_by_hand(merges, name):
+    critic, *data = set_up(MERGES[name])
+    exact = torch.cat([g.flatten() for g in gradients(by_hand(critic, *data).mean(), critic)[1]])
+    critic, data, errors = critic.float(), [data[0].float(), data[1].float(), data[2]], []
+    for step in (ours, by_hand):
+        with torch.autocast("cpu", torch.bfloat16):
+            value = step(critic, *data).mean()
+        errors.append((torch.cat([g.flatten() for g in gradients(value, critic)[1]]) - exact).norm())
+    assert merges() == [True, True]
+    assert errors[0] <= 2 * errors[1]
+
+
+def test_a_bias_of_lower_precision_gets_its_share(merges):
+    critic, *data = set_up({"between": lambda d, h, y: h + d.gain})
+    critic.gain.data = critic.gain.data.float()
+    found, expected = (gradients(step(critic, *data).mean(), critic) for step in (ours, by_hand))
+    torch.testing.assert_close(found, expected)
+    assert merges() == [True, True]
 
 
 def test_samples_whose_first_factors_are_equal_are_told_apart(merges):

@@ -174,6 +174,11 @@ def shared_product(input: Tensor, other: Tensor) -> Tensor:
 
 
 @builtin
+def shared_mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return shared_product(input, mat2) if input.ndim == 2 else NotImplemented
+
+
+@builtin
 def shared_addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
     is_layer = mat1.ndim == mat2.ndim == 2 and mat2.layout is torch.strided
     if not is_layer or input.shape not in (mat2.shape[1:], (1, mat2.shape[1])) or private.in_transform():
@@ -208,5 +213,6 @@ RULES = [
     Rule([F.linear], linear, "vmap", order=1),
     Rule([F.linear], shared_linear, "speed", pays=lambda *args, **kwargs: private.in_transform()),
     Rule([torch.matmul, Tensor.matmul, Tensor.__matmul__], shared_product, "speed", pays=_only_if_merging),
+    Rule([torch.mm, Tensor.mm], shared_mm, "speed", pays=_only_if_merging),
     Rule([torch.addmm, Tensor.addmm], shared_addmm, "speed", pays=_only_if_merging),
 ]

@@ -15,6 +15,8 @@ FOR_MERGING = {
     torch.matmul,
     torch.Tensor.matmul,
     torch.Tensor.__matmul__,
+    torch.mm,
+    torch.Tensor.mm,
     torch.addmm,
     torch.Tensor.addmm,
 }

@@ -74,6 +74,7 @@ DENSE = {
     "linear": F.linear,
     "@": lambda x, w, b: x @ w.T + b,
     "matmul": lambda x, w, b: torch.matmul(x, other=w.T),
+    "mm": lambda x, w, b: x.flatten(0, -2).mm(w.T),
     "addmm": lambda x, w, b: torch.addmm(b, x.flatten(0, -2), w.T),
     "addmm, with a row as the bias": lambda x, w, b: b[None].addmm(x.flatten(0, -2), w.T),
 }
