@@ -87,7 +87,7 @@ def test_without_jax_only_the_oracle_is_skipped(kind):
 )
 def test_a_broken_penalty_is_the_only_finding(before, message):
     results = dict(examine(trial(Around(before))))
-    assert [result.status for result in results.values()] == ["ok", "finding", *["skipped"] * 4]
+    assert [result.status for result in results.values()] == ["ok", "finding", *["skipped"] * 5]
     assert message in results["penalty"].summary
 
 

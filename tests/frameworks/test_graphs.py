@@ -6,7 +6,16 @@ from torch import nn
 
 import purepen
 from tests.core.routes import draw, input_gradient
+from tests.docs.test_docs import blocks
 from tests.torch.critics.checks import assert_same
+
+pytestmark = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch_geometric needs it to import")
+
+
+def test_the_recipe_trains_its_layer():
+    namespace = {"purepen": purepen, "torch": torch}
+    exec(*blocks("frameworks.md", "python geometric"), namespace)
+    assert all(parameter.grad.any() for parameter in namespace["layer"].parameters())
 
 
 @pytest.mark.parametrize("layer", ["GCNConv", "GATConv"])

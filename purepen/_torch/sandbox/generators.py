@@ -69,6 +69,8 @@ class Generators:
     def close(self) -> None:
         if self._key is None or self._start is None:
             return
+        for fork in self._forks:  # one that an interrupt left open must not put the seeded state back later
+            fork.drew = False
         if self._seed is not None or torch.initial_seed() != self._start.seed:
             self._start.restore()
 

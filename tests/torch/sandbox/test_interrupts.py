@@ -13,12 +13,13 @@ from tests.torch.critics.checks import assert_same, unchanged
 from tests.torch.critics.harness import Net, quietly
 
 
-def interrupted(call, moment):
+def interrupted(call, moment, file):
     """Whether `call` lasted until that moment. Python looks for signals as a function starts or returns."""
     events = itertools.count()
 
     def profile(frame, event, argument):
-        if event in ("call", "c_return") and next(events) == moment:
+        counts = event in ("call", "c_return") and frame.f_code.co_filename.endswith(file)
+        if counts and next(events) == moment:
             raise KeyboardInterrupt
 
     try:
@@ -44,8 +45,12 @@ def stateful(net, x):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # interrupts of a finaliser
-@pytest.mark.parametrize(("options", "stride"), [({}, 3), ({"chunk_size": 2}, 41)], ids=str)
-def test_an_interrupt_changes_nothing(options, stride):
+@pytest.mark.parametrize(
+    ("options", "stride", "file"),
+    [({}, 3, ""), ({"chunk_size": 2}, 41, ""), ({"chunk_size": 2}, 1, "contextlib.py")],
+    ids=str,
+)
+def test_an_interrupt_changes_nothing(options, stride, file):
     with quietly():
         layers = nn.utils.spectral_norm(nn.Linear(2, 3)), nn.Dropout(), nn.ReLU(), nn.Linear(3, 1)
     critic, (real, fake) = Net(stateful, body=nn.Sequential(*layers), log=[]), torch.randn(2, 4, 2)
@@ -56,9 +61,9 @@ def test_an_interrupt_changes_nothing(options, stride):
     expected, before = call(), settings()
     for moment in itertools.count(0, stride):
         with unchanged(critic):
-            reached = interrupted(call, moment)
+            reached = interrupted(call, moment, file)
         assert settings() == before, moment
         if not reached:
             break
-    assert moment > 1000
+    assert moment > (10 if file else 1000)
     assert_same(call(), expected)

@@ -34,6 +34,11 @@ def gradients(make, x, call=purepen.penalty, **options):
     return result((value * weights).sum(), critic.parameters())
 
 
+def once(x):
+    """Not `Once.apply` held by name, which some versions of torch hide."""
+    return Once.apply(x)
+
+
 def critic_loss(*args, **options):
     return purepen.critic_loss(*args, loss="logistic", **options)[0]
 
@@ -54,7 +59,7 @@ def critic_loss(*args, **options):
 )
 def test_a_kernel_with_one_derivative(options):
     x = torch.randn(6, 4)
-    found = gradients(lambda: around(Once.apply), x, **options, **DIFFERENCE)
+    found = gradients(lambda: around(once), x, **options, **DIFFERENCE)
     expected = gradients(lambda: around(Cube.apply), x, **options | {"compile": False})
     torch.testing.assert_close(found[0], expected[0])
     assert error(found[1:], expected[1:]) < 1e-3
@@ -219,5 +224,5 @@ def test_path_length():
         return purepen.path_length(generator, params, latents, 0.1, **options)[0]
 
     x = torch.randn(6, 4)
-    found = gradients(lambda: around(Once.apply), x, call, **DIFFERENCE)
+    found = gradients(lambda: around(once), x, call, **DIFFERENCE)
     assert error(found[1:], gradients(lambda: around(Cube.apply), x, call)[1:]) < 1e-3
