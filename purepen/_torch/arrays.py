@@ -1,5 +1,6 @@
 """`purepen._core.arrays.Arrays`, in torch."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -163,7 +164,8 @@ def numbers_if_known(array: Array) -> list[int] | None:
         array.is_meta or private.is_wrapped(array) or is_capturing(array.device)
     ):
         return None
-    return array.tolist()
+    with private.unobserved() if private.in_transform() else contextlib.nullcontext():
+        return array.tolist()
 
 
 def searchsorted(ends: Tensor, numbers: Tensor) -> Tensor:

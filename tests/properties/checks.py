@@ -18,8 +18,10 @@ def examples(quick):
 
 
 def to_numpy(tree):
+    """Cloned, since a zero gradient may have no memory, which `numpy` would read as it finds it."""
     return jax.tree.map(
-        lambda leaf: leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else np.asarray(leaf), tree
+        lambda leaf: leaf.clone().numpy(force=True) if isinstance(leaf, torch.Tensor) else np.asarray(leaf),
+        tree,
     )
 
 

@@ -50,7 +50,7 @@ def folded_blur(d, h, y):
 
 
 def augmented(d, x, y):
-    """As DiffAugment does: contrast, a shift by indexing, and a cut-out. Then a warp, as in ADA."""
+    """As DiffAugment does: contrast, a shift by indexing, and a cut-out."""
     x = (x - (mean := x.mean((1, 2, 3), keepdim=True))) * (y + 1).view(-1, 1, 1, 1) + mean
     sample, row, column = torch.meshgrid(*[torch.arange(4)] * 3, indexing="ij")
     x = (
@@ -58,8 +58,7 @@ def augmented(d, x, y):
         .permute(0, 2, 3, 1)[sample, row + y.view(-1, 1, 1) % 3, column]
         .permute(0, 3, 1, 2)
     )
-    grid = F.affine_grid(x.new_tensor([[0.9, 0.2, 0], [-0.2, 0.9, 0.1]]).expand(4, 2, 3), x.shape, False)
-    return F.grid_sample(x * (row > 0)[:, None], grid, align_corners=False)
+    return x * (row > 0)[:, None]
 
 
 def written_into_a_view(d, h, y):

@@ -130,12 +130,14 @@ CASES = {
     "both with no sync, then both": case(accumulating(both, both)),
 }
 BFLOAT16 = functools.partial(by_block, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+# In float32 FSDP2 itself would ask for an average, for which torch 2.8's gloo gives the sum.
+WIDELY_REDUCED = functools.partial(by_block, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float64))
 DIFFERENCE = functools.partial(penalty, second_derivative="difference")
 NEARLY = {
     "bfloat16": case(penalty, shard=BFLOAT16),
     "bfloat16, float32 out": case(penalty, shard=float32_out),
     "bfloat16, vmap": case(functools.partial(penalty, method="vmap"), shard=BFLOAT16),
-    "bfloat16, no sync": case(accumulating(both, critic_loss), shard=BFLOAT16),
+    "bfloat16, no sync": case(accumulating(both, critic_loss), shard=WIDELY_REDUCED),
     "bfloat16, difference": case(DIFFERENCE, shard=BFLOAT16),
     "float16": case(shard=functools.partial(by_block, mp_policy=MixedPrecisionPolicy(torch.float16))),
     "difference": case(DIFFERENCE),
