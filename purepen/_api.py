@@ -447,7 +447,7 @@ def crosscheck(
             "critic. jax.test_util.check_grads compares JAX code with finite differences."
         )
     require_extra("jax", 'backend="jax"', "jax")
-    from purepen._bridge.crosscheck import compare
+    from purepen._bridge.torch_to_jax.crosscheck import compare
 
     return compare(objective, options)
 

@@ -1,27 +1,24 @@
-"""Solve one problem on both backends in float64, and compare."""
+"""Solve a torch critic's problem on both backends in float64, and compare."""
 
 import dataclasses
-import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from purepen._bridge import suspects
-from purepen._bridge.float64 import everything_float64
+from purepen._bridge.compare import Quantities, report
+from purepen._bridge.torch_to_jax import suspects
 from purepen._bridge.torch_to_jax.call import OracleCall
+from purepen._bridge.torch_to_jax.float64 import everything_float64
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.objectives import InputGradients, Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
-from purepen._core.report import Report, Row
+from purepen._core.report import Report
 from purepen._core.trees import arrays_in
 from purepen._torch import arrays as xp
 from purepen._torch.attempts import perform
 from purepen._torch.call import TorchCall
 from purepen._torch.sandbox.sandbox import Sandbox
-
-Quantities = dict[str, Tensor]
 
 
 def compare(objective: Objective, options: Options) -> Report:
@@ -37,14 +34,16 @@ def compare(objective: Objective, options: Options) -> Report:
                 ours = _quantities(by_torch, sandbox, problem)
             except UnsupportedCritic as error:
                 return Report((), (str(error),))
-            rows = _rows(problem, ours, _quantities(by_jax, sandbox, problem))
-            if all(row.ok for row in rows):
-                return Report(rows)
-            if any(math.isnan(row.torch) or math.isnan(row.jax) for row in rows):
-                return Report(rows, ("A NaN cannot be compared. Look at the data and the parameters first.",))
-            calls = sandbox.seen.custom_calls = {}
-            _quantities(by_torch, sandbox, problem._replace(method="batch"))
-            return Report(rows, suspects.notes(calls))
+
+            def explain() -> tuple[str, ...]:
+                calls = sandbox.seen.custom_calls = {}
+                _quantities(by_torch, sandbox, problem._replace(method="batch"))
+                return suspects.notes(calls)
+
+            assert objective.kind is not None
+            weight = xp.as_tensor(problem.scalars.weight, torch.device("cpu")).item()
+            theirs = _quantities(by_jax, sandbox, problem)
+            return report(ours, theirs, cancelled=objective.kind.target * abs(weight), explain=explain)
 
     return perform(objective, options, task)
 
@@ -72,9 +71,8 @@ def _quantities(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Quantiti
             found[name] = torch.zeros_like(like) if gradient is None else gradient
     pairs = zip(leaves.originals, gradients, strict=False)
     others = [gradient for original, gradient in pairs if not any(original is tensor for tensor in tensors)]
-    return found | {
-        f"other tensor {n}": gradient for n, gradient in enumerate(others) if gradient is not None
-    }
+    found |= {f"other tensor {n}": gradient for n, gradient in enumerate(others) if gradient is not None}
+    return {name: tensor.clone().numpy(force=True) for name, tensor in found.items()}
 
 
 def _input_gradients(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Tensor:
@@ -87,38 +85,3 @@ def _input_gradients(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Ten
     )
     found = arrays_in(xp, call.solve(bound, leaves, problem, differentiates=False)[0].aux)
     return found[0] if len(found) == 1 else torch.cat([gradient.flatten() for gradient in found])
-
-
-def _rows(problem: Problem, ours: Quantities, theirs: Quantities) -> tuple[Row, ...]:
-    """A quantity that is zero but for rounding is measured against the size of what cancelled in it."""
-    names = list(ours | theirs)
-    largest = max(
-        (float(theirs[name].abs().max()) for name in names[2:] if name in theirs and theirs[name].numel()),
-        default=0,
-    )
-    assert problem.objective.kind is not None
-    weight = xp.as_tensor(problem.scalars.weight, torch.device("cpu")).item()
-    cancelled = 1e-7 * problem.objective.kind.target * abs(weight)
-    floors = [cancelled, 0] + [max(cancelled, 1e-6 * largest)] * len(names)
-    return tuple(
-        _row(name, ours.get(name), theirs.get(name), floor)
-        for name, floor in zip(names, floors, strict=False)
-    )
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _row(name: str, ours: Tensor | None, theirs: Tensor | None, floor: float) -> Row:
-    a, b = np.broadcast_arrays(
-        *(0.0 if side is None else _real(side).numpy(force=True) for side in (ours, theirs))
-    )
-    if not a.size:
-        return Row(name, 0.0, (), 0.0, 0.0)
-    with np.errstate(invalid="ignore"):
-        difference = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
-    index = np.unravel_index(difference.argmax(), a.shape)
-    worst = float(difference[index])
-    error = worst / max(np.abs(a).max(), np.abs(b).max(), floor) if 0 < worst < math.inf else worst
-    return Row(name, float(error), tuple(map(int, index)), float(a[index]), float(b[index]))
