@@ -1,9 +1,14 @@
 """Every Python block in the README and the manual runs, and every relative link leads somewhere."""
 
+import ast
+import inspect
+import itertools
 import re
 from pathlib import Path
 
 import pytest
+
+import purepen
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -30,3 +35,41 @@ def test_links_lead_somewhere():
     ]
     assert targets
     assert [target for target in targets if not target.exists()] == []
+
+
+def anchors(path):
+    """Those that GitHub makes of a page's headings."""
+    prose = re.sub(r"^```.*?^```", "", path.read_text("utf-8"), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.+)", prose, re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_to_sections_lead_to_a_heading():
+    links = [
+        (path, page, anchor)
+        for path in PAGES.values()
+        for page, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", path.read_text("utf-8"))
+    ]
+    assert links
+    broken = [
+        f"{path.name}: {page}#{anchor}"
+        for path, page, anchor in links
+        if anchor not in anchors(path.parent / (page or path.name))
+    ]
+    assert broken == []
+
+
+def test_the_reference_lists_every_option_with_its_default():
+    rows = re.findall(
+        r"^\| (`\w+`(?:, `\w+`)?) \| (`.+?`) \|", PAGES["reference.md"].read_text("utf-8"), re.M
+    )
+    documented = {
+        name.strip("`"): ast.literal_eval(default.strip("`"))
+        for names, defaults in rows
+        for name, default in zip(names.split(", "), itertools.cycle(defaults.split(", ")))
+    }
+    parameters = {
+        **inspect.signature(purepen.penalty).parameters,
+        **inspect.signature(purepen.path_length).parameters,
+    }
+    assert documented == {name: p.default for name, p in parameters.items() if p.kind == p.KEYWORD_ONLY}

@@ -1,4 +1,4 @@
-"""Each call in the tables of docs/kinds.md, run as it is printed, against its formula written out.
+"""Each call in docs/migration.md and docs/kinds.md, run as it is printed, against its formula written out.
 
 The critics are small stand-ins that take and return what each project's own does.
 """
@@ -19,10 +19,12 @@ from torch.nn import functional as F
 
 import purepen
 from purepen import Kind
+from purepen._core.kinds import KINDS
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, float64_by_default, mix, result
 
-PAGE = (Path(__file__).parents[2] / "docs" / "kinds.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = "\n".join((DOCS / name).read_text("utf-8") for name in ("kinds.md", "migration.md"))
 
 
 def table(header):
@@ -329,3 +331,8 @@ def test_the_documented_kinds_and_fields_are_the_real_ones():
         assert Kind.named(name.strip("`")) == eval(spelt_out.strip("`"))
     defaults = {field.strip("`"): eval(default.strip("`")) for field, default, _ in table("field")}
     assert defaults == dataclasses.asdict(Kind())
+
+
+def test_every_kind_has_a_paper():
+    cited = [name.strip("`") for names, _, _ in table("kind") for name in names.split(", ")]
+    assert cited == list(KINDS)
