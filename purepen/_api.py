@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from purepen._core.arrays import Array, Tree
-from purepen._core.errors import require_extra
+from purepen._core.errors import require_extra, require_torch
 from purepen._core.kinds import Kind, KindName, as_kind, check_name
 from purepen._core.losses import LOSSES, LossName
 from purepen._core.objectives import (
@@ -80,7 +80,7 @@ def penalty(
         real: An array with the batch axis first, or a pytree of them.
         fake: Like `real`; needed by the kinds that use generated samples.
         kind: A name such as `"wgan-gp"`, `"r1"` or `"dragan"`, or a `Kind`.
-        backend: Who computes. `"jax"` on a torch critic has JAX take both derivatives.
+        backend: Who computes. The other framework than the critic's takes both derivatives itself.
         weight: Multiplies the penalty. There is no hidden 10 or 1/2.
         key: Makes the random draws repeatable, a torch critic's dropout included.
         alpha: The weights of `real` in the mix, of shape `(batch,)` or the data's, instead of drawn ones.
@@ -429,7 +429,7 @@ def crosscheck(
 ) -> Report:
     """Compare torch with JAX in float64: the value, the input gradients and each parameter's gradient.
 
-    The critic must be torch's, and is left as it was. The options are `penalty`'s; both backends always run.
+    The critic may be of either, and is left as it was. The options are `penalty`'s; both backends always run.
 
     >>> import purepen, torch
     >>> report = purepen.crosscheck(torch.nn.Linear(2, 1), None, torch.randn(8, 2), kind="r1")
@@ -441,14 +441,12 @@ def crosscheck(
         method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
     objective = Penalty(as_kind(kind), reduction)
+    require_extra("jax", "crosscheck", "jax")
+    require_torch("crosscheck")
     if options.framework == "jax":
-        raise ValueError(
-            "critic_fn must be a torch critic for crosscheck, since torch cannot run a JAX one; got a JAX "
-            "critic. jax.test_util.check_grads compares JAX code with finite differences."
-        )
-    require_extra("jax", 'backend="jax"', "jax")
-    from purepen._bridge.torch_to_jax.crosscheck import compare
-
+        from purepen._bridge.jax_to_torch.crosscheck import compare
+    else:
+        from purepen._bridge.torch_to_jax.crosscheck import compare
     return compare(objective, options)
 
 
@@ -496,6 +494,11 @@ def _backend(framework: str, backend: str, compile: bool) -> Callable[[Objective
             from purepen._bridge.torch_to_jax.call import OracleCall
 
             return OracleCall
+        case "jax", "torch":
+            require_torch('backend="torch"')
+            from purepen._bridge.jax_to_torch import call
+
+            return call.OracleCall
         case _:
             from purepen._jax.call import JaxCall
 

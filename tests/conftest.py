@@ -1,13 +1,18 @@
 """The device that the suite runs on, the Hypothesis profiles, and the fixtures that every test may use."""
 
+import gc
 import os
 from collections.abc import Iterator
+from unittest import mock
 
 import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.database import DirectoryBasedExampleDatabase
+from jax._src import compiler
+
+from tests import compiling
 
 # JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -115,3 +120,21 @@ def x64() -> Iterator[None]:
 @pytest.fixture(autouse=True)
 def _seed_torch() -> None:
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def disposable_programs():
+    """Compile with little effort, and drop the programs afterwards: no other test will use them.
+
+    JAX's public switch, XLA_FLAGS, would apply to every other test as well.
+    """
+    options_for, quick = compiler.get_compile_options, compiling.quick_options()
+
+    def quick_options(*args, env_options_overrides=None, **kwargs):
+        overrides = {**(env_options_overrides or {}), **quick}
+        return options_for(*args, env_options_overrides=overrides, **kwargs)
+
+    with mock.patch.object(compiler, "get_compile_options", quick_options):
+        yield
+    jax.clear_caches()
+    gc.collect()

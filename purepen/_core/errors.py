@@ -42,6 +42,14 @@ def require_extra(extra: str, needed_by: str, *modules: str) -> None:
             )
 
 
+def require_torch(needed_by: str) -> None:
+    """It is missing from an install that was made for JAX alone."""
+    if find_spec("torch") is None:
+        raise MissingExtra(
+            f"{needed_by} needs torch, which is not installed: pip install torch", name="torch"
+        )
+
+
 class MissingExtra(ModuleNotFoundError, ValueError):
     """An option was chosen whose packages are not installed."""
 

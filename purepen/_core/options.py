@@ -152,11 +152,6 @@ class Options:
         self.framework = found or ("jax" if self.backend == "jax" else "torch")
         if self.backend == "auto":
             self.backend = self.framework
-        if self.framework == "jax" and self.backend == "torch":
-            raise ValueError(
-                'backend="torch" needs a torch critic; got a JAX critic, which torch cannot run. '
-                'Use backend="jax" or "auto".'
-            )
 
 
 def _check_scalar(argument: str, value: Array) -> None:

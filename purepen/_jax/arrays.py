@@ -46,7 +46,7 @@ jax.tree_util.register_pytree_with_keys(Stats, _with_keys, Stats.unflattened)
 def convert(argument: str, array: Tree, device: Device) -> Array:
     if isinstance(array, Array):
         return array
-    if str(array.dtype).endswith("float64") and argument in _NEVER_ROUNDED and not _x64():
+    if str(array.dtype).endswith("float64") and argument in _NEVER_ROUNDED and not keeps_float64():
         raise TypeError(
             f"{argument} is float64, which JAX would round to float32 because x64 is off. Cast it yourself, "
             'or call jax.config.update("jax_enable_x64", True).'
@@ -87,7 +87,7 @@ def require_cuda() -> None:
         ) from None
 
 
-def _x64() -> bool:
+def keeps_float64() -> bool:
     return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
 

@@ -10,9 +10,9 @@ from jax.extend.core import Jaxpr
 from purepen._core.arrays import Tree
 from purepen._core.batch_norm import warn_batch_norm
 from purepen._core.evaluate import by_sample, evaluate
-from purepen._core.evaluation import Batch, Evaluation, Output, Scalars
+from purepen._core.evaluation import Batch, Critic, Evaluation, Output, Scalars
 from purepen._core.objectives import Objective, PerSample
-from purepen._core.options import Options
+from purepen._core.options import Function, Options
 from purepen._core.problem import Problem, make_problem
 from purepen._core.stats import Outcome
 from purepen._jax import arrays as xp
@@ -36,21 +36,27 @@ class JaxCall:
         self.parameters = Parameters(options.critic_fn, options.params)
         self.problem = make_problem(xp, objective, options, None)
         self._folds_keys = self._saw_batch_norm = False
-        self._differences = options.second_derivative == "difference" and objective.takes_input_gradient
+        asks = options.second_derivative == "difference" and options.backend == "jax"
+        self._differences = asks and objective.takes_input_gradient
 
     def value(self) -> Outcome:
         value, (aux, state) = self._perform(self._objective)
         return Outcome(value, aux, state, functools.partial(self.parameters.update, state))
 
     def value_and_grad(self) -> tuple[Array, Tree]:
+        value, gradients = self.pulled_back(jnp.ones_like)
+        return value, self.parameters.gradient_tree(gradients)
+
+    def pulled_back(self, cotangent: Callable[[Array], Array]) -> tuple[Array, list[Array]]:
+        """The value, and the gradients of `parameters.arrays` for the cotangent that is made from it."""
+
         def differentiated(arrays: Sequence[Array], batches: list[Batch], scalars: Scalars) -> Tree:
-            value, pullback, _ = definition.value_and_pullback(
+            value, pullback, _ = self.value_and_pullback(
                 lambda arrays: self._objective(arrays, batches, scalars), arrays
             )
-            return value, pullback(jnp.ones_like(value))[0]
+            return value, pullback(cotangent(value))[0]
 
-        value, gradients = self._perform(differentiated)
-        return value, self.parameters.gradient_tree(gradients)
+        return self._perform(differentiated)
 
     def per_sample_grads(self) -> Tree:
         samples = self.problem.samples[0]
@@ -60,29 +66,38 @@ class JaxCall:
                 return self._objective(arrays, batches, scalars)[0].sum()
 
             def of_chunk(alone: list[Batch]) -> list[Array]:
-                return definition.per_sample_grads(
-                    of_one, meshes.for_each_shard(arrays, alone[0].x[0]), alone
-                )
+                return self.grads_by_sample(of_one, meshes.for_each_shard(arrays, alone[0].x[0]), alone)
 
             return in_chunks(of_chunk, by_sample(xp, batches, samples), samples, self.problem.chunk_size)
 
         return self.parameters.gradient_tree(self._perform(gradients, per_sample=True), (samples,))
 
+    # What the torch oracle does otherwise:
+
+    def critic(self, forward: Forward, evaluation: Evaluation) -> Critic:
+        forward = in_bounded_memory(forward, self.notice)
+        return JaxCritic(forward, evaluation, self.problem.method, differences=self._differences)
+
+    def execute(self, fn: Callable[..., Tree], *inputs: Tree) -> Tree:
+        return compiled.run(fn, *inputs) if self.options.compile else fn(*inputs)
+
+    value_and_pullback: Function = staticmethod(definition.value_and_pullback)
+    grads_by_sample: Function = staticmethod(definition.per_sample_grads)
+
+    def notice(self, jaxpr: Jaxpr) -> None:
+        self._saw_batch_norm = self._saw_batch_norm or has_batch_norm(jaxpr)
+
     def _perform(self, fn: Callable[..., Tree], *, per_sample: bool = False) -> Tree:
-        options, problem, parameters = self.options, self.problem, self.parameters
+        problem, parameters = self.problem, self.parameters
         if self._differences:
             forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
             difference.warn_of_kinks(forward, problem.batches[0].x, problem.batches[0].arrays)
         if per_sample or problem.is_split:
             problem = self._ready_to_split(problem, per_sample=per_sample)
-        inputs = parameters.arrays, problem.batches, problem.scalars
-        result = compiled.run(fn, *inputs) if options.compile else fn(*inputs)
+        result = self.execute(fn, parameters.arrays, problem.batches, problem.scalars)
         if self._saw_batch_norm and problem.objective.warns_of_batch_norm:
             warn_batch_norm()
         return result
-
-    def _notice(self, jaxpr: Jaxpr) -> None:
-        self._saw_batch_norm = self._saw_batch_norm or has_batch_norm(jaxpr)
 
     def _ready_to_split(self, problem: Problem, *, per_sample: bool) -> Problem:
         """Refuse a critic whose result would change, and number the rows if its keys need that."""
@@ -109,8 +124,7 @@ class JaxCall:
         objective, critics, state = problem.objective, [], self.parameters.state
         for evaluation, batch in zip(problem.evaluations, batches, strict=True):
             start = state if evaluation.advances_state else self.parameters.state
-            forward = in_bounded_memory(self._forward(evaluation, arrays, start), self._notice)
-            critics.append(JaxCritic(forward, evaluation, problem.method, differences=self._differences))
+            critics.append(self.critic(self._forward(evaluation, arrays, start), evaluation))
             if evaluation.advances_state and state and (objective.reports_state or batch is not batches[-1]):
                 state = self._state_after(evaluation, arrays, state, batch)
 

@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from purepen._core.frameworks import is_jax_key
 from purepen._jax import arrays as xp
+from purepen._jax.jaxprs import without_constants
 
 CACHE_SIZE = 32
 
@@ -19,7 +20,7 @@ def run(fn: Callable[..., Any], *args: Any) -> Any:
         return fn(*args)
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     # What the critic closes over is an argument, so that new values are neither stale nor a new program.
-    jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
+    jaxpr = without_constants(traced.jaxpr)
     results = _compiled(_Program(jaxpr))(*traced.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

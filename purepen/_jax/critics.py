@@ -41,8 +41,11 @@ class JaxCritic:
         return self._joined(jax.vmap(self.forward)(*alone), x, arrays)
 
     def output_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Output, Output]:
-        jax.eval_shape(lambda: definition.input_gradient(weighted(self.output, None), x, arrays))
+        self.require_path(x, arrays)
         return self.output(x, arrays), self.output(other, arrays)
+
+    def require_path(self, x: list[Array], arrays: list[Array]) -> None:
+        jax.eval_shape(lambda: definition.input_gradient(weighted(self.output, None), x, arrays))
 
     def differentiate(
         self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None

@@ -39,6 +39,12 @@ class Parameters:
         ]
         self.arrays = [self._leaves[slot] for slot in self._slots]
 
+    def names(self) -> list[str]:
+        """Of `arrays`."""
+        paths = [path for path, _ in jax.tree.leaves_with_path(self._tree(list(self._leaves), self.arrays))]
+        names = (jax.tree_util.keystr(paths[slot], simple=True, separator=".") for slot in self._slots)
+        return [name.removesuffix(".value") if self._graph else name or "params" for name in names]
+
     @property
     def has_keys(self) -> bool:
         return any(map(is_jax_key, jax.tree.leaves(self.state)))

@@ -241,12 +241,14 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         purepen.crosscheck(nn.Linear(3, 1), None, X, X)
 
 
+def test_without_torch_a_jax_critic_is_told_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ValueError, match="pip install torch"):
+        purepen.crosscheck(lambda w, x: x @ w, jnp.ones(2), jnp.ones((3, 2)), kind="r1")
+
+
 def test_what_a_jax_critic_cannot_do():
     setup = Setup("jax")
-    with pytest.raises(ValueError, match=r'backend="torch".*JAX critic.*backend="jax"'):
-        setup.call(backend="torch")
-    with pytest.raises(ValueError, match=r"critic_fn must be a torch critic.*check_grads"):
-        setup.call(purepen.crosscheck)
     with pytest.raises(ValueError, match=r"key"):
         jax.jit(lambda: setup.call(key=None))()
     with pytest.raises((TypeError, ValueError), match=r"real.*float64.*x64"):

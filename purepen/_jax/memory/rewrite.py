@@ -1,21 +1,19 @@
 """Run a jaxpr with its long attention by blocks, and its checkpoints good for two derivatives."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from purepen._core.arrays import Tree
-from purepen._jax import arrays as xp
-from purepen._jax.jaxprs import Equation, equations, inner_jaxprs
+from purepen._jax import jaxprs
+from purepen._jax.jaxprs import CHECKPOINTS, Equation, equations, inner_jaxprs
 from purepen._jax.memory.attention import Blocked, holds_a_matrix, is_long_softmax
 from purepen._jax.memory.nodes import Node, given, nodes
 
-_CHECKPOINTS = ("checkpoint", "remat", "remat2")
-_WITH_BODY = (*_CHECKPOINTS, "scan", "cond")
+_WITH_BODY = (*CHECKPOINTS, "scan", "cond")
 
 
 def in_bounded_memory(forward: Callable[..., Tree], show: Callable[[Jaxpr], None]) -> Callable[..., Tree]:
@@ -23,10 +21,8 @@ def in_bounded_memory(forward: Callable[..., Tree], show: Callable[[Jaxpr], None
 
     def rewritten(*args: Tree) -> Tree:
         try:
-            # Outside jit, a table that the critic computes and caches must not become a tracer.
-            with contextlib.nullcontext() if xp.is_staging() else jax.ensure_compile_time_eval():
-                traced, shapes = jax.make_jaxpr(lambda x: forward(x, *args[1:]), return_shape=True)(args[0])
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            traced, shapes = jaxprs.trace(lambda x: forward(x, *args[1:]), args[0])
+        except jaxprs.NEEDS_VALUES:
             return forward(*args)
         show(traced.jaxpr)
         run = _run if _needs_rewriting(traced.jaxpr) else jax.core.eval_jaxpr
@@ -36,7 +32,7 @@ def in_bounded_memory(forward: Callable[..., Tree], show: Callable[[Jaxpr], None
 
 
 def _needs_rewriting(jaxpr: Jaxpr) -> bool:
-    return any(e.primitive.name in _CHECKPOINTS or is_long_softmax(e) for e in equations(jaxpr))
+    return any(e.primitive.name in CHECKPOINTS or is_long_softmax(e) for e in equations(jaxpr))
 
 
 def _run(jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]:
@@ -56,20 +52,15 @@ def _run(jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]:
 
 
 def _bind(equation: Equation, *operands: Array) -> list[Array]:
-    """Through `eval_jaxpr`, which knows how each version of JAX passes an equation's parameters."""
     name, params = equation.primitive.name, equation.params
     if name in _WITH_BODY and any(map(_needs_rewriting, inner_jaxprs(equation))):
         equation = equation.replace(
             params={key: jax.tree.map(_rewritten, part) for key, part in params.items()}
         )
-    pairs = zip(equation.invars, operands, strict=True)
-    values = {variable: value for variable, value in pairs if not isinstance(variable, Literal)}
-    empty = jax.make_jaxpr(lambda: ())().jaxpr
-    alone = empty.replace(invars=list(values), outvars=equation.outvars, eqns=[equation])
-    run: Callable[..., list[Array]] = functools.partial(jax.core.eval_jaxpr, alone, [])
-    if name in _CHECKPOINTS:  # see `checkpointed_twice`
+    run: Callable[..., list[Array]] = functools.partial(jaxprs.bind, equation)
+    if name in CHECKPOINTS:  # each derivative uses up one checkpoint
         run = jax.checkpoint(run, policy=params["policy"])
-    return run(*values.values())
+    return run(*operands)
 
 
 def _rewritten(body: Tree) -> Tree:

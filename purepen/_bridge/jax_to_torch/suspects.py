@@ -1,0 +1,72 @@
+"""Find the `custom_jvp` and `custom_vjp` functions whose rule is not the derivative of their primal."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+
+from purepen._bridge.jax_to_torch import control, engine, float64, marks
+from purepen._bridge.jax_to_torch.interpreter import interpret
+from purepen._bridge.jax_to_torch.values import Value, to_jax
+from purepen._core.report import TOLERANCE
+from purepen._jax import arrays as xp
+from purepen._jax import jaxprs
+from purepen._jax.jaxprs import Equation
+
+Gradient = Callable[[Callable[[list[Array]], Array], list[Array]], list[Array]]
+
+
+def notes(forward: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[str, ...]:
+    """Each rule is tried on what it gets when `forward` runs. What is differentiated must be marked."""
+    calls: dict[Equation, list[Value]] = {}
+    interpret(jaxprs.without_constants(forward.jaxpr), [*forward.consts, *inputs], calls.__setitem__)
+    wrong: dict[str, None] = {}
+    for equation, operands in calls.items():
+        if (name := _name(equation)) not in wrong and not _is_consistent(equation, operands):
+            wrong[name] = None
+    return tuple(
+        f"Suspect {name}: its rule is not the derivative of the function, to second order. For a "
+        "straight-through estimator or a gradient reversal that is by design, since torch sees only the "
+        "function; otherwise the rule is wrong."
+        for name in wrong
+    ) or ("No custom_jvp or custom_vjp rule explains this. Suspect an input that lies exactly on a kink.",)
+
+
+def _name(equation: Equation) -> str:
+    name, _, place = control.body_of(equation).jaxpr.debug_info.func_src_info.partition(" at ")
+    return f"{name} ({place})" if place else name
+
+
+def _is_consistent(equation: Equation, operands: Sequence[Value]) -> bool:
+    given = float64.doubled([to_jax(x, v.aval) for x, v in zip(operands, equation.invars, strict=True)])
+    chosen = [n for n, operand in enumerate(operands) if getattr(operand, "requires_grad", False)]
+
+    def function(inputs: list[Array]) -> list[Array]:
+        return float64.bind(
+            equation, *(dict(enumerate(given)) | dict(zip(chosen, inputs, strict=True))).values()
+        )
+
+    inputs = [given[n] for n in chosen]
+    claimed = _two_derivatives(lambda fn, inputs: jax.grad(fn)(inputs), function, inputs)
+    true = engine.run(functools.partial(_two_derivatives, marks.gradient, function), inputs)
+    pairs = zip(claimed, true, strict=True)
+    return all(jnp.abs(a - b).max(initial=0) <= TOLERANCE * jnp.abs(b).max(initial=0) for a, b in pairs)
+
+
+def _two_derivatives(
+    gradient: Gradient, function: Callable[[list[Array]], list[Array]], inputs: list[Array]
+) -> list[Array]:
+    """Of a fixed function of the results that is curved, so that every term takes part."""
+
+    def derivative(fn: Callable[[list[Array]], list[Array]]) -> Callable[[list[Array]], list[Array]]:
+        def curved(inputs: list[Array]) -> Array:
+            return jnp.stack(
+                [jnp.sin(a + 1).real.sum() for a in (*fn(inputs), *inputs) if xp.is_inexact(a)]
+            ).sum()
+
+        return functools.partial(gradient, curved)
+
+    return [*derivative(function)(inputs), *derivative(derivative(function))(inputs)]

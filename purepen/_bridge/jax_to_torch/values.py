@@ -1,0 +1,51 @@
+"""JAX's arrays as torch's tensors, and back."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from purepen._core.arrays import DType, Tree
+from purepen._jax import arrays as xp
+
+Value: TypeAlias = Any
+"""A tensor, or what torch has no dtype for, such as a JAX key."""
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> torch.dtype | None:
+    """In which torch computes what JAX would hold in `dtype`: half precision becomes float32."""
+    if jnp.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
+        return None
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+    return torch.float32 if is_narrow else getattr(torch, np.dtype(dtype).name, None)
+
+
+def device_of(arrays: Sequence[Tree]) -> torch.device:
+    devices = [device for array in arrays if isinstance(array, jax.Array) for device in array.devices()]
+    gpu = next((device for device in devices if device.platform == "gpu"), None)
+    if gpu is None or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", gpu.local_hardware_id)
+
+
+def to_torch(array: Tree, like: Tree, device: torch.device) -> Value:
+    """`like` is its variable's type. The tensor may share the array's memory, and is never written to."""
+    if isinstance(array, Tensor) or (dtype := torch_dtype(getattr(like, "dtype", jax.dtypes.float0))) is None:
+        return array
+    if isinstance(array, jax.Array) and len(array.devices()) == 1 and device_of([array]).type == device.type:
+        return torch.from_dlpack(array).to(device, dtype)
+    return torch.tensor(np.asarray(array, str(dtype).removeprefix("torch.")), device=device)
+
+
+def to_jax(value: Value, like: Tree) -> jax.Array:
+    if not isinstance(value, Tensor):
+        return value
+    if value.is_cuda:
+        return xp.from_torch(value, copy=True).astype(like.dtype)
+    return jax.device_put(np.array(value.numpy(force=True), like.dtype))
