@@ -29,12 +29,17 @@ _NEED_WHOLE = (Need.WHOLE_PARAMETERS, Need.PARAMETER_COPIES, Need.THIRD_DERIVATI
 Task = Callable[[Sandbox, Problem], T]
 
 
-def perform(objective: Objective, options: Options, task: Task[T], *, may_shard: bool = False) -> T:
-    """A task that `may_shard` can do with this rank's part of FSDP2's parameters."""
-    return run_settled(functools.partial(_perform, objective, options, task, may_shard))
+def perform(
+    objective: Objective, options: Options, task: Task[T], *, may_shard: bool = False, any_dtype: bool = False
+) -> T:
+    """A task that `may_shard` can do with this rank's part of FSDP2's parameters.
+
+    One that takes `any_dtype` casts the data itself.
+    """
+    return run_settled(functools.partial(_perform, objective, options, task, may_shard, any_dtype))
 
 
-def _perform(objective: Objective, options: Options, task: Task[T], may_shard: bool) -> T:
+def _perform(objective: Objective, options: Options, task: Task[T], may_shard: bool, any_dtype: bool) -> T:
     needs: set[Need] = set()
 
     def stays_sharded(units: Sequence[sharding.Unit]) -> bool:
@@ -45,7 +50,7 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
 
     parameters = Parameters(options.critic_fn, options.params, stays_sharded)
     problem = make_problem(xp, objective, options, parameters.device)
-    parameters.check_against(options.data_name, problem.data)
+    parameters.check_against(options.data_name, problem.data, any_dtype=any_dtype)
     key = xp.drawn_key(options.key)
     if parameters.lazy:
         needs.add(Need.INITIALISATION)
@@ -55,7 +60,9 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
         if Need.EARLY_SEED in needs or Need.INITIALISATION in needs:
             generators.seed()
         if Need.INITIALISATION in needs:
-            _initialise(Sandbox(parameters, generators, needs, initialising=True), problem)
+            own = (p.dtype for root in parameters.roots for p in root.parameters() if p.is_floating_point())
+            first = in_precision(problem, next(own, problem.data.dtype)) if any_dtype else problem
+            _initialise(Sandbox(parameters, generators, needs, initialising=True), first)
             parameters = Parameters(options.critic_fn, options.params, stays_sharded)
         result = task(sandbox := Sandbox(parameters, generators, needs), problem)
         warn_of(sandbox.seen, objective)
@@ -72,6 +79,14 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
             generators.rewind()
             if parameters.left_sharded:
                 parameters = Parameters(options.critic_fn, options.params, stays_sharded)
+
+
+def in_precision(problem: Problem, dtype: torch.dtype) -> Problem:
+    def cast(value: object) -> object:
+        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+    batches, scalars = xp.tree_map(cast, (problem.batches, problem.scalars))
+    return problem._replace(batches=batches, scalars=scalars)
 
 
 def warn_of(seen: Seen, objective: Objective) -> None:

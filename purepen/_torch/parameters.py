@@ -185,7 +185,7 @@ class Parameters:
             leaves[slot] = tensor
         return None if self.structure is None else pytree.tree_unflatten(leaves, self.structure)
 
-    def check_against(self, name: str, data: Tensor) -> None:
+    def check_against(self, name: str, data: Tensor, *, any_dtype: bool = False) -> None:
         """Refuse data that is plainly not meant for these parameters."""
         floats = [tensor for tensor in self.tensors[:1] if tensor.is_floating_point()]
         if floats and floats[0].dtype == data.dtype and floats[0].device == data.device:
@@ -199,7 +199,7 @@ class Parameters:
             )
         # Half precision is left to the critic, which may well cast its input.
         differs = all(tensor.dtype != data.dtype for tensor in floats)
-        if differs and torch.float64 in (data.dtype, floats[0].dtype):
+        if differs and not any_dtype and torch.float64 in (data.dtype, floats[0].dtype):
             raise dtype_mismatch(name, data, floats[0])
 
 

@@ -1,6 +1,8 @@
 """Solve a torch critic's problem on both backends in float64, and compare."""
 
 import dataclasses
+import functools
+import traceback
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from purepen._bridge.compare import Quantities, report
 from purepen._bridge.torch_to_jax import suspects
 from purepen._bridge.torch_to_jax.call import OracleCall
 from purepen._bridge.torch_to_jax.float64 import everything_float64
+from purepen._bridge.torch_to_jax.rehearsal import rehearse
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.objectives import InputGradients, Objective
 from purepen._core.options import Options
@@ -16,7 +19,7 @@ from purepen._core.problem import Problem
 from purepen._core.report import Report
 from purepen._core.trees import arrays_in
 from purepen._torch import arrays as xp
-from purepen._torch.attempts import perform
+from purepen._torch.attempts import in_precision, perform
 from purepen._torch.call import TorchCall
 from purepen._torch.sandbox.sandbox import Sandbox
 
@@ -24,32 +27,44 @@ from purepen._torch.sandbox.sandbox import Sandbox
 def compare(objective: Objective, options: Options) -> Report:
     key = 0 if options.key is None else xp.key_as_int(options.key)
     options = dataclasses.replace(options, key=key, compile=False)
+    dtypes = rehearse(TorchCall(objective, options))
+    if options.score is not None:
+        options = dataclasses.replace(options, score=functools.partial(dtypes.show_to, options.score))
     by_torch, by_jax = TorchCall(objective, options), OracleCall(objective, options)
 
+    def compared(sandbox: Sandbox, problem: Problem) -> Report:
+        try:
+            ours = _quantities(by_torch, sandbox, problem)
+        except UnsupportedCritic as error:
+            return Report((), (str(error),))
+        except (AssertionError, RuntimeError, TypeError) as error:
+            return Report((), (_needs_its_precision(error),))
+
+        def explain() -> tuple[str, ...]:
+            calls = sandbox.seen.custom_calls = {}
+            _quantities(by_torch, sandbox, problem._replace(method="batch"))
+            return suspects.notes(calls)
+
+        assert objective.kind is not None
+        weight = xp.as_tensor(problem.scalars.weight, torch.device("cpu")).item()
+        theirs = _quantities(by_jax, sandbox, problem)
+        return report(ours, theirs, cancelled=objective.kind.target * abs(weight), explain=explain)
+
     def task(sandbox: Sandbox, problem: Problem) -> Report:
-        batches, scalars = xp.tree_map(_doubled, (problem.batches, problem.scalars))
-        problem = problem._replace(batches=batches, scalars=scalars)
-        with everything_float64(problem.data.device), torch.enable_grad():
-            try:
-                ours = _quantities(by_torch, sandbox, problem)
-            except UnsupportedCritic as error:
-                return Report((), (str(error),))
+        sandbox.parameters.critic_fn = dtypes.labelling(options.critic_fn)
+        problem = in_precision(problem, torch.float64)
+        with everything_float64(problem.data.device), dtypes.shown(), torch.enable_grad():
+            return compared(sandbox, problem)
 
-            def explain() -> tuple[str, ...]:
-                calls = sandbox.seen.custom_calls = {}
-                _quantities(by_torch, sandbox, problem._replace(method="batch"))
-                return suspects.notes(calls)
-
-            assert objective.kind is not None
-            weight = xp.as_tensor(problem.scalars.weight, torch.device("cpu")).item()
-            theirs = _quantities(by_jax, sandbox, problem)
-            return report(ours, theirs, cancelled=objective.kind.target * abs(weight), explain=explain)
-
-    return perform(objective, options, task)
+    return perform(objective, options, task, any_dtype=True)
 
 
-def _doubled(value: object) -> object:
-    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+def _needs_its_precision(error: Exception) -> str:
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"The critic runs in its own precision, but in float64 {where.filename}:{where.lineno} raised "
+        f"{error!r}. If that is a native kernel or TorchScript, check a version in plain torch."
+    )
 
 
 def _quantities(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Quantities:

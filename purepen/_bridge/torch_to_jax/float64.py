@@ -9,11 +9,24 @@ from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
+from purepen._torch.sandbox.draws import given
 from purepen._torch.settings import autocast_off
 
 _NARROW = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
     torch.complex64: torch.complex128,
+}
+CASTS: dict[Function, torch.dtype] = {
+    Tensor.half: torch.float16,
+    Tensor.bfloat16: torch.bfloat16,
+    Tensor.float: torch.float32,
+    Tensor.double: torch.float64,
+}
+_TYPE_NAMES = {
+    "HalfTensor": torch.float16,
+    "BFloat16Tensor": torch.bfloat16,
+    "FloatTensor": torch.float32,
+    "DoubleTensor": torch.float64,
 }
 
 
@@ -34,12 +47,30 @@ class _Float64(TorchFunctionMode):
         kwargs: dict[str, Argument] | None = None,
     ) -> Argument:
         kwargs = kwargs or {}
-        if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
+        if func in CASTS:
             func = Tensor.double
+        elif func is Tensor.type and (name := _type_name(args, kwargs)):
+            args, kwargs = (args[0], f"{name.rpartition('.')[0]}.DoubleTensor"), {}
         if getattr(func, "__name__", "") in ("__get__", "__set__", "untyped_storage", "grad"):
             return func(*args, **kwargs)
         result = func(*_widened(tuple(args)), **{name: _widened(value) for name, value in kwargs.items()})
         return _widened(result) if isinstance(result, Tensor) else result
+
+
+def dtype_asked_by(
+    func: Function, args: Sequence[Argument], kwargs: dict[str, Argument]
+) -> torch.dtype | None:
+    if func is Tensor.type and (name := _type_name(args, kwargs)):
+        return _TYPE_NAMES[name.rpartition(".")[2]]
+    values = (torch.float64 if value is float else value for value in (*args, *kwargs.values()))
+    return next((value for value in values if isinstance(value, torch.dtype)), CASTS.get(func))
+
+
+def _type_name(args: Sequence[Argument], kwargs: dict[str, Argument]) -> str | None:
+    """The floating-point type that `Tensor.type` is given as a class or a string: `torch.FloatTensor`."""
+    kind = given(args, kwargs, 1, "dtype")
+    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else kind
+    return name if isinstance(name, str) and name.rpartition(".")[2] in _TYPE_NAMES else None
 
 
 def _widened(value: Argument) -> Argument:

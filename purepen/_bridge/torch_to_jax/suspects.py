@@ -9,6 +9,7 @@ from torch.autograd.function import Function, FunctionCtx
 
 from purepen._core.report import TOLERANCE
 from purepen._torch.arrays import Argument, Context
+from purepen._torch.compat import private
 
 
 def notes(calls: Mapping[type[Function], Sequence[Argument]]) -> tuple[str, ...]:
@@ -58,7 +59,8 @@ def _two_derivatives(fn: Callable[..., Argument], args: Sequence[Argument]) -> l
         total: Argument = sum(
             (tensor + 1).sin().sum() for tensor in (*tensors, *inputs) if tensor.requires_grad
         )
-        outputs = torch.autograd.grad(total, inputs, create_graph=True)
+        # Unlike `autograd.grad`, this keeps the function modes on while a custom backward runs.
+        outputs = tuple(private.gradients([total], inputs, [torch.ones_like(total)], keep=True, record=True))
         found += outputs
     return found
 

@@ -1,0 +1,55 @@
+"""Run a crosscheck's call in the critic's own precision, before it runs in float64.
+
+That fills the critic's caches as the user's own calls would, and shows which dtypes it is used to.
+"""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from purepen._bridge.torch_to_jax.nominal import Dtypes
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.problem import Problem
+from purepen._torch.attempts import in_precision, perform
+from purepen._torch.call import TorchCall
+from purepen._torch.sandbox.sandbox import Sandbox
+
+
+def rehearse(call: TorchCall) -> Dtypes:
+    """If the critic takes the data in no precision, this raises what it raised in the likeliest."""
+
+    def task(sandbox: Sandbox, problem: Problem) -> Dtypes:
+        parameters, errors = sandbox.parameters, []
+        critic_fn = parameters.critic_fn
+        own = [tensor.dtype for tensor in parameters.tensors if tensor.is_floating_point()]
+        for dtype in _precisions(own, problem.data):
+            dtypes, tried = Dtypes(), problem if dtype is None else in_precision(problem, dtype)
+            dtypes.usual = max(own, key=own.count, default=tried.data.dtype)
+            parameters.critic_fn = dtypes.learning(critic_fn)
+            try:
+                _differentiate(call, sandbox, tried)
+                return dtypes
+            except Exception as error:
+                errors.append(error)
+            finally:
+                parameters.critic_fn = critic_fn
+        raise errors[0]
+
+    return perform(call.objective, call.options, task, any_dtype=True)
+
+
+def _precisions(own: list[torch.dtype], data: Tensor) -> list[torch.dtype | None]:
+    """Those to try, for parameters of the dtypes `own`. None leaves every array as it was given."""
+    if not own:
+        return [None, torch.float32, torch.float64, torch.bfloat16, torch.float16]
+    return [None, own[0]] if data.dtype in own else [own[0], None]
+
+
+def _differentiate(call: TorchCall, sandbox: Sandbox, problem: Problem) -> None:
+    """A critic that torch cannot differentiate twice is the comparison's to report."""
+    parameters = sandbox.parameters
+    with contextlib.suppress(UnsupportedCritic), torch.enable_grad(), sandbox.generators.forked():
+        bound, leaves = call.bind(sandbox, problem, parameters.tensors, parameters.asked_for(), tracks=True)
+        outcome, pullback = call.solve(bound, leaves, problem, differentiates=True)
+        pullback(torch.ones_like(outcome.value) if outcome.value.ndim else None, again=False)
