@@ -3,8 +3,6 @@
 import contextlib
 import gc
 import os
-import random
-import time
 from collections.abc import Callable
 
 import torch
@@ -12,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purepen import Kind
+from purepen._cli.timing import Step, in_rounds
 
-Step = Callable[[], object]
 WGAN_GP = Kind()
 
 
@@ -53,33 +51,11 @@ def _textbook_term(critic: Callable[[Tensor], Tensor], x: Tensor, kind: Kind, at
 def interleaved(
     steps: dict[str, Step], *, device: torch.device | str, seconds: float, least_rounds: int
 ) -> dict[str, list[float]]:
-    """Each step's seconds in each round. A round runs every step, in an order of its own.
-
-    Steps are warmed up first. Quick ones are repeated within a round, as they would be in a training loop.
-    """
-    repeats = {}
-    for name, step in steps.items():
-        step()
-        repeats[name] = max(1, round(0.02 / _timed(step, 1, device)))
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    order, shuffler, deadline = list(steps), random.Random(0), time.perf_counter() + seconds
-    while len(times[order[0]]) < least_rounds or time.perf_counter() < deadline:
-        shuffler.shuffle(order)
-        for name in order:
-            times[name].append(_timed(steps[name], repeats[name], device))
-    return times
+    """`timing.in_rounds`, for steps on a torch device."""
+    return in_rounds(steps, wait=lambda: synchronise(device), seconds=seconds, least_rounds=least_rounds)
 
 
-def _timed(step: Step, repeats: int, device: torch.device | str) -> float:
-    _synchronise(device)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    _synchronise(device)
-    return (time.perf_counter() - start) / repeats
-
-
-def _synchronise(device: torch.device | str) -> None:
+def synchronise(device: torch.device | str) -> None:
     if torch.device(device).type != "cpu":
         torch.accelerator.synchronize(device)
 

@@ -1,5 +1,6 @@
 """`purepen check`, from the command line to the report."""
 
+import io
 import json
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import sys
 import pytest
 
 from purepen._cli import main
-from purepen._cli.check import parse_shape, read_journal
+from purepen._cli.check import read_journal
+from purepen._cli.check.inputs import parse_shape
+from purepen._cli.check.progress import ACTIVITIES, Progress
 from purepen._cli.check.results import STAGES, Result, Subject, as_json, as_text
 from purepen._cli.usage import CommandError
 
@@ -20,8 +23,12 @@ print("importing")
 os.write(1, b"below Python")
 atexit.register(print, "leaving")
 
+class Critic(nn.Sequential):
+    def forward(self, x, y):
+        return x, super().forward(x) * y[:, None]
+
 def make_critic():
-    return nn.Sequential(nn.Flatten(), nn.Linear(6, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+    return Critic(nn.Flatten(), nn.Linear(6, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
 """
 CRASHING = """
 import os, sys, torch
@@ -47,11 +54,15 @@ def test_json_is_alone_on_stdout_whatever_the_critic_prints(tmp_path):
     (tmp_path / "model.py").write_text(NOISY)
     (tmp_path / "sibling.py").write_text("WIDTH = 4")
     arguments = [f"{tmp_path}/model.py:make_critic", "--shape", "8", "2", "3", "--json", "--seconds", "900"]
+    arguments += ["--labels", "y=10", "--score", "-1"]
     done = subprocess.run(
         [sys.executable, "-m", "purepen", "check", *arguments], capture_output=True, text=True
     )
     report = json.loads(done.stdout)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr.endswith(f"[7/7] {ACTIVITIES['oracle']}\n")
+    assert {line.partition(" ")[2] for line in done.stderr.splitlines()} <= set(ACTIVITIES.values())
+    assert (report["inputs"], report["score"]) == (["--labels y=10"], "-1")
     assert (report["ok"], report["shape"], report["critic"]["parameters"]) == (True, [8, 2, 3], 33)
     assert [report[stage]["status"] for stage in STAGES] == ["ok"] * len(STAGES)
     assert report["cost"]["seconds"].keys() == report["cost"]["peak_bytes"].keys() == {"purepen", "textbook"}
@@ -115,3 +126,27 @@ def test_a_long_finding_is_cut_to_fit_the_screen():
     lines = as_text(SUBJECT, results).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def shown(stream):
+    progress = Progress(stream, 55)
+    for stage, seconds in [("critic", 0), ("penalty", 3), ("oracle", 4), ("oracle", 4.1), ("oracle", 5)]:
+        progress.show(stage, seconds)
+    progress.close()
+    return stream.getvalue()
+
+
+def test_a_log_gets_one_line_for_each_stage():
+    assert list(ACTIVITIES) == list(STAGES)
+    assert shown(io.StringIO()) == f"[2/7] {ACTIVITIES['penalty']}\n[7/7] {ACTIVITIES['oracle']}\n"
+
+
+def test_a_terminal_gets_one_line_that_counts_and_is_erased():
+    _, *lines, blank, rest = shown(Terminal()).split("\r")
+    assert [line[:9] for line in lines] == ["[1/7] 0 s", "[2/7] 3 s", "[7/7] 4 s", "[7/7] 5 s"]
+    assert (blank, rest) == (" " * len(lines[-1]), "")

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from purepen._cli.check import stages
-from purepen._cli.check.merging import merging
+from purepen._cli.check.inputs import Input
+from purepen._cli.check.results import Subject
+from purepen._cli.check.stages import merging
 from purepen._cli.check.trial import prepare
-from purepen._cli.check.worker import examine
+from purepen._cli.check.worker import critic_of, examine
 from purepen._cli.usage import CommandError
 from purepen._core.kinds import KINDS
 
@@ -37,9 +39,10 @@ class WrongSquare(torch.autograd.Function):
         return grad * ctx.doubled
 
 
-def trial(critic, shape=(8, 2), kind="wgan-gp"):
+def trial(critic, shape=(8, 2), kind="wgan-gp", inputs=(), score=None):
     torch.manual_seed(0)
-    return prepare(critic, shape, kind, torch.get_default_device())
+    subject = Subject("model.py:critic", shape, kind, str(torch.get_default_device()), inputs, score)
+    return prepare(critic_of(critic, subject.device), subject)
 
 
 @pytest.fixture(autouse=True)
@@ -96,9 +99,14 @@ def test_zero_gradients_are_a_finding():
 
 
 @pytest.mark.parametrize("batch", [1, 2, 8])
-def test_interacting_samples_are_a_finding(batch):
+def test_minibatch_statistics_are_reported_but_are_no_finding(batch):
     result = stages.interaction(trial(Around(lambda x: x - x.mean(0).detach()), (batch, 2)))
-    assert (result.status, result.figures) == ("finding", {"interact": True})
+    assert (result.status, result.figures) == ("ok", {"interact": True, "batch_norm": False})
+
+
+def test_batch_norm_in_training_mode_is_a_finding():
+    result = stages.interaction(trial(Around(nn.BatchNorm1d(2))))
+    assert (result.status, result.figures) == ("finding", {"interact": True, "batch_norm": True})
 
 
 def test_a_critic_tied_to_its_batch_size_is_not_accused():
@@ -128,10 +136,10 @@ def test_an_op_without_translation_skips_the_oracle():
 @pytest.mark.parametrize(
     ("critic", "message"),
     [
-        (nn.Linear(3, 1), r"rejects an input of shape \(8, 2\): RuntimeError"),
-        (nn.Bilinear(2, 2, 1), "missing 1 required positional argument"),
+        (nn.Linear(3, 1), r"rejects an input of shape \(8, 2\) alone: RuntimeError"),
+        (nn.Bilinear(2, 2, 1), "missing 1 required positional argument.* --labels, --one-hot or --input"),
         (nn.Flatten(), "has no parameters"),
-        (Around(after=lambda y: (y, y)), "one tensor of scores, but it returns 2"),
+        (Around(after=lambda y: (y, y)), "returns 2 arrays.* --score 0"),
     ],
     ids=["shape", "two inputs", "no parameters", "two outputs"],
 )
@@ -166,3 +174,36 @@ def test_a_layer_with_no_line_of_the_users_is_named_by_its_own():
 
 def test_a_piecewise_linear_critic_merges_whatever_precedes_its_parameters():
     assert merging(trial(Around(before=torch.tanh, after=torch.relu))).figures == {"merged": True}
+
+
+class Conditional(Around):
+    """Its gradient norm is 10, if its inputs are what was asked for."""
+
+    def forward(self, x, labels, one_hot, *, text):
+        assert (labels.dtype, labels.shape, one_hot.shape[1], text.shape[1:]) == (
+            torch.int64,
+            (len(x),),
+            3,
+            (5, 7),
+        )
+        assert labels.max() < 10
+        return {"features": x, "logits": x @ self.weight * 2 * one_hot.sum(1) + text.sum((1, 2))}
+
+
+def test_every_stage_passes_the_inputs_and_picks_the_score():
+    inputs = (
+        Input("--labels", None, (10,)),
+        Input("--input", "text", (8, 5, 7)),
+        Input("--one-hot", None, (3,)),
+    )
+    results = dict(examine(trial(Conditional(), inputs=inputs, score="logits")))
+    assert {result.status for result in results.values()} == {"ok"}
+    assert results["penalty"].figures == pytest.approx({"value": 81})
+    assert results["cost"].figures["textbook_error"] is None
+    assert results["oracle"].figures["samples"] == 4
+
+
+def test_several_scores_are_summed():
+    several = trial(Around(after=lambda y: [y, torch.stack([y, y], 1)]), score="all")
+    assert stages.penalty(several).figures == pytest.approx({"value": 14**2})
+    assert stages.cost(several).figures["textbook_error"] is None

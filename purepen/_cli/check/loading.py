@@ -1,6 +1,7 @@
 """Find the user's critic from `path/to/model.py:name` or `package.module:name`."""
 
 import difflib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -11,12 +12,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
-
 from purepen._cli.usage import CommandError, first_line
+from purepen._core.arrays import Tree
+from purepen._core.frameworks import framework_of, is_instance
+
+_LIBRARIES = ("torch.nn", "flax.nnx", "flax.linen", "equinox")
+"""Each has a class `Module`."""
 
 
-def load_critic(target: str) -> nn.Module:
+def load_critic(target: str) -> Tree:
     """Import the target as Python would run it. This changes `sys.path` and `sys.argv` for good."""
     source, _, name = target.rpartition(":")
     if not source or not all(part.isidentifier() for part in name.split(".")):
@@ -38,7 +42,7 @@ def load_critic(target: str) -> nn.Module:
 
 def explain(error: BaseException) -> str:
     """An error in one line, with the innermost place in the user's code that it passed through."""
-    libraries = ("torch", "jax", "numpy", "purepen", *sys.stdlib_module_names)
+    libraries = ("torch", "jax", "flax", "equinox", "numpy", "purepen", *sys.stdlib_module_names)
     places = [
         f" ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -92,24 +96,48 @@ def _attribute(module: ModuleType, source: str, name: str) -> Any:
     return found
 
 
-def _made(found: Any, name: str) -> nn.Module:
-    if callable(found) and not isinstance(found, nn.Module):
+def _made(found: Any, name: str) -> Tree:
+    if callable(found) and not _is_critic(found):
+        needed = _needed_arguments(found)
+        seeds = {argument: seed for argument in needed if (seed := _seed_for(argument)) is not None}
         try:
-            found = found()
+            found = found(**seeds)
         except (Exception, SystemExit) as error:
-            remedy = " Name a function that builds the critic without arguments." * _needs_arguments(found)
+            remedy = " Name a function that builds the critic without arguments." * (len(needed) > len(seeds))
             raise CommandError(f"{name}() raised {explain(error)}{remedy}") from None
         name = f"what {name}() returns"
-    if not isinstance(found, nn.Module):
+    if not _is_critic(found):
         raise CommandError(
-            f"the critic must be a torch.nn.Module, but {name} is of type {type(found).__name__}."
+            "the critic must be a Module of torch, Flax or Equinox, or (critic_fn, params) in JAX, but "
+            f"{name} is of type {type(found).__name__}."
         )
     return found
 
 
-def _needs_arguments(factory: Any) -> bool:
+def _is_critic(found: object) -> bool:
+    if isinstance(found, tuple):
+        return len(found) == 2 and callable(found[0]) and framework_of(found[1]) == "jax"
+    return callable(found) and any(is_instance(found, library, "Module") for library in _LIBRARIES)
+
+
+def _needed_arguments(factory: Any) -> list[str]:
+    """The metaclasses of JAX's libraries can hide a class's own signature."""
     try:
-        inspect.signature(factory).bind()
+        found = inspect.signature(
+            functools.partial(factory.__init__, None) if inspect.isclass(factory) else factory
+        )
     except (TypeError, ValueError):
-        return True
-    return False
+        return []
+    return [
+        name
+        for name, argument in found.parameters.items()
+        if argument.default is argument.empty
+        and argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+    ]
+
+
+def _seed_for(argument: str) -> object:
+    """What a model in JAX is initialised from, by the names that its libraries use."""
+    if argument == "rngs" and "flax.nnx" in sys.modules:
+        return sys.modules["flax.nnx"].Rngs(0)
+    return sys.modules["jax"].random.key(0) if argument in ("key", "rng") and "jax" in sys.modules else None

@@ -37,16 +37,16 @@ class _Inquiry(TorchCall):
         return outcome
 
 
-def merging(trial: Trial) -> Result:
+def merging(trial: Trial, parameters: list[torch.Tensor]) -> Result:
     call = _Inquiry(
         CriticLoss(purepen.Kind.named("r1"), loss="logistic"),
-        Options(trial.critic, None, trial.real, trial.fake, key=0),
+        Options(trial.critic.fn, None, trial.real, trial.fake, key=0, **trial.options),
     )
     with warnings.catch_warnings(), torch.autograd.set_detect_anomaly(True, check_nan=False):
         warnings.simplefilter("ignore")
         call.value()
     if call.obstacle is None:
-        pays = merge.pays(trial.real, list(trial.critic.parameters()))
+        pays = merge.pays(trial.real, parameters)
         summary = "merge in critic_loss with R1 or R2"
         return Result(
             "ok", summary if pays else f"{summary}, once the batch is large enough to gain", {"merged": True}

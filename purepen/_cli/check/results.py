@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from purepen._cli.check.inputs import Input
+
 STAGES = {
     "critic": "critic",
     "penalty": "penalty",
@@ -13,9 +15,11 @@ STAGES = {
     "interaction": "samples",
     "merging": "backward passes",
     "cost": "time, memory",
-    "oracle": "JAX oracle",
+    "oracle": "{} oracle",
 }
 """Each stage's key in the JSON and label in the text, in the order in which they run."""
+ORACLES = {"torch": "JAX", "jax": "torch"}
+"""By the critic's framework."""
 
 
 class Subject(NamedTuple):
@@ -23,6 +27,14 @@ class Subject(NamedTuple):
     shape: tuple[int, ...]
     kind: str
     device: str
+    inputs: tuple[Input, ...] = ()
+    score: str | None = None
+
+    @staticmethod
+    def from_json(text: str) -> "Subject":
+        target, shape, kind, device, inputs, score = json.loads(text)
+        inputs = tuple(Input(flag, keyword, tuple(sizes)) for flag, keyword, sizes in inputs)
+        return Subject(target, tuple(shape), kind, device, inputs, score)
 
 
 class Result(NamedTuple):
@@ -37,9 +49,10 @@ def has_findings(results: Mapping[str, Result]) -> bool:
 
 def as_text(subject: Subject, results: Mapping[str, Result]) -> str:
     lines = [f"{subject.target}: {subject.kind} at shape {subject.shape} on {subject.device}", ""]
+    oracle = ORACLES[results["critic"].figures.get("framework", "torch")]
     for stage, result in results.items():
         status = "FINDING" if result.status == "finding" else result.status
-        head = f"  {STAGES[stage]:<17}{status:<9}"
+        head = f"  {STAGES[stage].format(oracle):<17}{status:<9}"
         lines += textwrap.wrap(
             result.summary, 100, initial_indent=head, subsequent_indent=" " * len(head), max_lines=6
         )
@@ -54,7 +67,8 @@ def as_json(subject: Subject, results: Mapping[str, Result]) -> str:
         stage: {"status": status, "summary": summary} | {name: _finite(x) for name, x in figures.items()}
         for stage, (status, summary, figures) in results.items()
     }
-    return json.dumps({"ok": not has_findings(results), **subject._asdict(), **stages}, indent=2)
+    asked = subject._asdict() | {"inputs": list(map(str, subject.inputs))}
+    return json.dumps({"ok": not has_findings(results), **asked, **stages}, indent=2)
 
 
 def _finite(value: Any) -> Any:

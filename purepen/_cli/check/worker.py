@@ -4,42 +4,52 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
-
-import torch
 
 from purepen._cli.check import stages
 from purepen._cli.check.loading import explain, load_critic
-from purepen._cli.check.merging import merging
-from purepen._cli.check.results import Result, Subject
-from purepen._cli.check.trial import Trial, prepare
-from purepen._cli.usage import CommandError, torch_device
+from purepen._cli.check.results import STAGES, Result, Subject
+from purepen._cli.check.trial import Critic, Trial, prepare
+from purepen._cli.usage import CommandError
+from purepen._core.arrays import Tree
+from purepen._core.frameworks import is_instance
+
+
+def critic_of(model: Tree, device: str) -> Critic:
+    """Only the model's own framework has to be installed."""
+    if is_instance(model, "torch.nn", "Module"):
+        from purepen._cli.check.torch_critic import TorchCritic
+
+        return TorchCritic(model, device)
+    from purepen._cli.check.jax_critic import JaxCritic
+
+    return JaxCritic(model, device)
 
 
 def examine(trial: Trial) -> Iterator[tuple[str, Result]]:
     """Each stage's result. The later stages need a penalty that works."""
-    sizes = [parameter.numel() for parameter in trial.critic.parameters()]
-    mode = "training" if trial.critic.training else "eval"
-    summary = f"{type(trial.critic).__name__}, {sum(sizes):,} parameters, {mode} mode"
-    yield "critic", Result("ok", summary, {"parameters": sum(sizes), "training": trial.critic.training})
-
     works = True
-    for stage in (stages.penalty, stages.norms, stages.interaction, merging, stages.cost, stages.oracle):
+    for stage in STAGES:
         try:
-            result = stage(trial) if works else Result("skipped", "needs a penalty that works")
+            result = (
+                getattr(stages, stage)(trial) if works else Result("skipped", "needs a penalty that works")
+            )
         except Exception as error:
             result = Result("finding", f"raised {explain(error)}")
-        if stage is stages.penalty:
+        if stage == "penalty":
             works = result.status == "ok"
-        yield stage.__name__, result
+        yield stage, result
 
 
 def main(subject: Subject, journal: Path) -> None:
+    if find_spec("torch"):
+        import torch
+
+        torch.manual_seed(0)
     with journal.open("a", buffering=1) as file:
         try:
-            device = torch_device(subject.device)
-            torch.manual_seed(0)
-            trial = prepare(load_critic(subject.target), tuple(subject.shape), subject.kind, device)
+            trial = prepare(critic_of(load_critic(subject.target), subject.device), subject)
         except CommandError as error:
             print(json.dumps(["error", str(error)]), file=file)
             return
@@ -48,5 +58,5 @@ def main(subject: Subject, journal: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Subject(*json.loads(sys.argv[1])), Path(sys.argv[2]))
+    main(Subject.from_json(sys.argv[1]), Path(sys.argv[2]))
     os._exit(0)  # without waiting for threads that the user's code started
