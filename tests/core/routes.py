@@ -59,6 +59,7 @@ WHOLE = {
     "torch.func": _route(in_torch_func),
     "torch.func, oracle": _route(in_torch_func, backend="jax"),
     "JAX": _route(in_jax),
+    "JAX, oracle": _route(in_jax, backend="torch"),
 }
 SPLIT = {
     "vmap": _route(by_backward, method="vmap"),
@@ -68,6 +69,7 @@ SPLIT = {
     "chunks, torch.func": _route(in_torch_func, chunk_size=4),
     "JAX, vmap": _route(in_jax, method="vmap"),
     "JAX, chunks": _route(in_jax, chunk_size=4),
+    "JAX, chunks, vmap, oracle": _route(in_jax, chunk_size=4, method="vmap", backend="torch"),
 }
 ALL = WHOLE | SPLIT
 

@@ -10,6 +10,7 @@ jax.config.update("jax_enable_x64", True)
 
 import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
+import pytest  # noqa: E402
 from jax.sharding import AxisType, PartitionSpec  # noqa: E402
 
 import purepen  # noqa: E402
@@ -61,6 +62,18 @@ def on_an_explicit_mesh(kind, transform=jax.jit, **options):
             )
 
 
+def by_torch_on_sharded_arrays():
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
+    placed = jax.device_put((real, fake, gain), jax.NamedSharding(mesh, BY_SAMPLE))
+    gradient = jax.grad(functools.partial(total, kind="r1", backend="torch"))
+    for fn in (gradient, jax.jit(gradient)):
+        check(fn(w, *placed), jax.grad(total)(w, real, fake, gain, kind="r1"), "torch")
+    for on_a_mesh in (under_shard_map, functools.partial(on_an_explicit_mesh, "r1")):
+        with pytest.raises(purepen.UnsupportedCritic, match="one device"):
+            on_a_mesh(backend="torch")
+
+
+by_torch_on_sharded_arrays()
 for options in ({}, {"chunk_size": 4}, {"chunk_size": 5}, {"method": "vmap"}):
     under_shard_map(**options)
     on_an_explicit_mesh("wgan-gp", **options)

@@ -31,7 +31,11 @@ def body_of(equation: Equation) -> Body:
     if name == "while":
         return Body(jaxpr, params["cond_nconsts"], slice(params["body_nconsts"], None))
     if name == "scan":
-        return Body(jaxpr, 0, slice(params["num_consts"], params["num_consts"] + params["num_carry"]))
+        groups = params.get("ft_in")  # from JAX 0.11
+        consts, carry = (
+            (params["num_consts"], params["num_carry"]) if groups is None else map(len, groups.unpack()[:2])
+        )
+        return Body(jaxpr, 0, slice(consts, consts + carry))
     return Body(jaxpr)
 
 

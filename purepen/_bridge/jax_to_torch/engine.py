@@ -24,6 +24,12 @@ Chosen = dict[int, Array]
 
 def run(fn: Callable[..., Tree], *args: Tree, show: Callable[[Jaxpr], None] = lambda jaxpr: None) -> Tree:
     """`fn(*args)`, where `fn` may take derivatives by `marks`. `show` sees its trace."""
+    if (mesh := jax.sharding.get_abstract_mesh()).manual_axes or mesh.explicit_axes:
+        raise UnsupportedCritic(
+            'backend="torch" and crosscheck run on one device, so they cannot follow shard_map, pmap or a '
+            "mesh with explicit axes. Call them outside, on a batch that fits one device; or use "
+            'backend="jax".'
+        )
     try:
         traced, shapes = jaxprs.trace(fn, *args)
     except jaxprs.NEEDS_VALUES as error:

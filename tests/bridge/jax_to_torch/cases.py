@@ -51,6 +51,11 @@ def ties(x):
     return jnp.round(x) + off + off**2
 
 
+def default_sharding():
+    with jax.core.eval_context():
+        return jnp.ones(()).sharding
+
+
 def scan(**options):
     def case(x):
         def step(carry, row):
@@ -91,6 +96,7 @@ ELEMENTWISE = {
     "casts": lambda x: (3 * x).astype(jnp.int32) * x + x.astype(bool) * (x + 1j).astype(jnp.complex128).real,
     "complex": lambda x: jnp.abs(z := jnp.exp(complex_of(x))) + (z.conj() * complex_of(x)).imag + z.real,
     "identities": lambda x: lax.optimization_barrier(jax.device_put(checkpoint_name(jnp.copy(x), "x"))),
+    "a sharding": lambda x: lax.with_sharding_constraint(x, default_sharding()),
     "full precision": lambda x: lax.reduce_precision(x, 11, 52),
     "a gradient inside": lambda x: jax.grad(lambda x: (jnp.sin(x) * x).sum())(x),
     "special functions": lambda x: (

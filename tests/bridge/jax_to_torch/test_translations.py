@@ -13,7 +13,6 @@ from tests.properties.checks import assert_agree
 
 pytestmark = pytest.mark.usefixtures("x64")
 X = np.random.default_rng(0).standard_normal((4, 6))
-ON_MESHES = {"sharding_constraint", "reshard", "pvary"}  # tests/jax/two_devices.py has these
 
 
 def derivatives(gradient, case):
@@ -36,7 +35,7 @@ def test_it_equals_jax_to_second_order(case):
 
 def test_the_cases_reach_every_translation():
     reached = {e.primitive.name for case in CASES.values() for e in equations(jax.make_jaxpr(case)(X).jaxpr)}
-    assert TABLE.keys() - reached - ON_MESHES == set()
+    assert TABLE.keys() - reached == set()
     assert {"jit", "scan", "cond", "custom_jvp_call", "custom_vjp_call"} <= reached & {*control.PRIMITIVES}
 
 

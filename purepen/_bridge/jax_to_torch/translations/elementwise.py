@@ -112,7 +112,7 @@ def convert_element_type(out: Out, x: Tensor, **_: object) -> Tensor:
     return (x.real if drops_imaginary_part else x).to(out.dtype)
 
 
-@translates("copy", "name", "reduce_precision", "sharding_constraint", "reshard", "pvary")
+@translates("copy", "name", "reduce_precision", "sharding_constraint")
 def unchanged(out: Out, x: Tensor, **_: object) -> Tensor:
     return x
 
