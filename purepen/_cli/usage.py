@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 from purepen._core.kinds import KINDS, check_name
 
 if TYPE_CHECKING:
+    import jax
     import torch
 
 
@@ -48,11 +49,21 @@ def torch_device(name: str) -> "torch.device":
     try:
         torch.ones(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise missing_device("torch", name, error) from None
+        raise _missing_device("torch", name, error) from None
     return torch.device(name)
 
 
-def missing_device(framework: str, name: str, error: Exception) -> CommandError:
+def jax_device(name: str) -> "jax.Device":
+    import jax
+
+    platform, _, index = name.partition(":")
+    try:
+        return jax.devices(platform)[int(index or 0)]
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise _missing_device("JAX", name, error) from None
+
+
+def _missing_device(framework: str, name: str, error: Exception) -> CommandError:
     reason = first_line(error).split(". ")[0].rstrip(".")
     return CommandError(f"{framework} cannot use the device {name!r} here ({reason}). Try --device cpu.")
 

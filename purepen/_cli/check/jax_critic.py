@@ -15,7 +15,7 @@ from purepen._cli.check.results import Result
 from purepen._cli.check.scores import pick
 from purepen._cli.check.trial import Costs, Trial
 from purepen._cli.timing import Step
-from purepen._cli.usage import missing_device
+from purepen._cli.usage import jax_device
 from purepen._core.arrays import Tree
 from purepen._core.frameworks import Framework
 from purepen._core.options import Function
@@ -31,7 +31,7 @@ class JaxCritic:
     params: Tree
 
     def __init__(self, model: Tree, device: str) -> None:
-        self._model, self._device = model, _device(device)
+        self._model, self._device = model, jax_device(device)
         named = model[0] if isinstance(model, tuple) else model
         self.name = getattr(named, "__name__", type(named).__name__)
 
@@ -99,14 +99,6 @@ class JaxCritic:
 
     def wait(self) -> None:
         """Each step waits for its own result."""
-
-
-def _device(name: str) -> Tree:
-    platform, _, index = name.partition(":")
-    try:
-        return jax.devices(platform)[int(index or 0)]
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise missing_device("JAX", name, error) from None
 
 
 def _compiled(penalty: Callable[..., Array], inputs: tuple[Tree, ...]) -> tuple[Step, int]:

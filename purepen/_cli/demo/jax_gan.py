@@ -11,7 +11,7 @@ from jax import Array
 import purepen
 from purepen._cli.demo.jax_models import CRITIC_LAYERS, GENERATOR_LAYERS, Params, critic, generator, initial
 from purepen._cli.demo.settings import BETAS, CRITIC_STEPS, LEARNING_RATE, Floats, Settings
-from purepen._cli.usage import missing_device
+from purepen._cli.usage import jax_device
 
 
 class Player(NamedTuple):
@@ -32,7 +32,7 @@ class State(NamedTuple):
 class JaxGan:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.device = _device(settings.device)
+        self.device = jax_device(settings.device)
         self.critic_optimizer, self.generator_optimizer = (
             optax.adam(optax.linear_schedule(LEARNING_RATE, 0.0, updates * settings.steps), *BETAS)
             for updates in (CRITIC_STEPS, 1)
@@ -87,11 +87,3 @@ class JaxGan:
 
     def device_bytes(self) -> int | None:
         return (self.device.memory_stats() or {}).get("bytes_in_use")
-
-
-def _device(name: str) -> Any:
-    platform, _, index = name.partition(":")
-    try:
-        return jax.devices(platform)[int(index or 0)]
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise missing_device("JAX", name, error) from None

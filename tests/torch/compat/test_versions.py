@@ -91,6 +91,9 @@ print([main(command.split()) for command in commands])
 
 
 def test_jax_users_need_no_torch(tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import jax.numpy as jnp\ncritic = lambda w, x: jnp.tanh(x @ w), jnp.ones(2)\n"
+    )
     done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.endswith("[0, 2, 2]\n"), done.stderr
-    assert done.stderr.count("needs torch, which is not installed") == 2
+    assert done.stdout.endswith("[0, 2, 0]\n"), done.stderr
+    assert done.stderr.count("needs torch, which is not installed") == 1
