@@ -12,38 +12,45 @@ from torch import nn
 
 import purepen
 from bench.harness import Workload
+from purepen._core.options import Backend
 
 WORKLOADS = ("tiny", "mlp", "dcgan", "audio")
 
 
-def steps(work: Workload) -> dict[str, Callable[[], list[Array]]]:
+def steps(work: Workload, *, own_convolutions: bool = False) -> dict[str, Callable[[], list[Array]]]:
+    """On a CPU a convolution is slices and a matrix product, unless JAX's own are asked for."""
     device = jax.devices("cpu" if work.real.is_cpu else "gpu")[0]
     tensors = [*work.critic.parameters(), work.real, work.fake, work.alpha]
     *params, real, fake, alpha = (jax.device_put(tensor.detach().cpu().numpy(), device) for tensor in tensors)
-    critic = functools.partial(_critic, list(work.critic.children()), work.real.is_cpu)
+    critic = functools.partial(
+        _critic, list(work.critic.children()), work.real.is_cpu and not own_convolutions
+    )
 
     def by_hand(params: list[Array], real: Array, fake: Array, alpha: Array) -> Array:
         alpha = alpha.reshape(-1, *[1] * (real.ndim - 1))
         gradient = jax.grad(lambda x: critic(params, x).sum())(alpha * real + (1 - alpha) * fake)
         return ((jnp.linalg.norm(gradient.reshape(len(real), -1), axis=1) - 1) ** 2).mean()
 
-    def ours(params: list[Array], real: Array, fake: Array, alpha: Array) -> Array:
-        return purepen.penalty(critic, params, real, fake, alpha=alpha)
+    def ours(params: list[Array], real: Array, fake: Array, alpha: Array, backend: Backend = "jax") -> Array:
+        return purepen.penalty(critic, params, real, fake, alpha=alpha, backend=backend)
 
     def step(penalty: Callable[..., Array]) -> Callable[[], list[Array]]:
         jitted = jax.jit(jax.value_and_grad(penalty))
         return lambda: jax.tree.leaves(jax.block_until_ready(jitted(params, real, fake, alpha)))
 
-    return {"JAX by hand": step(by_hand), "JAX critic": step(ours)}
+    found = {"JAX by hand": step(by_hand), "JAX critic": step(ours)}
+    return found | (
+        {'backend="torch"': step(functools.partial(ours, backend="torch"))} if own_convolutions else {}
+    )
 
 
-def _critic(layers: list[nn.Module], on_cpu: bool, params: list[Array], x: Array) -> Array:
+def _critic(layers: list[nn.Module], by_matmul: bool, params: list[Array], x: Array) -> Array:
     remaining = iter(params)
     for layer in layers:
         if isinstance(layer, nn.Linear):
             x = x @ next(remaining).T + next(remaining)
         elif isinstance(layer, nn.Conv1d | nn.Conv2d):
-            x = (_conv_by_matmul if on_cpu else _conv)(x, next(remaining), layer)
+            x = (_conv_by_matmul if by_matmul else _conv)(x, next(remaining), layer)
             x += next(remaining).reshape(-1, *[1] * (x.ndim - 2))
         elif isinstance(layer, nn.LeakyReLU):
             x = jax.nn.leaky_relu(x, layer.negative_slope)

@@ -84,11 +84,15 @@ def run(settings: Settings) -> dict[str, dict[str, Ratio]]:
 
 
 def jax_critic(settings: Settings) -> None:
-    """Timed on their own: a difference of a few percent is lost among torch's threads and allocations."""
+    """With JAX's own convolutions, as a Flax or Equinox model has them."""
     rows = []
     for name in settings.among(*jax_twins.WORKLOADS):
-        steps: dict[str, Any] = jax_twins.steps(Workload.named(name, settings.device))
+        steps: dict[str, Any] = jax_twins.steps(Workload.named(name, settings.device), own_convolutions=True)
         check_agreement(name, {contender: step() for contender, step in steps.items()})
         times = settings.time(steps)
-        rows.append({"workload": name, "speed": Ratio.of(times["JAX by hand"], times["JAX critic"])})
-    print_table("A JAX critic against hand-written JAX, both under jit", rows)
+        by_hand = times.pop("JAX by hand")
+        rows.append(
+            {"workload": name, "JAX by hand": f"{statistics.median(by_hand) * 1e3:,.1f} ms"}
+            | {contender: Ratio.of(by_hand, own) for contender, own in times.items()}
+        )
+    print_table("A JAX critic against hand-written JAX, all under jit", rows)
