@@ -18,7 +18,7 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(ARGS)
 
 test-thorough: $(VENV)/.dev
-	$(BIN)/pytest tests/properties --hypothesis-profile thorough $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests/properties --hypothesis-profile thorough $(ARGS)
 
 test-models: $(VENV)/.dev
 	$(BIN)/pytest -m download $(ARGS)

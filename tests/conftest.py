@@ -13,6 +13,7 @@ from hypothesis.database import DirectoryBasedExampleDatabase
 from jax._src import compiler
 
 from tests import compiling
+from tests.properties.tally import pytest_terminal_summary  # noqa: F401
 
 # JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

@@ -11,10 +11,13 @@ DIFFERENCES = 1e-6
 SMALLEST_SCALE = 1e-2
 
 
-def examples(quick):
-    """This many examples under the quick profile, and in proportion under any other."""
-    factor = settings().max_examples / settings.get_profile("quick").max_examples
-    return settings(max_examples=max(1, round(quick * factor)))
+def by_profile(quick, thorough):
+    return quick if settings.get_current_profile_name() == "quick" else thorough
+
+
+def examples(quick, thorough=None):
+    """How many under each profile. The thorough one takes five times as many, unless it is told."""
+    return settings(max_examples=by_profile(quick, thorough or 5 * quick))
 
 
 def to_numpy(tree):

@@ -1,5 +1,6 @@
 """Strategies for whole critics: stacks of layers with residuals, branches, shared weights and checkpoints."""
 
+import copy
 import math
 
 import numpy as np
@@ -71,9 +72,13 @@ def bodies_around(draw, shape, palette, each):
 
 
 def critic_of(bodies, shape, head, pack, seed):
-    """A float64 critic with numbers of order one, all exact in float32."""
     features = sum(math.prod(shape_after(body, shape)[1:]) for body in bodies)
-    critic = Critic(bodies, features, head, pack).double()
+    return reweighted(Critic(bodies, features, head, pack), seed)
+
+
+def reweighted(critic, seed):
+    """A float64 copy with numbers of order one, all exact in float32."""
+    critic = copy.deepcopy(critic).double()
     rng = np.random.default_rng([seed, 0])
     for name, tensor in critic.state_dict().items():
         if not tensor.is_floating_point():

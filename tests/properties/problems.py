@@ -154,6 +154,7 @@ def problems(
     kinds=NAMES,
     generated_kinds=True,
     losses=(None,),
+    packs=(1, 1, 1, 2),
     **fixed,
 ):
     """The other keywords fix fields of the `Problem`."""
@@ -167,7 +168,7 @@ def problems(
         losses = [loss for loss in losses if not callable(loss)]
     loss = pick(draw, *losses)
     kinds = [name for name in kinds if name or loss]
-    pack = 1 if None in kinds and pick(draw, True, False) else pick(draw, 1, 1, 1, 2)
+    pack = 1 if None in kinds and pick(draw, True, False) else pick(draw, *packs)
     kinds = [name for name in kinds if name or pack == 1]
     shape = (pack * pick(draw, 3, 1, 2, 4, 5), *draw(sample_shapes(ranks)))
     seed = draw(SEEDS)

@@ -1,4 +1,4 @@
-"""torch equals JAX: through `backend="jax"`, and against twins written natively in JAX."""
+"""A torch critic equals its twin, written natively in JAX; and both stay near float64 in float32."""
 
 import jax
 import pytest
@@ -7,19 +7,13 @@ from hypothesis import strategies as st
 
 from tests.properties import textbook, twins
 from tests.properties.checks import FLOAT32, assert_agree, errors, examples
-from tests.properties.critics import PLAIN, STATEFUL
+from tests.properties.critics import PLAIN
 from tests.properties.interacting import INTERACTING
 from tests.properties.problems import LOSSES, NAMES, problems
 from tests.properties.running import solve
 
 # A finite difference of float32 scores loses as many digits as its step has zeros, on any backend.
 DIFFERENTIAL = [name for name in NAMES if name != "approx-r1"]
-
-
-@examples(7)
-@given(problems(palette=PLAIN + STATEFUL))
-def test_penalty_equals_the_oracle(device, problem):
-    assert_agree(solve(problem, device), solve(problem, device, backend="jax"))
 
 
 @pytest.mark.parametrize("kind", ["dragan", "approx-r1", "max-gp"])
@@ -33,12 +27,6 @@ def test_the_kinds_with_array_functions_of_their_own_agree_everywhere(device, ki
     assert_agree(result, solve(problem, device, backend="jax"))
     with jax.enable_x64(True):
         assert_agree(result, twins.solve(problem))
-
-
-@examples(4)
-@given(problems(palette=STATEFUL + PLAIN, losses=LOSSES, kinds=(*NAMES, None)))
-def test_critic_loss_equals_the_oracle(device, problem):
-    assert_agree(solve(problem, device), solve(problem, device, backend="jax"))
 
 
 @examples(2)

@@ -56,12 +56,6 @@ def test_per_sample_grads_are_the_gradients_of_each_samples_value(device, proble
 
 
 @examples(2)
-@given(problems(palette=PLAIN + STATEFUL, spelling="module", **BY_SAMPLE))
-def test_per_sample_grads_equal_the_oracle(device, problem):
-    assert_agree(per_sample_grads(problem, device), per_sample_grads(problem, device, backend="jax"))
-
-
-@examples(2)
 @given(problems(palette=twins.TWINNED, spelling="module", **BY_SAMPLE))
 def test_per_sample_grads_equal_a_native_twin(device, problem):
     options = {**problem.options(), "loss": problem.loss, "weight": problem.weight}
@@ -125,10 +119,3 @@ def test_path_length_equals_stylegan2(device, backend, count):
         assert_agree({**ours.differentiated(value), "mean": mean}, {**expected, "mean": new_mean})
 
     check()
-
-
-@examples(2)
-@given(problems(palette=STATEFUL + PLAIN, spelling="module"))
-def test_crosscheck_passes_a_correct_critic(device, problem):
-    report = Setup(problem, device).call(purepen.crosscheck)
-    assert report.ok, str(report)

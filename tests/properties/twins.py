@@ -9,6 +9,7 @@ from jax import lax
 from torch import nn
 
 import purepen
+from tests.properties.critics import shape_after
 from tests.properties.modules import Attention, Checkpointed, Fork, Twice, shaped
 from tests.properties.running import cotangent, thresholds
 
@@ -19,10 +20,16 @@ ACTIVATIONS = {
     nn.GELU: functools.partial(jax.nn.gelu, approximate=False),
     nn.Tanh: jnp.tanh,
     nn.Sigmoid: jax.nn.sigmoid,
+    nn.Softplus: jax.nn.softplus,
+    nn.Mish: jax.nn.mish,
+    nn.ELU: jax.nn.elu,
+    nn.Hardswish: jax.nn.hard_swish,
+    nn.Hardtanh: lambda x: jnp.clip(x, -0.7, 1.3),
     nn.Softmax: functools.partial(jax.nn.softmax, axis=1),
 }
 TWINNED = (
     *("convolution", "linear", "group_norm", "layer_norm", "attention"),
+    *("transposed_convolution", "average_pool", "max_pool", "rms_norm", "prelu"),
     *("LeakyReLU in place", "ReLU in place", "SiLU in place"),
     *(module.__name__ for module in ACTIVATIONS),
 )
@@ -102,6 +109,21 @@ def _apply(module, arrays, x):
             return x @ arrays[module.weight].T + arrays.get(module.bias, 0)
         case nn.Conv1d() | nn.Conv2d() | nn.Conv3d():
             return _convolution(module, arrays, x)
+        case nn.ConvTranspose1d() | nn.ConvTranspose2d() | nn.ConvTranspose3d():
+            return _transposed_convolution(module, arrays, x)
+        case nn.MaxPool1d() | nn.MaxPool2d() | nn.MaxPool3d():
+            return _pooled(module, _padded(module, x, -jnp.inf), x, -jnp.inf, lax.max)
+        case nn.AvgPool1d() | nn.AvgPool2d() | nn.AvgPool3d():
+            counted = _padded(module, jnp.ones_like(x), float(module.count_include_pad))
+            total, count = (
+                _pooled(module, part, x, 0.0, lax.add) for part in (_padded(module, x, 0.0), counted)
+            )
+            return total / count
+        case nn.RMSNorm():
+            squares = (x**2).mean(tuple(range(1, x.ndim)), keepdims=True)
+            return x * lax.rsqrt(squares + module.eps) * arrays[module.weight]
+        case nn.PReLU():
+            return jnp.where(x > 0, x, x * _by_channel(arrays[module.weight], x))
         case nn.GroupNorm():
             z = _standardised(x.reshape(len(x), module.num_groups, -1), module.eps).reshape(x.shape)
             return z * _by_channel(arrays.get(module.weight, 1), x) + _by_channel(
@@ -129,6 +151,29 @@ def _convolution(module, arrays, x):
         x, arrays[module.weight], module.stride, padding, None, module.dilation, None, module.groups
     )
     return y + _by_channel(arrays.get(module.bias, 0), x)
+
+
+def _transposed_convolution(module, arrays, x):
+    weight, groups = arrays[module.weight], module.groups
+    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    kernel = jnp.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, x.ndim)))
+    axes = zip(module.kernel_size, module.dilation, module.padding, module.output_padding, strict=True)
+    padding = [(step * (taps - 1) - cut, step * (taps - 1) - cut + more) for taps, step, cut, more in axes]
+    y = lax.conv_general_dilated(
+        x, kernel, [1] * len(padding), padding, module.stride, module.dilation, None, groups
+    )
+    return y + _by_channel(arrays[module.bias], x)
+
+
+def _padded(pool, x, value):
+    return jnp.pad(x, [(0, 0), (0, 0), *((amount, amount) for amount in pool.padding)], constant_values=value)
+
+
+def _pooled(pool, padded, x, neutral, join):
+    """With `ceil_mode` a last window may stick out, so take some too many and keep as many as torch does."""
+    spare = [(0, 0), (0, 0), *((0, step) for step in pool.stride)]
+    found = lax.reduce_window(padded, neutral, join, (1, 1, *pool.kernel_size), (1, 1, *pool.stride), spare)
+    return found[tuple(map(slice, shape_after(pool, x.shape)))]
 
 
 def _attention(module, arrays, x):

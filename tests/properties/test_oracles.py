@@ -1,0 +1,170 @@
+"""torch equals JAX, in both directions and in every public function.
+
+Compiling costs as much as a hundred runs. So an example is an architecture and the options that JAX compiles
+for, and many weights, batches, keys and torch routes are then drawn for it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import purepen
+from tests.properties import calls, twins
+from tests.properties.checks import assert_agree, by_profile, examples
+from tests.properties.critics import PLAIN, STATEFUL, reweighted
+from tests.properties.layers import pick
+from tests.properties.problems import LOSSES, NAMED_LOSSES, NAMES, Problem, problems
+from tests.properties.running import Setup, cotangent, thresholds
+from tests.properties.tally import Tally
+
+ARCHITECTURES, DRAWS = {"quick": 6, "thorough": 50}, by_profile(quick=5, thorough=150)
+NAMED = {"spelling": "dict", "weight_is_array": False}
+ONE_BATCH = {"kinds": ["r1"], "generated_kinds": False, "packs": [1], "reduction": "mean"}
+FUNCTIONS = {
+    calls.penalty: {},
+    calls.critic_loss: {"losses": LOSSES, "kinds": (*NAMES, None)},
+    calls.value_and_grad: {"reduction": "mean", **NAMED},
+    calls.per_sample_grads: {"reduction": "none", "losses": (None, *NAMED_LOSSES), "detach": True, **NAMED},
+    calls.input_gradients: {"kinds": ["r1"]},
+    calls.gradient_loss: ONE_BATCH,
+    calls.path_length: {"method": "batch", "chunk_size": None, "weight_is_array": False, **ONE_BATCH},
+}
+"""What each needs of a problem."""
+each_function = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+
+
+ROUTES = [{"method": method, "chunk_size": size} for method in ("batch", "vmap") for size in (None, 2)]
+
+
+@pytest.fixture
+def tally(request):
+    counted = Tally()
+    request.node.user_properties.append(counted.as_property())
+    return counted
+
+
+class Trial(NamedTuple):
+    """`options` are those that a problem does not hold. `routes` are options that must change nothing."""
+
+    problem: Problem
+    options: dict
+    routes: list
+
+    def draws(self):
+        """The problem with other numbers each time, and a route. JAX has no need to compile again."""
+        rng, problem = np.random.default_rng(self.problem.seed), self.problem
+        for seed in rng.integers(2**31, size=DRAWS).tolist():
+            critic, weight, large = reweighted(problem.critic, seed), rng.uniform(0.5, 10), rng.random() < 0.5
+            route = self.routes[rng.integers(len(self.routes))]
+            yield problem.but(critic=critic, seed=seed, key=seed, weight=weight, large=large), route
+
+
+@st.composite
+def trials(draw, function, palette, stateful=()):
+    """Dropout's masks follow the route, so a critic with state keeps its own."""
+    layers = pick(draw, (), (), stateful)
+    problem = draw(problems(palette=layers + palette, **FUNCTIONS[function]))
+    options = {"loss": problem.loss, "detach_args": pick(draw, None, False)}
+    if function is calls.critic_loss and problem.reduction == "mean" and pick(draw, True, False):
+        options["extra"] = calls.auxiliary
+    can_segment = problem.critic.pack == 1 and problem.samples > 2 and problem.alpha != "sample"
+    if can_segment and function not in (calls.per_sample_grads, calls.path_length) and pick(draw, 0, 0, 1):
+        return Trial(
+            problem.but(**ROUTES[0]), options | {"segments": np.array([problem.samples - 1, 1])}, [{}]
+        )
+    return Trial(problem, options, [{}] if layers or function is calls.path_length else ROUTES)
+
+
+def of_torch_critic(function, problem, device, **options):
+    setup = Setup(problem, device)
+    if options["detach_args"] is False:
+        setup.inputs += [gain.requires_grad_() for gain in setup.arrays.kwargs.values()]
+    value, rest = setup.call(function, **options)
+    found = {} if value is None else setup.differentiated(value)
+    return {**found, **rest, "state": dict(setup.critic.named_buffers())}
+
+
+def of_jax_critic(function, problem, **options):
+    """A jitted function of another draw of the problem. It differentiates by all that a call may reach."""
+    critic, options = twins.twin_of(problem.critic), problem.options() | options
+
+    def differentiated(learned, constants):
+        def call(learned):
+            return function(critic, **(options | constants | learned))
+
+        if function in (calls.value_and_grad, calls.per_sample_grads, calls.input_gradients):
+            return call(learned)[1]
+        value, pull, rest = jax.vjp(call, learned, has_aux=True)
+        (gradients,) = pull(jnp.asarray(cotangent(value)))
+        return {"value": value, "parameters": gradients.pop("params"), "inputs": gradients, **rest}
+
+    def run(problem):
+        constants = {**problem.arrays()._asdict(), "key": problem.key}
+        learned = {name: constants.pop(name) for name in ("real", "fake", "kwargs")}
+        return compiled(learned | {"params": twins.params_of(problem), "weight": problem.weight}, constants)
+
+    compiled = jax.jit(differentiated)
+    return run
+
+
+def given_to(problem, trial, route):
+    return problem.options() | problem.arrays()._asdict() | trial.options | route
+
+
+@each_function
+def test_a_torch_critic_equals_itself_in_jax(device, function, tally):
+    @examples(**ARCHITECTURES)
+    @given(trials(function, PLAIN, STATEFUL))
+    def check(trial):
+        for problem, route in trial.draws():
+            expected = of_torch_critic(function, problem, device, **trial.options, backend="jax")
+            assert_agree(
+                of_torch_critic(function, problem, device, **trial.options, **route, backend="torch"),
+                expected,
+            )
+            tally.add(problem, "torch critic", function, given_to(problem, trial, route))
+
+    check()
+
+
+@each_function
+def test_a_jax_critic_equals_itself_in_torch(x64, function, tally):
+    @examples(**ARCHITECTURES)
+    @given(trials(function, twins.TWINNED), st.data())
+    def check(trial, data):
+        route = pick(data.draw, *trial.routes)
+        by_jax = of_jax_critic(function, trial.problem, **trial.options, backend="jax")
+        by_torch = of_jax_critic(function, trial.problem, **trial.options, **route, backend="torch")
+        for problem, _ in trial.draws():
+            with thresholds(trial.problem.large):
+                assert_agree(by_torch(problem), by_jax(problem))
+            tally.add(problem, "JAX critic", function, given_to(problem, trial, route))
+
+    check()
+
+
+@pytest.mark.parametrize("direction", ["torch critic", "JAX critic"])
+def test_crosscheck_passes_a_correct_critic(device, direction, tally):
+    @examples(3)
+    @given(
+        problems(
+            palette=STATEFUL + PLAIN if direction == "torch critic" else twins.TWINNED, spelling="module"
+        )
+    )
+    def check(problem):
+        options = problem.options() | problem.arrays()._asdict()
+        if direction == "torch critic":
+            report = Setup(problem, device).call(purepen.crosscheck)
+        else:
+            report = purepen.crosscheck(
+                twins.twin_of(problem.critic), twins.params_of(problem.but(dtype="float32")), **options
+            )
+        assert report.ok, str(report)
+        tally.add(problem, direction, purepen.crosscheck, options)
+
+    check()
