@@ -135,21 +135,15 @@ def test_crosscheck_names_a_backward_that_is_not_its_forward_s_derivative(functi
     assert function.__name__ in str(report)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_scripted_function_is_right_or_refused(method):
+def test_an_optimised_script_is_right_by_default_and_refused_under_vmap():
     def gate(x):
         return x.tanh() * (2 * x).sigmoid()
 
     with quietly(), float64_by_default():
         case = op_case("gate", warmed_up(torchscript().script(gate)), gate)
-    try:
-        check(case, "yes", method=method)
-    except ValueError as error:
-        refusal = str(error)
-    else:
-        return
-    assert method == "vmap"
-    assert USE_BATCH in refusal
+    check(case, "yes")
+    with pytest.raises(ValueError, match=USE_BATCH):
+        check(case, "yes", method="vmap")
 
 
 class DoubledInPlace(torch.autograd.Function):
