@@ -1,1 +1,1 @@
-"""What needs both frameworks: DLPack, the JAX oracle for torch critics, and `crosscheck`."""
+"""What needs both frameworks: DLPack, each one's oracle for the other's critics, and `crosscheck`."""

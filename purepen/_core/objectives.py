@@ -313,9 +313,9 @@ def _on_packed(name: str, function: Function, first: Packed, second: Packed | No
     value = _checked_scalar(name, value)
     if not (xp.is_own(value) and xp.is_float(value)):
         raise TypeError(f"{name} must return a real array of the critic's framework; got {describe(value)}.")
-    return xp.widen(value), None if aux is None else xp.tree_map(
-        xp.constant, packed(xp, aux, f"{name}'s aux")
-    )
+    if aux is not None:
+        aux = xp.tree_map(xp.constant, packed(xp, aux, f"{name}'s aux"))
+    return xp.widen(value), aux
 
 
 def _checked_scalar(name: str, value: Array) -> Array:

@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from purepen._core.frameworks import is_jax_key
 from purepen._jax import arrays as xp
-from purepen._jax.jaxprs import without_constants
+from purepen._jax.jaxprs import plain, without_constants
 
 CACHE_SIZE = 32
 
@@ -48,10 +48,10 @@ def _embedded(item: Any) -> Iterator[object]:
     """What a jaxpr's text may abbreviate or leave out: its literals and its inner functions' constants."""
     if isinstance(item, Literal):
         yield np.asarray(item.val).tobytes()
-    elif isinstance(item, ClosedJaxpr | Jaxpr):  # which JAX 0.11 makes one class
+    elif isinstance(item, ClosedJaxpr | Jaxpr):
         for const in getattr(item, "consts", ()):
             yield np.asarray(jax.random.key_data(const) if is_jax_key(const) else const).tobytes()
-        jaxpr = getattr(item, "jaxpr", item)
+        jaxpr = plain(item)
         yield from _embedded([jaxpr.outvars, *([*eqn.invars, *eqn.params.values()] for eqn in jaxpr.eqns)])
     elif isinstance(item, list | tuple):
         for part in item:

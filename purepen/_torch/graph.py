@@ -9,6 +9,11 @@ from purepen._core.arrays import Tree
 from purepen._torch.compat.private import Node, pytree
 
 
+def tracked(tensor: Tensor) -> Tensor:
+    """`tensor` if it requires a gradient, else a new leaf that does."""
+    return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
 def nodes_behind(tensors: Iterable[Tensor], besides: Iterable[Node] = ()) -> list[Node]:
     """The walk stops at the nodes in `besides`."""
     seen = {None, *besides}

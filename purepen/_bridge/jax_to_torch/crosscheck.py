@@ -89,7 +89,8 @@ class _ByJax(JaxCall):
         )
 
     def suspects(self) -> tuple[str, ...]:
-        problem, parameters, self._folds_keys = self.problem, self.parameters, False
+        self._folds_keys = False  # the whole batch is run, without its row numbers
+        problem, parameters = self.problem, self.parameters
         evaluation, batch = problem.evaluations[0], problem.batches[0]
 
         def marked(arrays: Sequence[Array]) -> Forward:

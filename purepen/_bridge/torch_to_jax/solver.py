@@ -100,9 +100,7 @@ def solver(recorded: Recorded, *, differentiates: bool) -> Callable[..., tuple[T
             return _evaluate(recorded, inputs), []
         value, pullback, aux = definition.value_and_pullback(of_wanted, [inputs[n] for n in recorded.wanted])
         (gradients,) = pullback(jnp.ones_like(value) if cotangent is None else cotangent.astype(value.dtype))
-        return (value, aux), [
-            gradient.conj() for gradient in gradients
-        ]  # torch's convention for complex ones
+        return (value, aux), [g.conj() for g in gradients]  # torch's convention for complex ones
 
     return jax.jit(solve)
 

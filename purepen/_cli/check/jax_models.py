@@ -55,8 +55,7 @@ def _linen(
     params = state.pop("params", {})
 
     def critic_fn(params: Tree, /, *args: Array, **kwargs: Array) -> Tree:
-        return module.apply({"params": params, **state}, *args, **kwargs, rngs=streams, mutable=list(state))[
-            0
-        ]
+        variables = {"params": params, **state}
+        return module.apply(variables, *args, **kwargs, rngs=streams, mutable=list(state))[0]
 
     return critic_fn, params

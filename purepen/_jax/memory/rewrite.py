@@ -66,7 +66,7 @@ def _bind(equation: Equation, *operands: Array) -> list[Array]:
 def _rewritten(body: Tree) -> Tree:
     if not isinstance(body, ClosedJaxpr | Jaxpr):
         return body
-    jaxpr: Tree = getattr(body, "jaxpr", body)
+    jaxpr = jaxprs.plain(body)
     run = functools.partial(_run, jaxpr, getattr(body, "consts", ()))
     traced = jax.make_jaxpr(run)(*(variable.aval for variable in jaxpr.invars))
     if isinstance(body, ClosedJaxpr):

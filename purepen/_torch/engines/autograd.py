@@ -169,6 +169,6 @@ class AutogradCritic(TorchCritic):
         return nodes
 
     def _tracked(self, tensors: list[Tensor]) -> list[Tensor]:
-        tracked = [tensor if tensor.requires_grad else tensor.detach().requires_grad_() for tensor in tensors]
+        tracked = list(map(graph.tracked, tensors))
         self._inputs += tracked
         return tracked

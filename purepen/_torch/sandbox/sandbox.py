@@ -104,7 +104,7 @@ class Sandbox:
             order = 3
         recomputes = rules.recomputes and not (Need.WHOLE_GRAPH in needs or Need.PARAMETER_COPIES in needs)
         order = rules.order and (1 if differences else order)
-        this = Pass(self, state, Rules(order, *rules[1:4], differences, recomputes))
+        this = Pass(self, state, rules._replace(order=order, differences=differences, recomputes=recomputes))
         if transcripts is not None:
             this.transcript = Transcript(xp.flatten(data)[0])
             transcripts.append(this.transcript)

@@ -75,13 +75,13 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
         return torch.func.vjp(of_wanted, *chosen)[1](list(cotangents))
     again = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     with torch.enable_grad():
-        chosen = [_tracked(tensor) for tensor in chosen]
+        chosen = list(map(graph.tracked, chosen))
         pairs = [pair for pair in zip(of_wanted(*chosen), cotangents, strict=True) if _is_tracked(pair[0])]
     if not pairs:
         return [None] * len(chosen)
     outputs, starts = map(list, zip(*pairs, strict=True))
     if again and (custom := derivatives.custom_nodes(graph.nodes_behind(outputs))):
-        return _checked(custom, outputs, chosen, [_tracked(start) for start in starts])
+        return _checked(custom, outputs, chosen, list(map(graph.tracked, starts)))
     return private.gradients(outputs, chosen, starts, keep=again, record=again)
 
 
@@ -101,10 +101,6 @@ def _checked(
         )
     checks.check_second_pass(custom)
     return found
-
-
-def _tracked(tensor: Tensor) -> Tensor:
-    return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
 def _is_tracked(tensor: Tensor | None) -> bool:

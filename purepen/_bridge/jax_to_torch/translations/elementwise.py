@@ -42,21 +42,8 @@ _ON_ANY_NUMBERS: dict[str, Callable[..., Tensor]] = {
 }
 _SAME_NAME = (
     *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "div", "erf", "erfc", "lgamma", "digamma"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("real", "imag", "conj", "complex"),
 )
 _ON_INEXACT_NUMBERS: dict[str, Callable[..., Tensor]] = {

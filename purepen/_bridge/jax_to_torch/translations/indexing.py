@@ -83,9 +83,8 @@ def _scatter(
     flat, inside = _positions(out._replace(shape=tuple(updates.shape)), x, indices, dimension_numbers)
     if mode != GatherScatterMode.CLIP:
         flat = torch.where(inside, flat, x.numel())
-    return write(torch.cat([x.flatten(), x.new_zeros(1)]), flat.flatten(), updates.flatten())[:-1].view(
-        x.shape
-    )
+    written = write(torch.cat([x.flatten(), x.new_zeros(1)]), flat.flatten(), updates.flatten())
+    return written[:-1].view(x.shape)
 
 
 def _set(x: Tensor, flat: Tensor, updates: Tensor) -> Tensor:

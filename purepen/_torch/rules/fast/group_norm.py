@@ -10,13 +10,13 @@ reaches it, `v` for the cotangent of the input gradient, and `<a>` for the group
 torch's first-order kernel gives the first two and, for free, most of the sums that the third needs.
 """
 
-import functools
+import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from purepen._torch.arrays import Argument, Context
-from purepen._torch.rules.fast.common import backward_of_gradient, needed
+from purepen._torch.rules.fast.closed_form import PurepenNorm, Saved
 from purepen._torch.rules.rewrites.normalisation import standardised
 
 aten = torch.ops.aten
@@ -24,80 +24,38 @@ MOST_GROUPS = 65_535
 """CUDA's kernel has the groups on an axis of its launch grid that is no longer than this."""
 
 
-def spelled_out(x: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
-    return standardised(x.reshape(len(x), groups, -1), [2], eps)[0].view_as(x) * weight[:, None]
+class PurepenGroupNorm(PurepenNorm):
+    pass
 
 
-def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The input gradient, and the sums of `g * z` and of `g` for each sample and channel.
+@dataclasses.dataclass(frozen=True)
+class GroupNorm:
+    """`closed_form.Norm`."""
 
-    The kernel would add those sums over the batch, so it is shown the batch as one sample's channels.
-    """
-    samples, channels, positions = x.shape
-    if mean.numel() > MOST_GROUPS and samples > 1:
-        parts = (tensor.split(max(1, MOST_GROUPS // mean.shape[1])) for tensor in (g, x, mean, r))
-        slabs = [_project(g, x, weight, mean, r) for g, x, mean, r in zip(*parts, strict=True)]
-        by_x, gz, g_sums = map(torch.cat, zip(*slabs, strict=True))
-        return by_x, gz, g_sums
-    g, x = (tensor.view(1, -1, positions) for tensor in (g, x))
-    sizes = (1, samples * channels, positions, mean.numel())
-    found = aten.native_group_norm_backward.default(
-        g, x, mean.view(1, -1), r.view(1, -1), weight.repeat(samples), *sizes, [True] * 3
-    )
-    return found[0].view(samples, channels, positions), found[1].view(samples, -1), found[2].view(samples, -1)
+    groups: int
+    eps: float
 
-
-class PurepenGroupNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, eps: float
-    ) -> Tensor:
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         samples, channels, positions = x.shape
-        y, mean, r = torch.native_group_norm(x, weight, bias, samples, channels, positions, groups, eps)
-        ctx.reference = functools.partial(spelled_out, groups=groups, eps=eps)
-        ctx.save_for_backward(x, weight, mean, r)
-        ctx.set_materialize_grads(False)
-        return y
+        return torch.native_group_norm(x, weight, bias, samples, channels, positions, self.groups, self.eps)
 
-    @staticmethod
-    def backward(ctx: Context, g: Tensor | None) -> tuple[Tensor | None, ...]:
-        if g is None:
-            return (None,) * 5
-        x, weight, mean, r = ctx.saved_tensors
-        by_bias = g.sum((0, 2)) if torch.is_grad_enabled() and needed(ctx, 2) else None
-        if not torch.is_grad_enabled():
-            by_x, gz, g_sums = _project(g.contiguous(), x, weight, mean, r)
-            return by_x, gz.sum(0), g_sums.sum(0) if ctx.needs_input_grad[2] else None, None, None
-        if needed(ctx, 1):  # the weight depends on the critic's input
-            return *torch.func.vjp(ctx.reference, x, weight)[1](g), by_bias, None, None
-        return (
-            PurepenGroupNormGradient.apply(g.contiguous(), x, weight, mean, r, ctx.reference),
-            None,
-            by_bias,
-            None,
-            None,
-        )
+    def spelled_out(self, x: Tensor, weight: Tensor) -> Tensor:
+        return standardised(x.reshape(len(x), self.groups, -1), [2], self.eps)[0].view_as(x) * weight[:, None]
 
+    def gradients(self, g: Tensor, saved: Saved, wanted: list[bool]) -> Sequence[Tensor]:
+        by_x, gz, g_sums = _project(g.contiguous(), *saved)
+        return by_x, gz.sum(0), g_sums.sum(0)
 
-class PurepenGroupNormGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context, g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor, reference: Argument
-    ) -> Tensor:
-        by_x, gz, g_sums = _project(g, x, weight, mean, r)
-        ctx.reference = reference
-        ctx.save_for_backward(g, x, weight, mean, r, gz, g_sums)
-        ctx.set_materialize_grads(False)
-        return by_x
+    def bias_gradient(self, g: Tensor) -> Tensor:
+        return g.sum((0, 2))
 
-    @staticmethod
-    def backward(ctx: Context, v: Tensor | None) -> tuple[Tensor | None, ...]:
-        if v is None:
-            return (None,) * 6
-        g, x, weight, mean, r, gz, g_sums = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return *backward_of_gradient(ctx.reference, g, [x, weight], v), None, None, None
-        v = v.contiguous()
+    def input_gradient(self, g: Tensor, saved: Saved) -> tuple[Tensor, Sequence[Tensor]]:
+        by_x, *sums = _project(g.contiguous(), *saved)
+        return by_x, sums
+
+    def second(self, v: Tensor, g: Tensor, saved: Saved, kept: Sequence[Tensor]) -> Sequence[Tensor]:
+        (x, weight, mean, r), (gz, g_sums) = saved, kept
+        v, g = v.contiguous(), g.contiguous()
         projected, vz, v_sums = _project(v, x, torch.ones_like(weight), mean, r)
         scratch = g * v
 
@@ -117,4 +75,23 @@ class PurepenGroupNormGradient(torch.autograd.Function):
         by_x = torch.mul(x.view(shape), slope, out=scratch.view(shape))
         by_x.add_(r**2 * (v_z * u_mean + uz * v_mean) - slope * mean)
         by_x.addcmul_(g.view(shape), -(r**2) * v_z * w).addcmul_(v.view(shape), -(r**2) * uz)
-        return projected.mul_(weight[:, None]), scratch, by_weight, None, None, None
+        return projected.mul_(weight[:, None]), scratch, by_weight
+
+
+def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The input gradient, and the sums of `g * z` and of `g` for each sample and channel.
+
+    The kernel would add those sums over the batch, so it is shown the batch as one sample's channels.
+    """
+    samples, channels, positions = x.shape
+    if mean.numel() > MOST_GROUPS and samples > 1:
+        parts = (tensor.split(max(1, MOST_GROUPS // mean.shape[1])) for tensor in (g, x, mean, r))
+        slabs = [_project(g, x, weight, mean, r) for g, x, mean, r in zip(*parts, strict=True)]
+        by_x, gz, g_sums = map(torch.cat, zip(*slabs, strict=True))
+        return by_x, gz, g_sums
+    g, x = (tensor.view(1, -1, positions) for tensor in (g, x))
+    sizes = (1, samples * channels, positions, mean.numel())
+    found = aten.native_group_norm_backward.default(
+        g, x, mean.view(1, -1), r.view(1, -1), weight.repeat(samples), *sizes, [True] * 3
+    )
+    return found[0].view(samples, channels, positions), found[1].view(samples, -1), found[2].view(samples, -1)

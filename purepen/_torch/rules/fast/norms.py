@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional as F
 
-from purepen._torch.rules.fast.batch_norm import PurepenBatchNorm
+from purepen._torch.rules.fast.batch_norm import BatchNorm, PurepenBatchNorm
 from purepen._torch.rules.fast.common import Sizes, fusable, has_large_input, laid_out_like
-from purepen._torch.rules.fast.group_norm import PurepenGroupNorm
-from purepen._torch.rules.fast.layer_norm import PurepenLayerNorm
+from purepen._torch.rules.fast.group_norm import GroupNorm, PurepenGroupNorm
+from purepen._torch.rules.fast.layer_norm import LayerNorm, PurepenLayerNorm
 from purepen._torch.rules.rewrites.normalisation import fits
 from purepen._torch.rules.rule import Rule
 
@@ -28,7 +28,8 @@ def group_norm(
         return NotImplemented
     weight = input.new_ones(channels) if weight is None else weight
     x = input.contiguous().view(samples, channels, -1)
-    return laid_out_like(input, PurepenGroupNorm.apply(x, weight, bias, num_groups, eps).view(input.shape))
+    y = PurepenGroupNorm.apply(x, weight, bias, GroupNorm(num_groups, eps))
+    return laid_out_like(input, y.view(input.shape))
 
 
 def layer_norm(
@@ -45,7 +46,8 @@ def layer_norm(
         return NotImplemented
     x = input.contiguous().view(-1, math.prod(shape))
     weight = x.new_ones(x.shape[1]) if weight is None else weight.flatten()
-    return PurepenLayerNorm.apply(x, weight, None if bias is None else bias.flatten(), eps).view(input.shape)
+    bias = None if bias is None else bias.flatten()
+    return PurepenLayerNorm.apply(x, weight, bias, LayerNorm(eps)).view(input.shape)
 
 
 def instance_norm(
@@ -82,7 +84,7 @@ def batch_norm(
     if not training:
         return _frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
     weight = input.new_ones(input.shape[1]) if weight is None else weight
-    return PurepenBatchNorm.apply(input, weight, bias, (running_mean, running_var, momentum, eps))
+    return PurepenBatchNorm.apply(input, weight, bias, BatchNorm(running_mean, running_var, momentum, eps))
 
 
 def _frozen_batch_norm(
