@@ -1,16 +1,23 @@
 """XLA's options for programs that run once on a few numbers, so that compiling is all that takes time."""
 
-import functools
+from unittest import mock
 
 import jax
+from jax._src import compiler
+
+QUICK_ON_CPU = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
 
 
-@functools.cache
-def quick_options():
-    """Those that this JAX knows. They are for its CPU compiler."""
-    wanted = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+def quickly():
+    """A context that compiles with little effort. XLA_FLAGS would reach the programs that tests start too."""
     on_cpu = jax.numpy.zeros(()).device.platform == "cpu"
-    return {name: value for name, value in wanted.items() if on_cpu and _is_known({name: value})}
+    quick = {name: value for name, value in QUICK_ON_CPU.items() if on_cpu and _is_known({name: value})}
+    options_for = compiler.get_compile_options
+
+    def quick_options(*args, env_options_overrides=None, **kwargs):
+        return options_for(*args, env_options_overrides={**(env_options_overrides or {}), **quick}, **kwargs)
+
+    return mock.patch.object(compiler, "get_compile_options", quick_options)
 
 
 def _is_known(options):

@@ -3,14 +3,12 @@
 import gc
 import os
 from collections.abc import Iterator
-from unittest import mock
 
 import jax
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.database import DirectoryBasedExampleDatabase
-from jax._src import compiler
 
 from tests import compiling
 from tests.properties.tally import pytest_terminal_summary  # noqa: F401
@@ -81,6 +79,12 @@ def pytest_report_header(config: pytest.Config) -> str:
     return f"device: {device}{model}, torch {torch.__version__}, jax {jax.__version__}"
 
 
+def pytest_collection_finish() -> None:
+    """Many tests collect garbage, which would walk through everything imported each time."""
+    gc.collect()
+    gc.freeze()
+
+
 def _jax_has_gpu() -> bool:
     try:
         return bool(jax.devices("cuda"))
@@ -123,19 +127,15 @@ def _seed_torch() -> None:
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="module")
-def disposable_programs():
-    """Compile with little effort, and drop the programs afterwards: no other test will use them.
-
-    JAX's public switch, XLA_FLAGS, would apply to every other test as well.
-    """
-    options_for, quick = compiler.get_compile_options, compiling.quick_options()
-
-    def quick_options(*args, env_options_overrides=None, **kwargs):
-        overrides = {**(env_options_overrides or {}), **quick}
-        return options_for(*args, env_options_overrides=overrides, **kwargs)
-
-    with mock.patch.object(compiler, "get_compile_options", quick_options):
+@pytest.fixture(scope="session", autouse=True)
+def _compile_quickly() -> Iterator[None]:
+    with compiling.quickly():
         yield
+
+
+@pytest.fixture(scope="module")
+def disposable_programs() -> Iterator[None]:
+    """Drop what JAX has compiled afterwards: no other test will use it."""
+    yield
     jax.clear_caches()
     gc.collect()

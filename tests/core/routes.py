@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from tests.compiling import quick_options
-
 
 def namespace(array):
     return torch if isinstance(array, torch.Tensor) else jnp
@@ -41,9 +39,7 @@ def in_jax(fn, learned, given):
 
     with jax.enable_x64(True):
         arrays = jax.tree.map(lambda tensor: jnp.array(tensor.numpy(force=True)), (learned, given))
-        gradients, (value, aux) = jax.jit(jax.grad(mean, has_aux=True), compiler_options=quick_options())(
-            *arrays
-        )
+        gradients, (value, aux) = jax.jit(jax.grad(mean, has_aux=True))(*arrays)
         return jax.tree.map(lambda array: torch.tensor(np.array(array)), (value, gradients, aux))
 
 

@@ -2,5 +2,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _quickly(disposable_programs):
-    """Compiling is nearly all that these tests do."""
+def _dispose(disposable_programs):
+    """Each test compiles programs of its own."""

@@ -9,7 +9,6 @@ import torch
 
 from purepen._bridge.torch_to_jax.record import Recording, record
 from purepen._bridge.torch_to_jax.replay import replay
-from tests.compiling import quick_options
 
 
 def as_list(result) -> list[torch.Tensor]:
@@ -102,7 +101,7 @@ def jax_orders(recording, inputs, parameters):
 
     with jax.enable_x64():
         arrays = [[to_numpy(t) for t in group] for group in ([*inputs, *parameters], recording.captured)]
-        return jax.jit(orders, compiler_options=quick_options())(*arrays)
+        return jax.jit(orders)(*arrays)
 
 
 def assert_orders_close(actual, expected, tolerance: float) -> None:
