@@ -66,7 +66,7 @@ def use(critic: torch.nn.Module, x: torch.Tensor, y: jax.Array) -> None:
 
 
 def test_results_have_the_type_of_the_data():
-    report, _, status = mypy.api.run(["-c", TYPED])
+    report, _, status = mypy.api.run(["--config-file=", "--follow-imports=silent", "-c", TYPED])
     assert status == 0, report
 
 
