@@ -90,6 +90,14 @@ def test_each_change_in_the_call_is_noticed():
         assert_as_eager(critic_fn, params, trainable, *data, **options)
 
 
+def test_a_difference_and_the_exact_derivative_keep_their_own_code(repeated):
+    """They agree too closely for the numbers to tell."""
+    critic, (real, fake) = Critic().eval(), torch.randn(2, 5, 3)
+    for count, way in [(0, "exact"), (1, "exact"), (1, "difference"), (2, "difference")]:
+        assert_as_eager(critic, None, list(critic.parameters()), real, fake, second_derivative=way)
+        assert len(repeated) == count
+
+
 def test_autocast_is_noticed(device):
     critic, x = Critic().eval(), torch.randn(5, 3)
     for is_on in (False, True, False, True):
