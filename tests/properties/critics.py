@@ -73,12 +73,13 @@ def bodies_around(draw, shape, palette, each):
 
 def critic_of(bodies, shape, head, pack, seed):
     features = sum(math.prod(shape_after(body, shape)[1:]) for body in bodies)
-    return reweighted(Critic(bodies, features, head, pack), seed)
+    critic = copy.deepcopy(Critic(bodies, features, head, pack)).double()
+    reweight(critic, seed)
+    return critic
 
 
-def reweighted(critic, seed):
-    """A float64 copy with numbers of order one, all exact in float32."""
-    critic = copy.deepcopy(critic).double()
+def reweight(critic, seed):
+    """Give it numbers of order one, all exact in float32."""
     rng = np.random.default_rng([seed, 0])
     for name, tensor in critic.state_dict().items():
         if not tensor.is_floating_point():
@@ -91,4 +92,3 @@ def reweighted(critic, seed):
         elif tensor.ndim > 1:
             values = values / math.sqrt(tensor[0].numel())
         tensor.copy_(torch.from_numpy(values.astype(np.float32)))
-    return critic

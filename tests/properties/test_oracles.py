@@ -4,6 +4,7 @@ Compiling costs as much as a hundred runs. So an example is an architecture and 
 for, and many weights, batches, keys and torch routes are then drawn for it.
 """
 
+import copy
 from typing import NamedTuple
 
 import jax
@@ -16,13 +17,15 @@ from hypothesis import strategies as st
 import purepen
 from tests.properties import calls, twins
 from tests.properties.checks import assert_agree, by_profile, examples
-from tests.properties.critics import PLAIN, STATEFUL, reweighted
+from tests.properties.critics import PLAIN, STATEFUL, reweight
 from tests.properties.layers import pick
 from tests.properties.problems import LOSSES, NAMED_LOSSES, NAMES, Problem, problems
 from tests.properties.running import Setup, cotangent, thresholds
 from tests.properties.tally import Tally
 
-ARCHITECTURES, DRAWS = {"quick": 6, "thorough": 50}, by_profile(quick=5, thorough=150)
+ARCHITECTURES, DRAWS = {"quick": 6, "thorough": 25}, by_profile(quick=5, thorough=35)
+UNSPLIT_DRAWS = by_profile(quick=0, thorough=510)
+"""More for a JAX critic, without chunks or `vmap`. Such a comparison costs a fifth of a torch critic's."""
 NAMED = {"spelling": "dict", "weight_is_array": False}
 ONE_BATCH = {"kinds": ["r1"], "generated_kinds": False, "packs": [1], "reduction": "mean"}
 FUNCTIONS = {
@@ -55,11 +58,13 @@ class Trial(NamedTuple):
     options: dict
     routes: list
 
-    def draws(self):
+    def draws(self, count=DRAWS):
         """The problem with other numbers each time, and a route. JAX has no need to compile again."""
         rng, problem = np.random.default_rng(self.problem.seed), self.problem
-        for seed in rng.integers(2**31, size=DRAWS).tolist():
-            critic, weight, large = reweighted(problem.critic, seed), rng.uniform(0.5, 10), rng.random() < 0.5
+        critic = copy.deepcopy(problem.critic)
+        for seed in rng.integers(2**31, size=count).tolist():
+            reweight(critic, seed)
+            weight, large = rng.uniform(0.5, 10), rng.random() < 0.5
             route = self.routes[rng.integers(len(self.routes))]
             yield problem.but(critic=critic, seed=seed, key=seed, weight=weight, large=large), route
 
@@ -134,16 +139,20 @@ def test_a_torch_critic_equals_itself_in_jax(device, function, tally):
 
 @each_function
 def test_a_jax_critic_equals_itself_in_torch(x64, function, tally):
-    @examples(**ARCHITECTURES)
-    @given(trials(function, twins.TWINNED), st.data())
-    def check(trial, data):
-        route = pick(data.draw, *trial.routes)
+    def compare(trial, route, count):
         by_jax = of_jax_critic(function, trial.problem, **trial.options, backend="jax")
         by_torch = of_jax_critic(function, trial.problem, **trial.options, **route, backend="torch")
-        for problem, _ in trial.draws():
+        for problem, _ in trial.draws(count):
             with thresholds(trial.problem.large):
                 assert_agree(by_torch(problem), by_jax(problem))
             tally.add(problem, "JAX critic", function, given_to(problem, trial, route))
+
+    @examples(**ARCHITECTURES)
+    @given(trials(function, twins.TWINNED), st.data())
+    def check(trial, data):
+        compare(trial, pick(data.draw, *trial.routes), DRAWS)
+        unsplit = trial.problem.but(**ROUTES[0], seed=trial.problem.seed + 1)
+        compare(trial._replace(problem=unsplit), {}, UNSPLIT_DRAWS)
 
     check()
 
