@@ -90,6 +90,20 @@ def test_inductor_on_two_transformer_blocks(device):
     assert (compiled - eager).norm() <= 1e-5 * eager.norm()
 
 
+def test_inductor_keeps_a_part_of_a_cat_alive():
+    """With its in-place buffers on, `product` is stored inside the `cat`, whose memory `mixed` then takes."""
+    inputs = x, w, v = [torch.randn(shape, dtype=torch.float64) for shape in ((4, 32), (32, 32), (8, 4))]
+
+    def fn():
+        part = x.exp()
+        joined = torch.cat([part, x.cos()]) @ w
+        product = joined[:4] * part
+        mixed = v @ (product @ w)
+        return [joined, mixed @ product.T, mixed]
+
+    assert_close(list(tracing.Graph(fn, inputs).compile()(*inputs)), fn())
+
+
 def test_miscompiled_code_is_not_used(graphs, monkeypatch):
     def miscompile(graph, *_):
         return lambda *inputs: [1.02 * output for output in graph(*inputs)]

@@ -81,6 +81,7 @@ class Graph:
             for shape, strides, dtype, device in self._layouts
         ]
         options = {"fallback_random": True}  # draw dropout as the autograd engine does
+        options["inplace_buffers"] = False  # or a result may be kept inside a `cat` that is then reused
         if self.draws:  # and in the same order, which older compilers do not keep by themselves
             options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
         if examples[0].is_cpu:  # there only the forward convolutions would go channels-last
