@@ -1,6 +1,7 @@
 """Promise 2: a returned value holds one gradient, as of the call, and nothing else."""
 
 import gc
+import time
 import weakref
 
 import pytest
@@ -18,6 +19,14 @@ def live_elements():
     return sum(item.numel() for item in gc.get_objects() if type(item) is torch.Tensor)
 
 
+def assert_live_at_most(limit):
+    """XLA's own thread lets go of a program's inputs, sometimes a moment after its result is ready."""
+    deadline = time.monotonic() + 5
+    while live_elements() > limit and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert live_elements() <= limit
+
+
 @pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"chunk_size": 24}, {"backend": "jax"}], ids=str)
 def test_a_value_holds_one_gradient_until_backward_without_the_garbage_collector(options):
     critic, (real, fake) = conv_critic(), images(64)
@@ -28,10 +37,10 @@ def test_a_value_holds_one_gradient_until_backward_without_the_garbage_collector
     try:
         before = live_elements()
         value = purepen.penalty(critic, None, real, fake, **options)
-        assert live_elements() - before <= size + 8
+        assert_live_at_most(before + size + 8)
         value.backward()
         critic.zero_grad()
-        assert live_elements() - before <= 8
+        assert_live_at_most(before + 8)
     finally:
         gc.enable()
 
