@@ -61,11 +61,12 @@ def test_every_kind_takes_a_repeatable_step(kind, digits, device, monkeypatch):
 @pytest.mark.parametrize(("size", "stride"), [(4, 2), (3, 1)])
 def test_the_sliced_convolution_is_a_convolution(size, stride):
     x, weight, bias = torch.randn(2, 3, 8, 8), torch.randn(5, 3, size, size), torch.randn(5)
-    layer = weight.permute(2, 3, 1, 0).reshape(-1, 5).numpy(), bias.numpy()
+    layer = weight.permute(2, 3, 1, 0).reshape(-1, 5).numpy(force=True), bias.numpy(force=True)
     found = jax.jit(jax_models.convolution, static_argnums=(2, 3))(
-        layer, x.permute(0, 2, 3, 1).numpy(), size, stride
+        layer, x.permute(0, 2, 3, 1).numpy(force=True), size, stride
     )
-    np.testing.assert_allclose(found, torch.conv2d(x, weight, bias, stride, 1).permute(0, 2, 3, 1), atol=1e-4)
+    expected = torch.conv2d(x, weight, bias, stride, 1).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(found, expected.cpu(), atol=1e-4)
 
 
 def test_frechet_distance_of_a_shifted_and_scaled_set():

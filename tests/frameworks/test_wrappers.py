@@ -1,7 +1,5 @@
 """Ten steps under Fabric, accelerate and Opacus, against the hand-written step on the bare module."""
 
-import contextlib
-
 import pytest
 import torch
 from torch import nn
@@ -25,32 +23,32 @@ def by_hand(critic, real, fake):
     return critic(fake).float()[:, 0] - scores.float()[:, 0] + gradient.square().sum(1)
 
 
-def fabric(precision, critic, optimiser):
+def fabric(precision, critic, optimiser, device):
     from lightning.fabric import Fabric
 
-    trainer = Fabric(accelerator="cpu", precision={"no": "32-true", "bf16": "bf16-mixed"}[precision])
+    trainer = Fabric(device.type, devices=1, precision={"no": "32-true", "bf16": "bf16-mixed"}[precision])
     return *trainer.setup(critic, optimiser), trainer.backward
 
 
-def accelerate(precision, critic, optimiser):
+def accelerate(precision, critic, optimiser, device):
     from accelerate import Accelerator, state
 
     state.AcceleratorState._reset_state(reset_partial_state=True)
-    trainer = Accelerator(cpu=True, mixed_precision=precision)
+    trainer = Accelerator(cpu=device.type == "cpu", mixed_precision=precision)
     return *trainer.prepare(critic, optimiser), trainer.backward
 
 
 @pytest.mark.parametrize("library", [fabric, accelerate])
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("options", [{}, {"chunk_size": 4}], ids=str)
-def test_ten_steps(library, precision, options):
+def test_ten_steps(library, precision, options, device):
     (bare, optimiser), (twin, theirs) = make(), make()
     start = nn.utils.parameters_to_vector(bare.parameters())
-    critic, optimiser, backward = library(precision, bare, optimiser)
+    critic, optimiser, backward = library(precision, bare, optimiser, device)
     for real, fake in torch.randn(10, 2, 8, 4):
         total, stats = purepen.critic_loss(critic, None, real, fake, kind="r1", **options)
         backward(total)
-        with torch.autocast("cpu", torch.bfloat16) if precision == "bf16" else contextlib.nullcontext():
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
             expected = by_hand(twin, real, fake).mean()
         expected.backward()
         for each in optimiser, theirs:

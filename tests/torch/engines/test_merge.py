@@ -193,12 +193,12 @@ def test_the_step_is_the_hand_written_one_and_merges_where_it_may(merges, name):
 
 
 @pytest.mark.parametrize("name", ["bias and gain outside", "projection", "a score for each class", "addmm"])
-def test_under_bfloat16_it_is_as_close_as_by_hand(merges, name):
+def test_under_bfloat16_it_is_as_close_as_by_hand(merges, name, device):
     critic, *data = set_up(MERGES[name])
     exact = torch.cat([g.flatten() for g in gradients(by_hand(critic, *data).mean(), critic)[1]])
     critic, data, errors = critic.float(), [data[0].float(), data[1].float(), data[2]], []
     for step in (ours, by_hand):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16):
             value = step(critic, *data).mean()
         errors.append((torch.cat([g.flatten() for g in gradients(value, critic)[1]]) - exact).norm())
     assert merges() == [True, True]
