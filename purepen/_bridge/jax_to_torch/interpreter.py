@@ -12,7 +12,15 @@ from torch import Tensor
 
 from purepen._bridge.jax_to_torch import control, marks
 from purepen._bridge.jax_to_torch.translations import ONE_SIDED, Out, translation_of
-from purepen._bridge.jax_to_torch.values import Value, device_of, to_jax, to_torch, torch_dtype
+from purepen._bridge.jax_to_torch.values import (
+    Value,
+    device_of,
+    held,
+    stays_with_jax,
+    to_jax,
+    to_torch,
+    torch_dtype,
+)
 from purepen._core.arrays import Tree
 from purepen._jax import jaxprs
 from purepen._jax.jaxprs import Equation, Variable
@@ -50,11 +58,11 @@ class _Interpreter:
         def write(variables: Sequence[Variable], values: Sequence[Value]) -> None:
             for variable, value in zip(variables, values, strict=True):
                 if id(variable) in last_use:
-                    known[variable] = to_torch(value, variable.aval, self.device)
+                    known[variable] = held(value, variable.aval, self.device)
 
         def read(variable: Variable) -> Value:
             is_literal = isinstance(variable, Literal)
-            return to_torch(variable.val, variable.aval, self.device) if is_literal else known[variable]
+            return held(variable.val, variable.aval, self.device) if is_literal else known[variable]
 
         write([*jaxpr.constvars, *jaxpr.invars], [*getattr(closed, "consts", ()), *inputs])
         current = self
@@ -77,14 +85,15 @@ class _Interpreter:
         if name in control.PRIMITIVES:
             return self._enter(equation, operands)
         is_differentiated = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+        given = zip(operands, equation.invars, strict=True)
         if (translation := translation_of(equation)) is None or not (
             is_differentiated or _suits_torch(equation, translation.takes_integers)
         ):
-            given = zip(operands, equation.invars, strict=True)
             return jaxprs.bind(equation, *(to_jax(value, variable.aval) for value, variable in given))
         function = ONE_SIDED.get(name, translation.function) if self.in_rule else translation.function
         aval = equation.outvars[0].aval
-        found = function(Out(aval.shape, torch_dtype(aval.dtype), self.device), *operands, **equation.params)
+        tensors = [to_torch(value, variable.aval, self.device) for value, variable in given]
+        found = function(Out(aval.shape, torch_dtype(aval.dtype), self.device), *tensors, **equation.params)
         return found if equation.primitive.multiple_results else [found]
 
     def _enter(self, equation: Equation, operands: list[Value]) -> Sequence[Value]:
@@ -102,7 +111,7 @@ class _Interpreter:
 def _suits_torch(equation: Equation, takes_integers: bool) -> bool:
     """Only JAX has keys and arithmetic on unsigned words, and it has its own rules for most on integers."""
     dtypes = {variable.aval.dtype for variable in (*equation.invars, *equation.outvars)}
-    if any(torch_dtype(dtype) is None or jnp.issubdtype(dtype, jnp.unsignedinteger) for dtype in dtypes):
+    if any(map(stays_with_jax, dtypes)):
         return False
     return takes_integers or any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
 

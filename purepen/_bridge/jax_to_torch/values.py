@@ -14,7 +14,7 @@ from purepen._core.arrays import DType, Tree
 from purepen._jax import arrays as xp
 
 Value: TypeAlias = Any
-"""A tensor, or what torch has no dtype for, such as a JAX key."""
+"""A tensor, or what only JAX computes with: a key or unsigned words."""
 
 
 @functools.cache
@@ -22,8 +22,15 @@ def torch_dtype(dtype: DType) -> torch.dtype | None:
     """In which torch computes what JAX would hold in `dtype`: half precision becomes float32."""
     if jnp.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
         return None
+    if dtype in (np.uint16, np.uint32):  # torch has few kernels for them
+        return torch.int64
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
     return torch.float32 if is_narrow else getattr(torch, np.dtype(dtype).name, None)
+
+
+@functools.cache
+def stays_with_jax(dtype: DType) -> bool:
+    return torch_dtype(dtype) is None or jnp.issubdtype(dtype, jnp.unsignedinteger)
 
 
 def device_of(arrays: Sequence[Tree]) -> torch.device:
@@ -34,9 +41,15 @@ def device_of(arrays: Sequence[Tree]) -> torch.device:
     return torch.device("cuda", gpu.local_hardware_id)
 
 
+def held(value: Tree, like: Tree, device: torch.device) -> Value:
+    """In the framework that will most likely use it."""
+    is_jax = stays_with_jax(getattr(like, "dtype", jax.dtypes.float0))
+    return to_jax(value, like) if is_jax else to_torch(value, like, device)
+
+
 def to_torch(array: Tree, like: Tree, device: torch.device) -> Value:
     """`like` is its variable's type. The tensor may share the array's memory, and is never written to."""
-    if isinstance(array, Tensor) or (dtype := torch_dtype(getattr(like, "dtype", jax.dtypes.float0))) is None:
+    if isinstance(array, Tensor) or (dtype := torch_dtype(like.dtype)) is None:
         return array
     if isinstance(array, jax.Array) and len(array.devices()) == 1 and device_of([array]).type == device.type:
         return torch.from_dlpack(array).to(device, dtype)

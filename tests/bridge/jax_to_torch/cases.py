@@ -153,6 +153,13 @@ INDEXING = {
     ),
     "take": lambda x: x.at[INDICES].get(mode="fill", fill_value=0.5) * x.at[INDICES].get(mode="clip"),
     "unsigned indices": lambda x: x[np.uint32([1, 1, 2])],
+    "unsigned words from floats": lambda x: x * ((x * 200).astype(jnp.uint8) >> 6),
+    "floats beyond an integer's range": lambda x: x * (x * 200).astype(jnp.int8) / 100,
+    "unsigned words in a sort": lambda x: jnp.multiply(*lax.sort((x[0], jnp.arange(6, dtype=jnp.uint32)))),
+    "unsigned words in a loop": lambda x: jnp.multiply(
+        *lax.scan(lambda n, row: (n * 5 + 3, (row[n % 6], n)), jnp.uint8(1), x)[1]
+    ),
+    "a shuffle": lambda x: jax.random.permutation(jax.random.key(0), x.ravel()),
     "two indices apart": lambda x: image(x)[INDICES[:2] % 2, 1:3, np.array([[2], [0]])],
     "along an axis": lambda x: jnp.take_along_axis(x, x.argsort(1)[:, :4], 1),
     "batched slices": lambda x: jax.vmap(lambda row, n: lax.dynamic_slice(row, (n,), (3,)))(x, INDICES[:4]),

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from purepen._bridge.jax_to_torch.translations.table import Out, translates
 from purepen._core.options import Function
+from purepen._jax.jaxprs import Equation, is_inexact
 
 
 def _of_operands(function: Callable[..., Tensor]) -> Function:
@@ -93,7 +95,12 @@ def select_n(out: Out, which: Tensor, *cases: Tensor) -> Tensor:
     )
 
 
-@translates("convert_element_type", takes_integers=True)
+def _cannot_saturate(equation: Equation) -> bool:
+    """A float outside an integer type's range becomes its nearest end in JAX, and wraps round in torch."""
+    return not (is_inexact(equation.invars[0]) and np.issubdtype(equation.outvars[0].aval.dtype, np.integer))
+
+
+@translates("convert_element_type", takes_integers=True, covers=_cannot_saturate)
 def convert_element_type(out: Out, x: Tensor, **_: object) -> Tensor:
     drops_imaginary_part = x.is_complex() and not out.dtype.is_complex and out.dtype != torch.bool
     return (x.real if drops_imaginary_part else x).to(out.dtype)
