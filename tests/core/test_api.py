@@ -65,8 +65,10 @@ def use(critic: torch.nn.Module, x: torch.Tensor, y: jax.Array) -> None:
 """
 
 
-def test_results_have_the_type_of_the_data():
-    report, _, status = mypy.api.run(["--config-file=", "--follow-imports=silent", "-c", TYPED])
+def test_results_have_the_type_of_the_data(tmp_path):
+    """With the project's settings, so that it finds the cache of `make test`'s own run of mypy."""
+    (program := tmp_path / "typed.py").write_text(TYPED)
+    report, _, status = mypy.api.run([str(program)])
     assert status == 0, report
 
 

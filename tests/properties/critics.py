@@ -1,6 +1,5 @@
 """Strategies for whole critics: stacks of layers with residuals, branches, shared weights and checkpoints."""
 
-import copy
 import math
 
 import numpy as np
@@ -73,7 +72,7 @@ def bodies_around(draw, shape, palette, each):
 
 def critic_of(bodies, shape, head, pack, seed):
     features = sum(math.prod(shape_after(body, shape)[1:]) for body in bodies)
-    critic = copy.deepcopy(Critic(bodies, features, head, pack)).double()
+    critic = Critic(bodies, features, head, pack).double()
     reweight(critic, seed)
     return critic
 

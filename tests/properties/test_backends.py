@@ -19,14 +19,12 @@ DIFFERENTIAL = [name for name in NAMES if name != "approx-r1"]
 @pytest.mark.parametrize("kind", ["dragan", "approx-r1", "max-gp"])
 @examples(1)
 @given(data=st.data())
-def test_the_kinds_with_array_functions_of_their_own_agree_everywhere(device, kind, data):
+def test_the_kinds_with_array_functions_of_their_own_equal_a_native_twin(device, kind, data):
     problem = data.draw(
         problems(each=["SiLU"], ranks=[2, 3], kinds=[kind], reduction="mean", chunk_size=None)
     )
-    result = solve(problem, device)
-    assert_agree(result, solve(problem, device, backend="jax"))
     with jax.enable_x64(True):
-        assert_agree(result, twins.solve(problem))
+        assert_agree(solve(problem, device), twins.solve(problem))
 
 
 @examples(2)

@@ -5,6 +5,7 @@ for, and many weights, batches, keys and torch routes are then drawn for it.
 """
 
 import copy
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -20,12 +21,16 @@ from tests.properties.checks import assert_agree, by_profile, examples
 from tests.properties.critics import PLAIN, STATEFUL, reweight
 from tests.properties.layers import pick
 from tests.properties.problems import LOSSES, NAMED_LOSSES, NAMES, Problem, problems
-from tests.properties.running import Setup, cotangent, thresholds
+from tests.properties.running import Setup, cotangent, solve, thresholds
 from tests.properties.tally import Tally
 
 ARCHITECTURES, DRAWS = {"quick": 6, "thorough": 25}, by_profile(quick=5, thorough=35)
-UNSPLIT_DRAWS = by_profile(quick=0, thorough=510)
-"""More for a JAX critic, without chunks or `vmap`. Such a comparison costs a fifth of a torch critic's."""
+UNSPLIT_DRAWS = {
+    **dict.fromkeys([calls.critic_loss, calls.per_sample_grads, calls.path_length], 250),
+    **dict.fromkeys([calls.penalty, calls.value_and_grad, calls.gradient_loss], 600),
+    calls.input_gradients: 1050,
+}
+"""The thorough profile's further draws of a JAX critic, without chunks or `vmap`: more where cheaper."""
 NAMED = {"spelling": "dict", "weight_is_array": False}
 ONE_BATCH = {"kinds": ["r1"], "generated_kinds": False, "packs": [1], "reduction": "mean"}
 FUNCTIONS = {
@@ -39,8 +44,7 @@ FUNCTIONS = {
 }
 """What each needs of a problem."""
 each_function = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
-
-
+DIRECTIONS = ("torch critic", "JAX critic")
 ROUTES = [{"method": method, "chunk_size": size} for method in ("batch", "vmap") for size in (None, 2)]
 
 
@@ -52,7 +56,7 @@ def tally(request):
 
 
 class Trial(NamedTuple):
-    """`options` are those that a problem does not hold. `routes` are options that must change nothing."""
+    """`options` are those that a problem lacks. `routes` must change nothing; the first is unsplit."""
 
     problem: Problem
     options: dict
@@ -139,25 +143,43 @@ def test_a_torch_critic_equals_itself_in_jax(device, function, tally):
 
 @each_function
 def test_a_jax_critic_equals_itself_in_torch(x64, function, tally):
-    def compare(trial, route, count):
-        by_jax = of_jax_critic(function, trial.problem, **trial.options, backend="jax")
-        by_torch = of_jax_critic(function, trial.problem, **trial.options, **route, backend="torch")
-        for problem, _ in trial.draws(count):
-            with thresholds(trial.problem.large):
-                assert_agree(by_torch(problem), by_jax(problem))
-            tally.add(problem, "JAX critic", function, given_to(problem, trial, route))
+    counts = DRAWS, by_profile(quick=0, thorough=UNSPLIT_DRAWS[function])
 
     @examples(**ARCHITECTURES)
     @given(trials(function, twins.TWINNED), st.data())
     def check(trial, data):
-        compare(trial, pick(data.draw, *trial.routes), DRAWS)
-        unsplit = trial.problem.but(**ROUTES[0], seed=trial.problem.seed + 1)
-        compare(trial._replace(problem=unsplit), {}, UNSPLIT_DRAWS)
+        by_jax = of_jax_critic(function, trial.problem, **trial.options, backend="jax")
+        draws = trial.draws(sum(counts))
+        for route, count in zip((pick(data.draw, *trial.routes), trial.routes[0]), counts, strict=True):
+            by_torch = of_jax_critic(function, trial.problem, **trial.options, **route, backend="torch")
+            for problem, _ in itertools.islice(draws, count):
+                with thresholds(trial.problem.large):
+                    assert_agree(by_torch(problem), by_jax(problem))
+                tally.add(problem, "JAX critic", function, given_to(problem, trial, route))
 
     check()
 
 
-@pytest.mark.parametrize("direction", ["torch critic", "JAX critic"])
+@pytest.mark.parametrize("kind", NAMES)
+def test_every_named_kind_agrees_in_both_directions(x64, device, kind, tally):
+    """The tests above draw their kinds, and may miss one."""
+    function, options = calls.penalty, {"loss": None, "detach_args": None}
+    named = {"kinds": [kind], "generated_kinds": False, "packs": [1], "reduction": "mean"}
+
+    @examples(1)
+    @given(problems(each=["SiLU"], ranks=[2, 3], **named, **ROUTES[0]))
+    def check(drawn):
+        of_twin = [of_jax_critic(function, drawn, **options, backend=name) for name in ("torch", "jax")]
+        for problem, _ in Trial(drawn, options, [{}]).draws():
+            assert_agree(*(solve(problem, device, backend=name) for name in ("torch", "jax")))
+            assert_agree(*(run(problem) for run in of_twin))
+            for direction in DIRECTIONS:
+                tally.add(problem, direction, function, problem.options() | problem.arrays()._asdict())
+
+    check()
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
 def test_crosscheck_passes_a_correct_critic(device, direction, tally):
     @examples(3)
     @given(

@@ -69,7 +69,7 @@ def value_and_grad(problem, **changes):
 
 def params_of(problem):
     named = problem.critic.named_parameters()
-    return {name: jnp.asarray(tensor.detach().numpy().astype(problem.dtype)) for name, tensor in named}
+    return jax.device_put({name: tensor.detach().numpy().astype(problem.dtype) for name, tensor in named})
 
 
 def twin_of(critic):
