@@ -31,9 +31,8 @@ def fabric(precision, critic, optimiser, device):
 
 
 def accelerate(precision, critic, optimiser, device):
-    from accelerate import Accelerator, state
+    from accelerate import Accelerator
 
-    state.AcceleratorState._reset_state(reset_partial_state=True)
     trainer = Accelerator(cpu=device.type == "cpu", mixed_precision=precision)
     return *trainer.prepare(critic, optimiser), trainer.backward
 

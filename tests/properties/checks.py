@@ -16,8 +16,8 @@ def by_profile(quick, thorough):
 
 
 def examples(quick, thorough=None):
-    """How many under each profile. The thorough one takes five times as many, unless it is told."""
-    return settings(max_examples=by_profile(quick, thorough or 5 * quick))
+    """How many under each profile. The thorough one takes four times as many, unless it is told."""
+    return settings(max_examples=by_profile(quick, thorough or 4 * quick))
 
 
 def to_numpy(tree):

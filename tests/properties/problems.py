@@ -87,6 +87,10 @@ class Problem:
         names = ("kind", "key", "score", "reduction", "detach", "method", "chunk_size")
         return {name: getattr(self, name) for name in names}
 
+    def weights(self):
+        named = self.critic.named_parameters()
+        return {name: tensor.detach().numpy().astype(self.dtype) for name, tensor in named}
+
     def arrays(self):
         """Continuous draws, which miss every kink, and are exact in float32."""
         rng, rows = np.random.default_rng([self.seed, 1]), self.shape[0]

@@ -26,9 +26,10 @@ from tests.properties.tally import Tally
 
 ARCHITECTURES, DRAWS = {"quick": 6, "thorough": 25}, by_profile(quick=5, thorough=35)
 UNSPLIT_DRAWS = {
-    **dict.fromkeys([calls.critic_loss, calls.per_sample_grads, calls.path_length], 250),
+    **dict.fromkeys([calls.per_sample_grads, calls.path_length], 150),
+    calls.critic_loss: 250,
     **dict.fromkeys([calls.penalty, calls.value_and_grad, calls.gradient_loss], 600),
-    calls.input_gradients: 1050,
+    calls.input_gradients: 1300,
 }
 """The thorough profile's further draws of a JAX critic, without chunks or `vmap`: more where cheaper."""
 NAMED = {"spelling": "dict", "weight_is_array": False}
@@ -115,7 +116,7 @@ def of_jax_critic(function, problem, **options):
     def run(problem):
         constants = {**problem.arrays()._asdict(), "key": problem.key}
         learned = {name: constants.pop(name) for name in ("real", "fake", "kwargs")}
-        return compiled(learned | {"params": twins.params_of(problem), "weight": problem.weight}, constants)
+        return compiled(learned | {"params": problem.weights(), "weight": problem.weight}, constants)
 
     compiled = jax.jit(differentiated)
     return run

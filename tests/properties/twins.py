@@ -68,8 +68,7 @@ def value_and_grad(problem, **changes):
 
 
 def params_of(problem):
-    named = problem.critic.named_parameters()
-    return jax.device_put({name: tensor.detach().numpy().astype(problem.dtype) for name, tensor in named})
+    return jax.device_put(problem.weights())
 
 
 def twin_of(critic):
