@@ -123,9 +123,12 @@ def minimum(out: Out, x: Array, y: Array) -> Array:
     return jnp.minimum(out.cast(x), out.cast(y))
 
 
+_SHARES_TIES = torch.__version__ >= "2.14"
+"""In `fmax`, `fmin` and `clamp`, each tensor gets half of a tie's gradient. Before, the first got it all."""
+
+
 def _sharing_ties(x: Array, other: Array) -> Array:
-    """`x`. In `fmax`, `fmin` and `clamp`, torch 2.13 gives it a tie's whole gradient, and 2.14 half."""
-    return jnp.where(x == other, x / 2 + other / 2, x) if torch.__version__ >= "2.14" else x
+    return jnp.where(x == other, x / 2 + other / 2, x) if _SHARES_TIES else x
 
 
 @translates("fmax")
@@ -144,7 +147,7 @@ def copysign(out: Out, x: Array, sign: ArrayLike) -> Array:
 
 
 def _bounded(out: Out, x: Array, bound: ArrayLike, beyond: Callable[[Array, Array], Array]) -> Array:
-    if isinstance(bound, int | float) and torch.__version__ >= "2.14":  # a number takes the whole tie
+    if isinstance(bound, int | float) and _SHARES_TIES:  # a number takes the whole tie
         x = jnp.where(x == bound, bound, x)
     bound = out.cast(bound)
     x = _sharing_ties(out.cast(x), bound)
