@@ -26,7 +26,8 @@ def by_hand(critic, real, fake):
 def fabric(precision, critic, optimiser, device):
     from lightning.fabric import Fabric
 
-    trainer = Fabric(device.type, devices=1, precision={"no": "32-true", "bf16": "bf16-mixed"}[precision])
+    precision = {"no": "32-true", "bf16": "bf16-mixed"}[precision]
+    trainer = Fabric(accelerator=device.type, devices=1, precision=precision)
     return *trainer.setup(critic, optimiser), trainer.backward
 
 
