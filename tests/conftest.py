@@ -11,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.database import DirectoryBasedExampleDatabase
 
-from tests import compiling
+from tests import compiling, inductor
 from tests.properties.tally import pytest_terminal_summary  # noqa: F401
 
 # JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
@@ -81,7 +81,12 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 
 def pytest_collection_finish() -> None:
-    """Many tests collect garbage, which would walk through everything imported each time."""
+    gc.set_threshold(20_000)  # tracing makes many objects, and few cycles
+    _freeze_survivors()
+
+
+def _freeze_survivors() -> None:
+    """Many tests collect garbage, which would walk through every import and cache each time."""
     gc.collect()
     gc.freeze()
 
@@ -123,6 +128,13 @@ def x64() -> Iterator[None]:
         yield
 
 
+@pytest.fixture
+def graphs() -> Iterator[list[str]]:
+    """The graphs that `compile=True` hands to Inductor, which run uncompiled in this test."""
+    with inductor.left_out() as handed:
+        yield handed
+
+
 @pytest.fixture(autouse=True)
 def _seed_torch() -> None:
     torch.manual_seed(0)
@@ -142,9 +154,14 @@ def _compile_quickly() -> Iterator[None]:
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _keep_collections_short() -> Iterator[None]:
+    yield
+    _freeze_survivors()
+
+
 @pytest.fixture(scope="module")
 def disposable_programs() -> Iterator[None]:
     """Drop what JAX has compiled afterwards: no other test will use it."""
     yield
     jax.clear_caches()
-    gc.collect()

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests import inductor
+
 
 def namespace(array):
     return torch if isinstance(array, torch.Tensor) else jnp
@@ -50,7 +52,7 @@ def _route(run, **options):
 
 WHOLE = {
     "default": _route(by_backward),
-    "compile": _route(by_backward, compile=True),
+    "compile": _route(inductor.left_out()(by_backward), compile=True),
     "oracle": _route(by_backward, backend="jax"),
     "torch.func": _route(in_torch_func),
     "torch.func, oracle": _route(in_torch_func, backend="jax"),

@@ -3,10 +3,11 @@
 import ast
 import graphlib
 import importlib.metadata
+import subprocess
+import sys
 import typing
 from pathlib import Path
 
-import mypy.api
 import torch
 
 import purepen
@@ -68,8 +69,8 @@ def use(critic: torch.nn.Module, x: torch.Tensor, y: jax.Array) -> None:
 def test_results_have_the_type_of_the_data(tmp_path):
     """With the project's settings, so that it finds the cache of `make test`'s own run of mypy."""
     (program := tmp_path / "typed.py").write_text(TYPED)
-    report, _, status = mypy.api.run([str(program)])
-    assert status == 0, report
+    done = subprocess.run([sys.executable, "-m", "mypy", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_path_length_takes_score_and_kwargs():

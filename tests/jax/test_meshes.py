@@ -1,4 +1,4 @@
-"""Chunks and per-sample gradients on two devices equal those on one."""
+"""A sharded batch, chunks and per-sample gradients on two devices equal those on one."""
 
 import subprocess
 import sys

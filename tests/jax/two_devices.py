@@ -14,6 +14,7 @@ import pytest  # noqa: E402
 from jax.sharding import AxisType, PartitionSpec  # noqa: E402
 
 import purepen  # noqa: E402
+from tests import compiling  # noqa: E402
 
 SHARED, BY_SAMPLE = PartitionSpec(), PartitionSpec("d")
 w = jax.random.normal(jax.random.key(0), (4, 3))
@@ -33,6 +34,14 @@ def total(w, real, fake, gain, **options):
     return purepen.critic_loss(critic, w, real, fake, args=(gain,), extra=extra, **options)[0]
 
 
+gradient = jax.grad(total)
+
+
+@functools.cache
+def on_one_device(fn, **options):
+    return jax.jit(functools.partial(fn, **options))(w, real, fake, gain)
+
+
 def check(actual, expected, case):
     np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-12, err_msg=str(case))
 
@@ -42,17 +51,13 @@ def under_shard_map(**options):
     mapped = functools.partial(jax.shard_map, mesh=mesh, in_specs=specs)
     rows = mapped(functools.partial(each_sample, kind="r1+r2", **options), out_specs=BY_SAMPLE)
     mean = mapped(lambda *a: jax.lax.pmean(total(*a, kind="r1+r2", **options), "d"), out_specs=SHARED)
-    check(jax.jit(rows)(w, real, fake, gain), each_sample(w, real, fake, gain, kind="r1+r2"), options)
-    check(
-        jax.jit(jax.grad(mean))(w, real, fake, gain),
-        jax.grad(total)(w, real, fake, gain, kind="r1+r2"),
-        options,
-    )
+    check(jax.jit(rows)(w, real, fake, gain), on_one_device(each_sample, kind="r1+r2"), options)
+    check(jax.jit(jax.grad(mean))(w, real, fake, gain), on_one_device(gradient, kind="r1+r2"), options)
 
 
 def on_an_explicit_mesh(kind, transform=jax.jit, **options):
-    for fn in (each_sample, jax.grad(total)):
-        expected = fn(w, real, fake, gain, kind=kind, key=1)
+    for fn in (each_sample, gradient):
+        expected = on_one_device(fn, kind=kind, key=1)
         with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(AxisType.Explicit,))):
             placed = jax.device_put(w, SHARED), *jax.device_put((real, fake, gain), BY_SAMPLE)
             check(
@@ -62,21 +67,39 @@ def on_an_explicit_mesh(kind, transform=jax.jit, **options):
             )
 
 
+def with_a_sharded_batch(axis_type, **options):
+    def step(w, real, fake, gain):
+        loss = functools.partial(purepen.critic_loss, critic, args=(gain,), key=3, **options)
+        return jax.value_and_grad(lambda w: loss(w, real, fake)[0])(w)
+
+    expected = on_one_device(step)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(axis_type,))):
+        shards = jax.device_put((real, fake, gain), BY_SAMPLE)
+        assert len(shards[0].sharding.device_set) == 2
+        found = jax.jit(step)(jax.device_put(w, SHARED), *shards)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12, err_msg=str((axis_type, options)))
+
+
 def by_torch_on_sharded_arrays():
     mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
     placed = jax.device_put((real, fake, gain), jax.NamedSharding(mesh, BY_SAMPLE))
-    gradient = jax.grad(functools.partial(total, kind="r1", backend="torch"))
-    for fn in (gradient, jax.jit(gradient)):
-        check(fn(w, *placed), jax.grad(total)(w, real, fake, gain, kind="r1"), "torch")
+    by_torch = functools.partial(gradient, kind="r1", backend="torch")
+    for fn in (by_torch, jax.jit(by_torch)):
+        check(fn(w, *placed), on_one_device(gradient, kind="r1"), "torch")
     for on_a_mesh in (under_shard_map, functools.partial(on_an_explicit_mesh, "r1")):
         with pytest.raises(purepen.UnsupportedCritic, match="one device"):
             on_a_mesh(backend="torch")
 
 
-by_torch_on_sharded_arrays()
-for options in ({}, {"chunk_size": 4}, {"chunk_size": 5}, {"method": "vmap"}):
-    under_shard_map(**options)
-    on_an_explicit_mesh("wgan-gp", **options)
-on_an_explicit_mesh("dragan", chunk_size=4)
-on_an_explicit_mesh("r1", transform=lambda fn: fn, chunk_size=4)
+with compiling.quickly():
+    by_torch_on_sharded_arrays()
+    for options in ({}, {"method": "vmap"}, {"kind": "dragan"}, {"kind": "max-gp"}, {"kind": "r1+r2"}):
+        with_a_sharded_batch(AxisType.Auto, **options)
+        with_a_sharded_batch(AxisType.Explicit, **options)
+    for options in ({}, {"chunk_size": 4}, {"chunk_size": 5}, {"method": "vmap"}):
+        under_shard_map(**options)
+        on_an_explicit_mesh("wgan-gp", **options)
+    on_an_explicit_mesh("dragan", chunk_size=4)
+    on_an_explicit_mesh("r1", transform=lambda fn: fn, chunk_size=4)
 print("equal")

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 import purepen
 from purepen._torch import repeats
-from tests.torch.engines.test_compiled import graphs  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("graphs")
 

@@ -147,13 +147,14 @@ def test_on_a_split_batch(layer, options):
     ten_steps(layer, steps=3, **options)
 
 
-@pytest.mark.parametrize("layer", ["spectral norm", "batch norm"])
-def test_compiled(layer):
+@pytest.mark.parametrize("layer", ["spectral norm", "batch norm", "what was seen"])
+def test_traced(layer, graphs):
     ten_steps(layer, steps=3, compile=True)
+    assert graphs
 
 
-def test_compiled_with_python_state():
-    ten_steps("what was seen", steps=3, compile=True)
+def test_compiled_by_inductor():
+    ten_steps("batch norm", steps=3, compile=True)
 
 
 def test_chunks_never_show_spectral_norm_the_whole_batch():

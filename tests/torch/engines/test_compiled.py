@@ -1,7 +1,6 @@
 """`compile=True`: what it notices, what it refuses, and what it keeps.
 
-Inductor takes seconds a graph, so most tests run the traced graph as it is. The `test_inductor`s and the
-property suite run the real thing.
+Tests with the `graphs` fixture leave Inductor out. The `test_inductor`s and the property suite run it.
 """
 
 import dataclasses
@@ -25,7 +24,6 @@ import purepen
 from bench.harness import Workload
 from bench.penalty import ours
 from purepen._jax import compiled as jax_compiled
-from purepen._torch import repeats
 from purepen._torch.compat import private
 from purepen._torch.engines.compiled import engine, tracing
 
@@ -49,20 +47,6 @@ class Critic(nn.Module):
     def forward(self, x):
         x = (x + self.offsets).sin() * torch.tensor(self.table.tolist())
         return self.body(x) ** self.power * self.fade * GAIN * last_gain()
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """The graphs handed to the compiler, which here runs them uncompiled."""
-    handed = []
-    monkeypatch.setattr(private, "inductor_compile", lambda graph, *_: handed.append(graph.code) or graph)
-    engine._entries.clear()
-    repeats._repeats.clear()
-    tracing.compiled.cache_clear()
-    yield handed
-    engine._entries.clear()
-    repeats._repeats.clear()
-    tracing.compiled.cache_clear()
 
 
 def assert_as_eager(critic_fn, params, trainable, batch=5, function=purepen.penalty, **options):

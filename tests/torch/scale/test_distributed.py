@@ -1,4 +1,4 @@
-"""Two real processes, and two JAX devices, against one on the pooled batch."""
+"""Two real processes against one on the pooled batch."""
 
 import json
 import os
@@ -92,38 +92,3 @@ def test_deepspeed_is_refused_with_the_remedy(monkeypatch):
     engine[0].weight.ds_id = 0
     with pytest.raises(ValueError, match="ZeRO stage 3"):
         purepen.penalty(engine[0], None, x, x)
-
-
-SHARDED = """
-import jax, jax.numpy as jnp, numpy as np, purepen
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_enable_x64", True)
-w, real, fake = map(jnp.asarray, np.random.default_rng(0).normal(size=(3, 8, 8)))
-
-def critic(w, x):
-    return jnp.tanh(x @ w).sum(1)
-
-for axis_type in (AxisType.Auto, AxisType.Explicit):
-    mesh = jax.make_mesh((2,), ("batch",), (axis_type,))
-    shards = jax.device_put((real, fake), NamedSharding(mesh, PartitionSpec("batch")))
-    assert len(shards[0].sharding.device_set) == 2
-    for options in ({}, {"method": "vmap"}, {"kind": "dragan"}, {"kind": "max-gp"}, {"kind": "r1+r2"}):
-        def total(w, real, fake):
-            return purepen.critic_loss(critic, w, real, fake, key=3, **options)[0]
-        expected = jax.value_and_grad(total)(w, real, fake)
-        with jax.set_mesh(mesh):
-            found = jax.jit(jax.value_and_grad(total))(jax.device_put(w, PartitionSpec()), *shards)
-        print(max(float(np.abs(np.asarray(a) - np.asarray(b)).max()) for a, b in zip(found, expected)))
-"""
-
-
-def test_a_jax_batch_sharded_over_two_devices():
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
-    result = subprocess.run(
-        [sys.executable, "-c", SHARDED], stdout=subprocess.PIPE, env=environment, check=True
-    )
-    errors = list(map(float, result.stdout.split()))
-    assert len(errors) == 10
-    assert all(error < 1e-12 for error in errors)

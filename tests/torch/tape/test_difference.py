@@ -57,6 +57,7 @@ def critic_loss(*args, **options):
     ],
     ids="-".join,
 )
+@pytest.mark.usefixtures("graphs")
 def test_a_kernel_with_one_derivative(options):
     x = torch.randn(6, 4)
     found = gradients(lambda: around(once), x, **options, **DIFFERENCE)
