@@ -43,4 +43,4 @@ def _from_bytes(part: Tree, like: Tree) -> Array:
     if not _is_key(like):
         return part.view(like.dtype).reshape(like.shape)
     words = part.view(np.uint32).reshape(jax.eval_shape(jax.random.key_data, like).shape)
-    return jax.random.wrap_key_data(words, dtype=like.dtype)
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))

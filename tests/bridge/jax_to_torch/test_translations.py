@@ -35,7 +35,8 @@ def test_it_equals_jax_to_second_order(case):
 
 def test_the_cases_reach_every_translation():
     reached = {e.primitive.name for case in CASES.values() for e in equations(jax.make_jaxpr(case)(X).jaxpr)}
-    assert TABLE.keys() - reached == set()
+    not_in_this_jax = set() if hasattr(jax.lax, "stack") else {"stack", "unstack"}
+    assert TABLE.keys() - reached == not_in_this_jax
     assert {"jit", "scan", "cond", "custom_jvp_call", "custom_vjp_call"} <= reached & {*control.PRIMITIVES}
 
 
