@@ -214,6 +214,21 @@ def test_the_cache_is_bounded_and_keeps_no_critic_alive(graphs):
     assert [reference() for reference in watched] == [None] * 3
 
 
+def test_an_activation_left_in_a_reference_cycle_is_still_followed(graphs):
+    def critic(w, x):
+        gc.collect()  # so that the cycle is young when it is dropped
+        cycle = [x @ w]
+        cycle.append(cycle)
+        scores = cycle[0].sin().sum(1)
+        del cycle
+        [[] for _ in range(2 * gc.get_threshold()[0])]  # enough to start a collection
+        return scores
+
+    w = torch.randn(3, 3, requires_grad=True)
+    assert_as_eager(critic, w, [w])
+    assert gc.isenabled()
+
+
 def test_a_missing_compiler_is_named(tmp_path):
     call = "purepen.penalty(torch.nn.Linear(2, 1), None, torch.ones(3, 2), kind='r1', compile=True)"
     script = f"import purepen, torch; {call}"
