@@ -1,6 +1,7 @@
-"""The thread's torch settings during a call. Each is put back afterwards, even after Ctrl-C."""
+"""torch's and Python's settings during a call. Each is put back afterwards, even after Ctrl-C."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -78,3 +79,15 @@ def _without_autocast(kind: str) -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_enabled(kind, True)
+
+
+@contextlib.contextmanager
+def collector_off() -> Iterator[None]:
+    """Python's cycle collector, for every thread."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()

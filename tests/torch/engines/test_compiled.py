@@ -214,19 +214,37 @@ def test_the_cache_is_bounded_and_keeps_no_critic_alive(graphs):
     assert [reference() for reference in watched] == [None] * 3
 
 
+def start_a_collection():
+    return len([[] for _ in range(2 * gc.get_threshold()[0])])
+
+
 def test_an_activation_left_in_a_reference_cycle_is_still_followed(graphs):
     def critic(w, x):
-        gc.collect()  # so that the cycle is young when it is dropped
+        start_a_collection()  # so that the cycle is young when it is dropped
         cycle = [x @ w]
         cycle.append(cycle)
         scores = cycle[0].sin().sum(1)
         del cycle
-        [[] for _ in range(2 * gc.get_threshold()[0])]  # enough to start a collection
+        start_a_collection()
         return scores
 
     w = torch.randn(3, 3, requires_grad=True)
     assert_as_eager(critic, w, [w])
     assert gc.isenabled()
+
+
+def test_what_the_collector_runs_is_not_taken_for_the_critics_code(graphs):
+    def critic(w, x):
+        start_a_collection()
+        return (x @ w).sin()
+
+    w, times = torch.randn(3, requires_grad=True), []
+    gc.callbacks.append(monitor := lambda *_: times.append(time.perf_counter()))
+    try:
+        assert_as_eager(critic, w, [w])
+    finally:
+        gc.callbacks.remove(monitor)
+    assert times
 
 
 def test_a_missing_compiler_is_named(tmp_path):

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-import gc
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
+
+from purepen._torch.settings import collector_off
 
 _LIBRARIES = {
     "torch",
@@ -47,17 +48,15 @@ class Reads:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Code that merely interrupts, for an import or a garbage collection, does not count."""
-        previous, collecting = sys.getprofile(), gc.isenabled()
-        gc.disable()
-        sys.setprofile(self._note)
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
-            sys.setprofile(previous if callable(previous) else None)
-            if hasattr(previous, "enable"):  # cProfile, which is no Python callable
-                previous.enable()  # type: ignore[union-attr]
+        previous = sys.getprofile()
+        with collector_off():
+            sys.setprofile(self._note)
+            try:
+                yield
+            finally:
+                sys.setprofile(previous if callable(previous) else None)
+                if hasattr(previous, "enable"):  # cProfile, which is no Python callable
+                    previous.enable()  # type: ignore[union-attr]
 
     def _note(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code

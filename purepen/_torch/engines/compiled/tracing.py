@@ -1,7 +1,6 @@
 """From a function of tensors to compiled code."""
 
 import functools
-import gc
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -17,7 +16,7 @@ from purepen._torch.compat import messages, patches, private
 from purepen._torch.engines.compiled.state import layout, refused
 from purepen._torch.positions import rewound
 from purepen._torch.sandbox.mode import REBIND
-from purepen._torch.settings import NO_CHANGE, autocast_off, ensuring
+from purepen._torch.settings import NO_CHANGE, autocast_off, collector_off
 
 CACHE_SIZE = 32
 # Relative. Another order of summation moves a few activations across their kinks, so it cannot be tight.
@@ -39,7 +38,9 @@ class Graph:
 
     def __init__(self, fn: Callable[[], list[Tensor]], inputs: Sequence[Tensor]) -> None:
         try:
-            self._module = _traced(fn, inputs)
+            # In torch 2.8, a collection makes the tracer forget a tensor that only autograd still holds.
+            with collector_off(), _NoHostReads():
+                self._module: GraphModule = make_fx(lambda *inputs: fn())(*inputs)
         except RuntimeError as error:
             if messages.is_host_read_in_trace(error):
                 raise refused(
@@ -128,17 +129,6 @@ class Graph:
             stacklevel=2,
         )
         return self._module
-
-
-def _traced(fn: Callable[[], list[Tensor]], inputs: Sequence[Tensor]) -> GraphModule:
-    """With the cycle collector off: in torch 2.8 it makes the tracer forget tensors that autograd saved."""
-
-    def trace() -> GraphModule:
-        gc.disable()
-        with _NoHostReads():
-            return make_fx(lambda *inputs: fn())(*inputs)
-
-    return ensuring(trace, gc.enable if gc.isenabled() else gc.disable)
 
 
 def _draws(node: torch.fx.Node) -> bool:
