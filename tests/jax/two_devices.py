@@ -37,6 +37,11 @@ def total(w, real, fake, gain, **options):
 gradient = jax.grad(total)
 
 
+@jax.value_and_grad
+def step(w, real, fake, gain, **options):
+    return purepen.critic_loss(critic, w, real, fake, args=(gain,), key=3, **options)[0]
+
+
 @functools.cache
 def on_one_device(fn, **options):
     return jax.jit(functools.partial(fn, **options))(w, real, fake, gain)
@@ -68,15 +73,11 @@ def on_an_explicit_mesh(kind, transform=jax.jit, **options):
 
 
 def with_a_sharded_batch(axis_type, **options):
-    def step(w, real, fake, gain):
-        loss = functools.partial(purepen.critic_loss, critic, args=(gain,), key=3, **options)
-        return jax.value_and_grad(lambda w: loss(w, real, fake)[0])(w)
-
-    expected = on_one_device(step)
+    expected = on_one_device(step, **options)
     with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(axis_type,))):
         shards = jax.device_put((real, fake, gain), BY_SAMPLE)
         assert len(shards[0].sharding.device_set) == 2
-        found = jax.jit(step)(jax.device_put(w, SHARED), *shards)
+        found = jax.jit(functools.partial(step, **options))(jax.device_put(w, SHARED), *shards)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12, err_msg=str((axis_type, options)))
 
