@@ -23,7 +23,7 @@ OTHERS = {
     "fsdp": sharded.run,
     "leak": leak.run,
 }
-PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+PRECISIONS = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 def main() -> None:
@@ -76,9 +76,7 @@ def main() -> None:
     for name, section in OTHERS.items():
         if name in options.sections:
             section(settings)
-    for name, dtype in PRECISIONS.items():
-        if name in options.sections:
-            sizes.run(settings, dtype)
+    sizes.run(settings, [dtype for name, dtype in PRECISIONS.items() if name in options.sections])
 
 
 def _hardware(device: torch.device) -> str:

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-GRACE = 5
-"""Seconds that an interrupted part has to say how far it got."""
+GRACE = 15
+"""Seconds that an interrupted part has to say how far it got. xdist waits ten for its workers."""
+MINUTES_EACH, MINUTES_AT_MOST = 2.9, 9
+ORACLES, PROPERTIES, PLATFORMS = "tests/properties/test_oracles.py", "tests/properties", "tests/platforms"
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 """For each test worker."""
@@ -42,12 +44,14 @@ def parts(device: str, out: Path) -> dict[str, Part]:
     # Workers share the card. Each holds under 2 GiB of it, and spends its time compiling on the host.
     workers = str(min(os.cpu_count() or 1, 16))
     pytest = ["pytest", "--device", device, "-q", "-n", workers, "--dist", "loadgroup", "--tb", "short"]
-    pytest += ["--show-capture", "no"]
-    bench = ["bench", "--device", device, "--seconds", "0.3", "--sections", "float32", "bfloat16"]
+    pytest += ["--show-capture", "no", "-rfEs"]
+    properties = [[*pytest, ORACLES], [*pytest, PROPERTIES, "--ignore", ORACLES]]
+    tests = [[*pytest, PLATFORMS], [*pytest, "--ignore", PROPERTIES, "--ignore", PLATFORMS]]
+    bench = ["bench", "--device", device, "--seconds", "0.3", "--sections", "bfloat16", "float32"]
     demo = ["purepen", "demo", "--device", device, "--steps", "300", "--backend"]
     return {
-        "properties": Part("torch against JAX, by Hypothesis", [[*pytest, "tests/properties"]], 0),
-        "tests": Part("The other tests", [[*pytest, "--ignore", "tests/properties"]], 0.3),
+        "properties": Part("torch against JAX, by Hypothesis", properties, 0),
+        "tests": Part("The CUDA tests, and then the rest", tests, 0.3),
         "bench": Part("Benchmark", [bench], 0.2, prints_markdown=True),
         "demo": Part("Demo", [[*demo, name, "--out", str(out / name)] for name in ("torch", "jax")], 0.08),
     }
@@ -55,18 +59,20 @@ def parts(device: str, out: Path) -> dict[str, Part]:
 
 def run(command: list[str], log: Path, seconds: float, environment: dict[str, str]) -> str:
     """Append the command's output to `log`, and say how it ended."""
+    if seconds <= GRACE:
+        return "OUT OF TIME"
     with log.open("ab") as sink:
         process = subprocess.Popen(
             [sys.executable, "-m", *command],
             cwd=ROOT,
-            env=environment,
+            env=environment | {"PYTEST_PLUGINS": "bench.failures"},
             stdin=subprocess.DEVNULL,
             stdout=sink,
             stderr=sink,
             start_new_session=True,
         )
         try:
-            return "FAILED" if process.wait(max(seconds - GRACE, 0)) else "passed"
+            return "FAILED" if process.wait(seconds - GRACE) else "passed"
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGINT)
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -83,7 +89,7 @@ def excerpt(log: Path, part: Part) -> str:
     if part.prints_markdown:
         return "\n".join(lines)
     shown = [line[:200] for line in lines if line.strip() and not re.search(r"%[]|]", line)]
-    return "\n".join(["```text", *shown[-40:], "```"])
+    return "\n".join(["```text", *shown[-80:], "```"])
 
 
 def main() -> int:
@@ -91,10 +97,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a rehearsal")
     parser.add_argument("--parts", nargs="+", choices=names, default=names)
-    parser.add_argument("--minutes", type=float, default=9, help="for all the parts together")
+    parser.add_argument("--minutes", type=float, help="for all parts together (default: 2.9 each, up to 9)")
     parser.add_argument("--out", type=Path, default=ROOT / "out", help="the folder for the report and logs")
     options = parser.parse_args()
-    seconds, out = 60 * options.minutes, options.out.resolve()
+    minutes = options.minutes or min(MINUTES_EACH * len(options.parts), MINUTES_AT_MOST)
+    seconds, out = 60 * minutes, options.out.resolve()
     deadline = time.monotonic() + seconds
 
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

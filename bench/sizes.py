@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 
@@ -14,20 +15,22 @@ from bench.jobs import JOBS, Job
 from bench.published import PUBLISHED
 from purepen._cli.measure import peak_bytes
 
+ROWS = [
+    *((name, job) for job in ("step", "R1") for name in PUBLISHED),
+    *((name, "WGAN-GP") for name in CRITICS),
+]
+"""The most telling first, since a run may be cut short."""
 
-def run(settings: Settings, dtype: torch.dtype) -> None:
-    title = "bfloat16 autocast" if dtype == torch.bfloat16 else "float32"
-    print_table(f"Training settings: {title}", _rows(settings, dtype))
 
-
-def _rows(settings: Settings, dtype: torch.dtype) -> Iterator[dict[str, object]]:
-    for name in settings.among(*CRITICS, *PUBLISHED):
-        for job in ("R1", "step") if name in PUBLISHED else ("WGAN-GP",):
-            row: dict[str, object] = {"workload": name, "job": job}
-            for times in dict.fromkeys((1, settings.scale)):
-                cells, suffix = _measure(settings, name, times, JOBS[job], dtype), f", ×{times}" * (times > 1)
-                row |= {column + suffix: cell for column, cell in cells.items()}
-            yield row
+def run(settings: Settings, dtypes: list[torch.dtype]) -> None:
+    for times, dtype in itertools.product(dict.fromkeys((1, settings.scale)), dtypes):
+        title = "bfloat16 autocast" if dtype == torch.bfloat16 else "float32"
+        rows = (
+            {"workload": name, "job": job, **_measure(settings, name, times, JOBS[job], dtype)}
+            for name, job in ROWS
+            if name in settings.workloads
+        )
+        print_table(f"Training settings: {title}" + f", {times} times the batch" * (times > 1), rows)
 
 
 def _measure(
@@ -59,7 +62,7 @@ def _measure(
         if times == settings.scale:
             theirs, ours = (peak_bytes(step, settings.device) for step in steps.values())
             cells["memory"] = f"{ours / theirs:.2f} of {theirs / 2**20:,.0f} MiB"
-        elif settings.device.type == "cuda":
+        if times == 1 and settings.device.type == "cuda":
             graphs = [_captured(step(job, dtype)) for job in jobs]
             seconds = settings.time({"by hand": graphs[0].replay, "purepen": graphs[1].replay})
             cells["both in CUDA graphs"] = f"{Ratio.of(seconds['by hand'], seconds['purepen']).median:.2f}"

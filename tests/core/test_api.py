@@ -8,6 +8,7 @@ import sys
 import typing
 from pathlib import Path
 
+import pytest
 import torch
 
 import purepen
@@ -45,11 +46,16 @@ def test_an_editor_is_offered_every_kind_and_loss():
     assert (typing.get_args(KindName), typing.get_args(LossName)) == (tuple(KINDS), tuple(LOSSES))
 
 
-def test_the_result_types_and_the_version_are_exported():
+def test_the_result_types_are_exported():
     x = torch.ones(2, 3)
     assert isinstance(purepen.critic_loss(torch.nn.Linear(3, 1), None, x, x)[1], purepen.Stats)
-    assert purepen.__version__ == importlib.metadata.version("purepen")
     assert issubclass(purepen.UnsupportedCritic, ValueError)
+
+
+def test_the_version_is_the_installed_one():
+    if not (installed := list(importlib.metadata.distributions(name="purepen"))):
+        pytest.skip("purepen is not installed")
+    assert purepen.__version__ == installed[0].version
 
 
 TYPED = """
@@ -68,6 +74,7 @@ def use(critic: torch.nn.Module, x: torch.Tensor, y: jax.Array) -> None:
 
 def test_results_have_the_type_of_the_data(tmp_path):
     """With the project's settings, so that it finds the cache of `make test`'s own run of mypy."""
+    pytest.importorskip("mypy")
     (program := tmp_path / "typed.py").write_text(TYPED)
     done = subprocess.run([sys.executable, "-m", "mypy", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

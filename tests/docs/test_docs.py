@@ -4,6 +4,7 @@ import ast
 import inspect
 import itertools
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,9 +23,14 @@ def blocks(page, language="python"):
 @pytest.mark.parametrize("page", [name for name in PAGES if blocks(name) or name == "README.md"])
 def test_examples_run(page):
     assert blocks(page)
-    namespace = {"__name__": "__main__"}
+    namespace, lacking = {"__name__": "__main__"}, set()
     for block in blocks(page):
-        exec(compile(block, page, "exec"), namespace)
+        absent = {name for name in ("keras", "opacus") if name in block and not find_spec(name)}
+        lacking |= absent
+        if not absent:
+            exec(compile(block, page, "exec"), namespace)
+    if lacking:
+        pytest.skip(f"the other examples ran, but {' and '.join(sorted(lacking))} is not installed")
 
 
 def test_links_lead_somewhere():

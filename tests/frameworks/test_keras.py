@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("keras"), reason="keras is not installed")
 @pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_weights_and_state_equal_the_hand_written_loops(backend, tmp_path):
     command, root = [sys.executable, "-m", "tests.frameworks.in_keras"], Path(__file__).parents[2]

@@ -63,6 +63,7 @@ def test_ten_steps(library, precision, options, device):
 
 @pytest.mark.parametrize("inner", [False, True], ids=["its wrapper", "the module inside"])
 def test_opacus_gets_each_samples_gradient_and_refuses_the_rest(inner):
+    pytest.importorskip("opacus")
     from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer
 

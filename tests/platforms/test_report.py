@@ -39,3 +39,22 @@ def test_a_part_that_fails_or_hangs_is_reported_and_the_next_still_runs(run, mon
     assert (status, verdicts) == (1, ["**OUT OF TIME", "**FAILED", "**passed"])
     assert "begun" in page
     assert run("--parts", "passes")[0] == 0
+
+
+SLOW = """
+import time
+def test_fails(): assert 1 == 2, "the cause"
+def test_hangs(): time.sleep(99)
+"""
+
+
+def test_a_part_that_is_killed_keeps_its_tracebacks(run, monkeypatch, tmp_path):
+    (tmp_path / "test_slow.py").write_text(SLOW)
+    command = ["pytest", "-q", "-n", "2", "-p", "no:cacheprovider", str(tmp_path / "test_slow.py")]
+    monkeypatch.setattr(report, "parts", lambda *_: {"slow": report.Part("Slow", [command], 0)})
+    monkeypatch.setattr(report, "DESCRIBE", "print('a chip')")
+    monkeypatch.setattr(report, "GRACE", 0)
+    status, page = run("--minutes", "0.25")
+    assert status == 1
+    assert "OUT OF TIME" in page
+    assert "AssertionError: the cause" in page
