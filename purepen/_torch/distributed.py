@@ -30,6 +30,12 @@ class Wrappers:
             if isinstance(module, DistributedDataParallel) and module not in self.found:
                 if module.static_graph or module.mixed_precision is not None:
                     raise refused("DistributedDataParallel with static_graph or mixed_precision,")
+                if private.is_joining(module) and private.broadcasts_buffers(module):
+                    raise UnsupportedCritic(
+                        "Under DistributedDataParallel's join(), a rank that has run out of data waits for "
+                        "a broadcast of the buffers at each forward pass, and a purepen call makes none. "
+                        "Pass broadcast_buffers=False to the wrapper, or give each rank as many batches."
+                    )
                 self.found.append(module)
 
     @property

@@ -75,7 +75,7 @@ class PurepenGather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         unit: Unit = ctx.unit
-        if not ctx.is_local and not unit.group.syncs:
+        if not ctx.is_local and not unit.group.only_averages:
             unit.group.hold(unit.parameters, gradients)
             return (None,) * (2 + len(gradients))
         layout, mesh = unit.layout(), unit.mesh
@@ -123,7 +123,7 @@ def in_place_of(parameters: Sequence[Tensor], units: Sequence[Unit], *, whole: b
     if "torch.distributed.tensor" not in sys.modules:
         return list(parameters)
     for unit in units:
-        if not unit.group.syncs:
+        if not unit.group.only_averages:
             unit.group.prepare_to_hold()
     plain = {
         id(parameter): tensor
@@ -141,10 +141,10 @@ def in_place_of(parameters: Sequence[Tensor], units: Sequence[Unit], *, whole: b
 
 
 def pays(units: Sequence[Unit]) -> bool:
-    """Whether to gather one at a time. Without gradient sync, FSDP2 holds whole gradients anyway."""
+    """Whether to gather one at a time. Any reduction but an average is FSDP2's, of whole gradients."""
     size = sum(parameter.numel() for unit in units for parameter in unit.parameters)
     several = len({id(unit.group) for unit in units}) > 1
-    return several and size >= xp.SMALL and all(unit.group.syncs for unit in units)
+    return several and size >= xp.SMALL and all(unit.group.only_averages for unit in units)
 
 
 def ranks_agree(units: Sequence[Unit], numbers: Tensor) -> bool:
@@ -165,6 +165,12 @@ def in_step(pullback: Pullback, units: Sequence[Unit], *, is_averaged: bool) -> 
                 "Under fully_shard, purepen averages its gradient over the ranks during the call, but they "
                 "then multiplied the result by different numbers. Give each rank's factor as weight=, and "
                 'in a loss of your own; or use reduction="none".'
+            )
+        if is_averaged and any(unit.group.has_more_to_reduce for unit in units):
+            raise ValueError(
+                "Under fully_shard, purepen averaged its gradient over the ranks during the call, but FSDP2 "
+                "has since been given an all-reduce hook, or a gradient under "
+                "set_requires_all_reduce(False). Make the call after that."
             )
         for unit in units:
             unit.group.flush_after_backward()

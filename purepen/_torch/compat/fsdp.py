@@ -36,6 +36,16 @@ class Group:
         return self._group.reduce_grads
 
     @property
+    def has_more_to_reduce(self) -> bool:
+        """Whether its next reduction calls a hook, or takes in a gradient that skipped the all-reduce."""
+        return self._group._all_reduce_hook is not None or self._group._partial_reduce_output is not None
+
+    @property
+    def only_averages(self) -> bool:
+        """Whether a backward pass would average its gradient over all ranks, and do nothing else."""
+        return self.syncs and self._group.all_reduce_grads and not self.has_more_to_reduce
+
+    @property
     def divide_factor(self) -> float | None:
         old = getattr(self._group, "reduce_scatter_divide_factor", None)
         return getattr(self._group, "gradient_divide_factor", old)

@@ -59,6 +59,9 @@ mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
 # One kernel launch for a whole list of gradients.
 multiply_all = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
 
+# Whether autograd may run a backward pass on an accelerator's own thread.
+is_multithreading_enabled: Callable[[], bool] = find("_C._is_multithreading_enabled", lambda: True)
+
 # How deep in torch.func the caller is.
 count_transforms: Callable[[], int] = find("_C._functorch.get_dynamic_layer_stack_depth", lambda: 0)
 
@@ -262,6 +265,17 @@ def global_hooks() -> list[Function]:
     """The hooks that run for every module."""
     tables = (find(f"nn.modules.module._global{name}", {}) for name in CALL_HOOKS)
     return [hook for table in tables for hook in table.values()]
+
+
+def broadcasts_buffers(wrapper: Any) -> bool:
+    """Whether DistributedDataParallel copies one rank's buffers to the others before a forward pass."""
+    syncs = getattr(wrapper, "forward_sync_buffers", wrapper.broadcast_buffers)
+    return bool(syncs and wrapper.modules_buffers)
+
+
+def is_joining(wrapper: Any) -> bool:
+    """Whether DistributedDataParallel has entered `join()`."""
+    return wrapper._join_config.enable
 
 
 def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:

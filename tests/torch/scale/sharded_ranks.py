@@ -88,6 +88,23 @@ def accumulating(first, last):
     return step
 
 
+def skipping_the_all_reduce(first, last):
+    def step(critic, real, fake, alpha):
+        all_reduce = getattr(critic, "set_requires_all_reduce", lambda on: None)
+        all_reduce(False)
+        first(critic, real, fake, alpha).backward()
+        all_reduce(True)
+        return last(critic, 2 * real, fake, alpha)
+
+    return step
+
+
+def hooked(critic):
+    for part in (*by_block(critic).blocks, critic):
+        part.set_all_reduce_hook(lambda gradient: gradient.mul_(4))
+    return critic
+
+
 def ordinary(critic, real, fake, alpha):
     return loss(critic, real, fake)
 
@@ -124,6 +141,9 @@ CASES = {
     "hybrid, sharded": case(shard=hybrid((1, 2))),
     "hybrid, replicated": case(shard=hybrid((2, 1))),
     "a divide factor": case(shard=summed, factor=2),
+    "an all-reduce hook": case(shard=hooked, factor=4),
+    "no all-reduce, then purepen": case(skipping_the_all_reduce(ordinary, penalty), shard=hybrid((2, 1))),
+    "purepen with no all-reduce": case(skipping_the_all_reduce(penalty, ordinary), shard=hybrid((2, 1))),
     "no sync, then purepen": case(accumulating(penalty, critic_loss)),
     "no sync, then an ordinary loss": case(accumulating(penalty, ordinary)),
     "an ordinary loss with no sync, then purepen": case(accumulating(ordinary, penalty)),
@@ -182,6 +202,16 @@ def unequal_factors(rank):
     return "accepted"
 
 
+def late_hook():
+    value = purepen.penalty(critic := by_block(Critic()), None, torch.ones(2, 5), kind="r1")
+    critic.set_all_reduce_hook(lambda gradient: None)
+    try:
+        value.backward()
+    except ValueError as refused:
+        return str(refused)
+    return "accepted"
+
+
 def memory():
     """A rank's peak and its largest gathering, as shares of the whole critic."""
     units = [nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(20)]
@@ -199,6 +229,7 @@ def findings(rank):
     return found | {
         "uneven chunks": uneven_chunks(rank),
         "factors": unequal_factors(rank),
+        "late hook": late_hook(),
         "memory": memory(),
     }
 

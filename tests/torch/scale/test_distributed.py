@@ -51,11 +51,17 @@ def test_gradients_equal_one_process(ranks, wrapper, step):
     assert all(results[f"{wrapper}, {step}"] < 1e-12 for results in ranks)
 
 
+def test_uneven_ranks_can_join(ranks):
+    assert all(results["joined"] < 1e-12 for results in ranks)
+
+
 def test_a_closed_over_ddp_module_is_kept_in_step(ranks):
     assert all(results["ddp, closed over"] < 1e-12 for results in ranks)
 
 
-@pytest.mark.parametrize("reason", ["static_graph", "offload", "tensor-parallel", "closed over"])
+@pytest.mark.parametrize(
+    "reason", ["static_graph", "offload", "tensor-parallel", "closed over", "broadcast_buffers=False"]
+)
 def test_what_cannot_be_kept_right_raises(ranks, reason):
     assert all(reason in results[reason] for results in ranks)
 
@@ -72,6 +78,10 @@ def test_half_precision_and_differences_stay_near_one_process(sharded, case):
 
 def test_ranks_that_scale_an_averaged_gradient_differently_are_refused(sharded):
     assert all("weight=" in results["factors"] for results in sharded)
+
+
+def test_a_hook_that_comes_too_late_for_an_averaged_gradient_is_refused(sharded):
+    assert all("all-reduce hook" in results["late hook"] for results in sharded)
 
 
 def test_one_unit_is_gathered_at_a_time(sharded):

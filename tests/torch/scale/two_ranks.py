@@ -131,6 +131,34 @@ def refusal(critic, call=penalty):
     return "accepted"
 
 
+def joined(rank, step, **options):
+    """The weights after uneven numbers of batches."""
+    torch.manual_seed(0)
+    critic = Critic(spare=False).double()
+    critic.register_buffer("constant", torch.ones(()))
+    critic = DistributedDataParallel(critic, **options)
+    optimiser = torch.optim.SGD(critic.parameters(), 0.1)
+    with critic.join():
+        for real, fake in torch.randn(2, 4, 2, 4, 2, 5, dtype=torch.float64)[rank, : 2 + 2 * rank]:
+            optimiser.zero_grad()
+            step(critic, real, fake).backward()
+            optimiser.step()
+    return nn.utils.parameters_to_vector(critic.parameters()).detach()
+
+
+def join_error(rank):
+    def ours(critic, real, fake):
+        return purepen.critic_loss(critic, None, real, fake, kind=None)[0]
+
+    def by_hand(critic, real, fake):
+        on_real, on_fake = critic(torch.cat([real, fake])).chunk(2)
+        return on_fake.mean() - on_real.mean()
+
+    with warnings.catch_warnings(action="ignore"):  # a later torch has a second name for this option
+        found, expected = (joined(rank, step, broadcast_buffers=False) for step in (ours, by_hand))
+    return (found - expected).abs().max().item()
+
+
 def findings(rank):
     results = {
         f"{wrapper}, {name}": error(wrapper, STEPS[name], rank)
@@ -140,6 +168,10 @@ def findings(rank):
     results |= {f"{wrapper}, value_and_grad": own_gradient_error(wrapper, rank) for wrapper in WRAPPERS}
     mesh = init_device_mesh("cpu", (2,))
     results |= {
+        "joined": join_error(rank),
+        "broadcast_buffers=False": refusal(
+            None, lambda *_: joined(rank, lambda *given: penalty(*given, None))
+        ),
         "static_graph": refusal(DistributedDataParallel(Critic(False), static_graph=True)),
         "offload": refusal(sharded(Critic(False), offload_policy=CPUOffloadPolicy(pin_memory=False))),
         "tensor-parallel": refusal(parallelize_module(Critic(False), mesh, {"body.3": ColwiseParallel()})),
