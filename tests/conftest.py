@@ -11,7 +11,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.database import DirectoryBasedExampleDatabase
 
-from tests import compiling, inductor
+from tests import compiling, float64, inductor
 from tests.properties.tally import pytest_terminal_summary  # noqa: F401
 
 # JAX reads this when it first looks for devices. By default it would take most of the GPU from torch.
@@ -119,6 +119,12 @@ def explicit_devices(device: torch.device) -> Iterator[None]:
     yield
     if device.type != "cpu":
         torch.set_default_device(device)
+
+
+@pytest.fixture
+def exact_kernels(device: torch.device) -> Iterator[None]:
+    with float64.exact_kernels(device):
+        yield
 
 
 @pytest.fixture

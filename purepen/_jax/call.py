@@ -9,6 +9,7 @@ from jax.extend.core import Jaxpr
 
 from purepen._core.arrays import Tree
 from purepen._core.batch_norm import warn_batch_norm
+from purepen._core.errors import UnsupportedCritic
 from purepen._core.evaluate import by_sample, evaluate
 from purepen._core.evaluation import Batch, Critic, Evaluation, Output, Scalars
 from purepen._core.objectives import Objective, PerSample
@@ -19,7 +20,7 @@ from purepen._jax import arrays as xp
 from purepen._jax import compiled, definition, difference, meshes, probe
 from purepen._jax.chunks import in_chunks
 from purepen._jax.critics import Forward, JaxCritic
-from purepen._jax.jaxprs import has_batch_norm
+from purepen._jax.jaxprs import equations, has_batch_norm
 from purepen._jax.memory import in_bounded_memory
 from purepen._jax.parameters import Parameters
 
@@ -75,7 +76,10 @@ class JaxCall:
     # What the torch oracle does otherwise:
 
     def critic(self, forward: Forward, evaluation: Evaluation) -> Critic:
-        forward = in_bounded_memory(forward, self.notice)
+        objective = self.problem.objective
+        twice = objective.has_gradient and objective.takes_input_gradient and not self._differences
+        twice = twice and evaluation.place in objective.penalised
+        forward = in_bounded_memory(forward, self._notice_twice_differentiated if twice else self.notice)
         return JaxCritic(forward, evaluation, self.problem.method, differences=self._differences)
 
     def execute(self, fn: Callable[..., Tree], *inputs: Tree) -> Tree:
@@ -86,6 +90,15 @@ class JaxCall:
 
     def notice(self, jaxpr: Jaxpr) -> None:
         self._saw_batch_norm = self._saw_batch_norm or has_batch_norm(jaxpr)
+
+    def _notice_twice_differentiated(self, jaxpr: Jaxpr) -> None:
+        self.notice(jaxpr)
+        if any(e.primitive.name.startswith("dot_product_attention_") for e in equations(jaxpr)):
+            raise UnsupportedCritic(
+                "critic_fn must be twice differentiable, but cuDNN's attention has no second derivative. "
+                'Pass implementation="xla" to dot_product_attention, which purepen runs in linear memory. '
+                'Or use second_derivative="difference" or kind="approx-r1", which need only the first.'
+            )
 
     def _perform(self, fn: Callable[..., Tree], *, per_sample: bool = False) -> Tree:
         problem, parameters = self.problem, self.parameters

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr
 
-from purepen._core.arrays import Tree
+from purepen._core.arrays import DType, Tree
 from purepen._core.difference import shifted, warn_of_kink
 from purepen._jax import arrays as xp
 from purepen._jax import definition
 from purepen._jax.closure import opened
-from purepen._jax.jaxprs import equations
+from purepen._jax.jaxprs import Equation, equations
 
 # Primitives, and functions of `jax.nn`. A bare maximum is no evidence: softmax and the norms take one.
 _KINKS = re.compile(r"(leaky_)?relu6?|selu|hard_\w+|reduce_window_(max|min)")
+_FULL_PRECISION = re.compile(r"HIGHEST|^FLOAT32|^F32_|^F64_|_X[369]$")
 
 
 def input_gradient(critic: Callable[..., Tree], x: list[Array], *args: Tree) -> tuple[list[Array], Tree]:
@@ -57,10 +58,21 @@ def warn_of_kinks(critic: Callable[..., Tree], *args: Tree) -> None:
 
 
 def _epsilon(jaxpr: Jaxpr) -> float:
-    """Of the coarsest arithmetic in the critic. Off the CPU, float32 products have float16's digits."""
+    """Of the coarsest arithmetic in the critic."""
     made = [variable.aval for equation in equations(jaxpr) for variable in equation.outvars]
     dtypes = {aval.dtype for aval in made if aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)}
-    is_rounded = jax.default_backend() != "cpu" and jax.config.jax_default_matmul_precision is None  # type: ignore[attr-defined]
-    if is_rounded and jnp.dtype(jnp.float32) in dtypes:
-        dtypes.add(jnp.float16)
+    dtypes.update(map(_digits_of, filter(_is_float32_product, equations(jaxpr))))
     return max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=float(jnp.finfo(jnp.float32).eps))
+
+
+def _is_float32_product(equation: Equation) -> bool:
+    return "precision" in equation.params and equation.outvars[0].aval.dtype == jnp.float32
+
+
+def _digits_of(product: Equation) -> DType:
+    """A dtype with as many digits as it keeps of its operands. TF32, a GPU's default, has float16's."""
+    precision = str(product.params["precision"] or jax.config.jax_default_matmul_precision).upper()  # type: ignore[attr-defined]
+    if rounded := re.match(r"(BF16|F16|TF32)_\w+F(16|32)$", precision):  # an algorithm of one pass
+        return jnp.bfloat16 if rounded[1] == "BF16" else jnp.float16
+    is_full = jax.default_backend() == "cpu" or _FULL_PRECISION.search(precision)
+    return jnp.float32 if is_full else jnp.float16

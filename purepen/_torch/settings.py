@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TypeVar
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from purepen._torch.arrays import autocast_dtype
 from purepen._torch.compat import private
@@ -32,12 +33,18 @@ def ensuring(fn: Callable[[], T], clean_up: Callable[[], None]) -> T:
 
 
 def run_settled(fn: Callable[[], T]) -> T:
-    """Call `fn` out of `inference_mode`, and without autocast's cache, which would outlive its graph."""
+    """Call `fn` out of `inference_mode`, and without autocast's cache, which would outlive its graph.
+
+    Its backward passes stay on this thread. An accelerator's thread would number the nodes that they record
+    by a counter of its own, and the second pass would then run in an order that differs between ranks.
+    """
     grad_enabled, caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     modes, transforms = private.function_modes(), private.count_transforms()
+    threaded = private.is_multithreading_enabled()
 
     def settled() -> T:
         torch.set_autocast_cache_enabled(False)
+        torch.autograd.set_multithreading_enabled(False)
         try:
             if torch.is_inference_mode_enabled():
                 with torch.inference_mode(False), torch.set_grad_enabled(False):
@@ -52,6 +59,7 @@ def run_settled(fn: Callable[[], T]) -> T:
         private.set_function_modes(modes)
         private.leave_transforms(transforms)
         torch.set_autocast_cache_enabled(caching)
+        torch.autograd.set_multithreading_enabled(threaded)
         torch.set_grad_enabled(grad_enabled)
 
     return ensuring(settled, restore)
@@ -91,3 +99,14 @@ def collector_off() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def attention_kernels() -> list[SDPBackend]:
+    """Those that `scaled_dot_product_attention` may choose from just now."""
+    allowed = {
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
+        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
+    }
+    return [kernel for kernel, is_allowed in allowed.items() if is_allowed]

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import purepen
 from purepen._bridge import dlpack
+from purepen._bridge.jax_to_torch import interpreter
 from purepen._jax import arrays
 
 pytestmark = pytest.mark.usefixtures("explicit_devices")
@@ -92,3 +93,17 @@ def test_compiled_code_has_no_float64_unless_the_call_does(device, monkeypatch):
     x = torch.randn(5, 7, device=device)
     purepen.penalty(nn.Linear(7, 1).to(device), None, x, kind="dragan", weight=3.0, key=1, compile=True)
     assert dtypes == {torch.float32, torch.int64}
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_torch_works_on_a_jax_critics_device(wrap, device, monkeypatch):
+    used, run = set(), interpreter._Interpreter.run
+    monkeypatch.setattr(
+        interpreter._Interpreter, "run", lambda self, *args: used.add(self.device) or run(self, *args)
+    )
+
+    def r1(w):
+        return purepen.penalty(lambda w, x: x @ w, w, jnp.ones((2, 2)), kind="r1", backend="torch")
+
+    assert wrap(jax.grad(r1))(jnp.array([3.0, 4.0])).tolist() == [6, 8]
+    assert used == {device}

@@ -1,11 +1,15 @@
 """`second_derivative="difference"` for a JAX critic."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 
 import purepen
+from purepen._jax import difference
 
 W, REAL, FAKE = np.random.default_rng(0).normal(size=(3, 4, 4)).astype("float32")
 
@@ -51,3 +55,38 @@ def test_a_kink_earns_one_warning(op):
     with pytest.warns(UserWarning, match="has a kink in") as caught:
         gradient(op, kind="r1+r2", second_derivative="difference")
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("precision", "digits"),
+    [
+        *((name, jnp.float16) for name in (None, "default", "high", "tensorfloat32", "TF32_TF32_F32")),
+        *((name, jnp.float32) for name in ("highest", "float32", "F32_F32_F32", "BF16_BF16_F32_X6")),
+        ("BF16_BF16_F32", jnp.bfloat16),
+    ],
+)
+def test_the_step_follows_a_gpus_precision(precision, digits, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x = jnp.ones((2, 2), jnp.float32)
+    with jax.default_matmul_precision(precision):
+        assert difference._epsilon(jax.make_jaxpr(lambda x: x @ x)(x).jaxpr) == jnp.finfo(digits).eps
+    with jax.default_matmul_precision(None):
+        traced = jax.make_jaxpr(lambda x: jnp.dot(x, x, precision=precision))(x)
+        assert difference._epsilon(traced.jaxpr) == jnp.finfo(digits).eps
+
+
+def test_cudnn_attention_is_refused_with_remedies_that_trace(monkeypatch):
+    for name in ("check_cudnn_version", "check_compute_capability", "is_cuda_compute_capability_equal"):
+        monkeypatch.setattr(fused_attention_stablehlo, name, lambda *_: 91500)
+
+    def traced(implementation="cudnn", **options):
+        def critic(w, x):
+            h = (x @ w).astype(jnp.bfloat16)[:, :, None]
+            return jax.nn.dot_product_attention(h, h, h, implementation=implementation).sum((1, 2, 3))
+
+        call = functools.partial(purepen.value_and_grad, critic, **{"kind": "r1", "key": 0, **options})
+        return jax.eval_shape(call, jnp.ones((8, 64)), jnp.ones((2, 512, 8)))[1].shape
+
+    with pytest.raises(purepen.UnsupportedCritic, match=r'cuDNN.*implementation="xla"'):
+        traced()
+    assert traced("xla") == traced(second_derivative="difference") == traced(kind="approx-r1") == (8, 64)

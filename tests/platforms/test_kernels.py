@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import purepen
+from purepen._torch.compat import private
+from purepen._torch.rules.rewrites.recurrent import layer_by_layer
 from tests.platforms.spy import Spy
 from tests.torch.critics.harness import Net, result
 
@@ -120,3 +123,71 @@ def test_a_batch_longer_than_the_launch_grid(method, device):
     x = torch.randn(7, 2, 5, device=device, dtype=torch.float64)
     repeated = purepen.value_and_grad(critic, None, x.repeat(10_000, 1, 1), kind="r1", method=method)
     assert_close(repeated, purepen.value_and_grad(critic, None, x, kind="r1"))
+
+
+def test_cudnn_is_not_offered_attention_that_gets_two_cotangents(device, monkeypatch):
+    """Its backward plan is cached without the cotangent's layout."""
+    offered, choose = [], private.has_fused_attention
+
+    def noting(*args, **kwargs):
+        offered.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return choose(*args, **kwargs)
+
+    critic, x = FUSED["attention"]().to(device), torch.randn(2, 600, 16, device=device)
+    monkeypatch.setattr(private, "has_fused_attention", noting)
+    with Spy() as spy:
+        purepen.penalty(critic, None, x, kind="r1")
+    assert (set(offered), torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
+    assert spy.names("_attention")
+    assert not spy.names("cudnn_attention")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("layer", "op"), [(nn.GRU, torch.gru), (nn.LSTM, torch.lstm)])
+def test_one_layer_at_a_time_is_the_whole_stack(layer, op, packed):
+    """On a CPU, where the stack draws its dropout from the generator too."""
+    stack, x = layer(3, 4, 3, dropout=0.5, bidirectional=True).double(), torch.randn(5, 2, 3).double()
+    state = torch.randn(2, 6, 2, 4).double()
+    data = nn.utils.rnn.pack_padded_sequence(x, [5, 3])[:2] if packed else (x,)
+    given = *data, state[0] if layer is nn.GRU else state.unbind(), list(stack.parameters()), True, 3
+    settings = (True, True) if packed else (True, True, False)
+    torch.manual_seed(1)
+    expected = op(*given, 0.5, *settings)
+    torch.manual_seed(1)
+    assert_close(layer_by_layer(op, 0.5, *given, 0.0, *settings), expected)
+
+
+def test_dropout_between_recurrent_layers_is_shared_by_two_passes(device):
+    critic = Net(recurrent, layer=nn.GRU(4, 16, 2, dropout=0.3, batch_first=True)).to(device, torch.float64)
+    x = torch.randn(256, 5, 4, device=device, dtype=torch.float64)
+    exact, approximate = (purepen.penalty(critic, None, x, kind=kind) for kind in ("r1", "approx-r1"))
+    assert 0.5 < approximate / exact < 2
+
+
+def test_backward_passes_stay_on_the_calling_thread(device):
+    """Autograd's own thread for a device numbers its nodes apart, which reorders a rank's collectives."""
+    seen = []
+
+    def critic(w, x):
+        (scores := (x @ w).tanh()).register_hook(
+            lambda _: seen.append((threading.get_ident(), torch._C._is_multithreading_enabled()))
+        )
+        return scores
+
+    w = torch.ones(3, device=device, requires_grad=True)
+    purepen.penalty(critic, w, torch.ones(2, 3, device=device), kind="r1")
+    assert set(seen) == {(threading.get_ident(), False)}
+    assert torch._C._is_multithreading_enabled()
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Hardswish, lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))]
+)
+def test_crosscheck_spares_the_kernels_that_round_on_cuda(layer, device):
+    critic = nn.Sequential(nn.Linear(3, 4), layer(), nn.Tanh(), nn.Linear(4, 1)).to(device)
+    with Spy() as spy:
+        assert purepen.crosscheck(critic, None, torch.randn(5, 3, device=device), kind="r1").ok
+    names = [name for name, _ in spy.calls]
+    after_rehearsal = set(names[names.index("_to_copy") :])
+    assert "tanh" in after_rehearsal
+    assert not after_rehearsal & {"hardswish", "_weight_norm_interface"}

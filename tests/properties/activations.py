@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tests.properties.modules import Call
+from tests.properties.modules import Call, Hardswish
 
 PIECEWISE = {
     "LeakyReLU": partial(nn.LeakyReLU, 0.2),
@@ -36,7 +36,7 @@ SMOOTH = {
     "Softplus": nn.Softplus,
     "Mish": nn.Mish,
     "ELU": nn.ELU,
-    "Hardswish": nn.Hardswish,
+    "Hardswish": Hardswish,
     "sin": partial(Call, torch.sin),
     "Softmax": partial(nn.Softmax, 1),
     "torch.softmax": partial(Call, torch.softmax, -1),

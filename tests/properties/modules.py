@@ -166,3 +166,10 @@ def shaped(head, scores, hidden):
 
 HEADS = ("column", "vector", "patches", "scales", "features", "pack")
 SCORES = {"scales": list, "features": operator.itemgetter(0)}
+
+
+class Hardswish(nn.Module):
+    """Spelled out, since torch's CUDA kernel multiplies by a float32 sixth even in float64."""
+
+    def forward(self, x):
+        return x * (x + 3).clamp(0, 6) / 6

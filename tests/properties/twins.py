@@ -10,7 +10,7 @@ from torch import nn
 
 import purepen
 from tests.properties.critics import shape_after
-from tests.properties.modules import Attention, Checkpointed, Fork, Twice, shaped
+from tests.properties.modules import Attention, Checkpointed, Fork, Hardswish, Twice, shaped
 from tests.properties.running import cotangent, thresholds
 
 ACTIVATIONS = {
@@ -23,7 +23,7 @@ ACTIVATIONS = {
     nn.Softplus: jax.nn.softplus,
     nn.Mish: jax.nn.mish,
     nn.ELU: jax.nn.elu,
-    nn.Hardswish: jax.nn.hard_swish,
+    Hardswish: jax.nn.hard_swish,
     nn.Hardtanh: lambda x: jnp.clip(x, -0.7, 1.3),
     nn.Softmax: functools.partial(jax.nn.softmax, axis=1),
 }

@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr
 from purepen._bridge.jax_to_torch import marks, paths
 from purepen._bridge.jax_to_torch.callback import called_back
 from purepen._bridge.jax_to_torch.interpreter import interpret
+from purepen._bridge.jax_to_torch.values import default_device
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.terms import add_up
@@ -84,7 +85,8 @@ def _differentiable(program: Jaxpr) -> Callable[..., list[Array]]:
 
     @jax.custom_vjp
     def call(*inputs: Array) -> list[Array]:
-        return called_back(functools.partial(interpret, program), inputs, [v.aval for v in program.outvars])
+        in_torch = functools.partial(interpret, program, device=default_device())
+        return called_back(in_torch, inputs, [v.aval for v in program.outvars])
 
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call

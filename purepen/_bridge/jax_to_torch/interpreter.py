@@ -30,10 +30,21 @@ from purepen._torch.settings import autocast_off
 Watcher = Callable[[Equation, list[Value]], None]
 
 
-def interpret(jaxpr: Jaxpr, inputs: Sequence[Tree], watcher: Watcher | None = None) -> list[jax.Array]:
-    """`watcher` sees each call of a `custom_jvp` or `custom_vjp` function that is differentiated."""
-    device = device_of(inputs)
-    with torch.inference_mode(False), torch.enable_grad(), autocast_off(device), jax.enable_x64(True):
+def interpret(
+    jaxpr: Jaxpr, inputs: Sequence[Tree], watcher: Watcher | None = None, device: torch.device | None = None
+) -> list[jax.Array]:
+    """On the inputs' device, or on `device`.
+
+    `watcher` sees each call of a `custom_jvp` or `custom_vjp` function that is differentiated.
+    """
+    device = device or device_of(inputs)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),  # JAX's settings are this thread's
+        autocast_off(device),
+        jax.enable_x64(True),
+    ):
         results = _Interpreter(device, watcher).run(jaxpr, list(inputs))
         return [to_jax(value, variable.aval) for value, variable in zip(results, jaxpr.outvars, strict=True)]
 

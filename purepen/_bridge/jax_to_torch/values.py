@@ -34,7 +34,16 @@ def stays_with_jax(dtype: DType) -> bool:
 
 
 def device_of(arrays: Sequence[Tree]) -> torch.device:
-    devices = [device for array in arrays if isinstance(array, jax.Array) for device in array.devices()]
+    return _for_torch([device for a in arrays if isinstance(a, jax.Array) for device in a.devices()])
+
+
+def default_device() -> torch.device:
+    """JAX's, on this thread."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return _for_torch([chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen))
+
+
+def _for_torch(devices: Sequence[Tree]) -> torch.device:
     gpu = next((device for device in devices if device.platform == "gpu"), None)
     if gpu is None or not torch.cuda.is_available():
         return torch.device("cpu")
@@ -59,6 +68,7 @@ def to_torch(array: Tree, like: Tree, device: torch.device) -> Value:
 def to_jax(value: Value, like: Tree) -> jax.Array:
     if not isinstance(value, Tensor):
         return value
-    if value.is_cuda:
+    # In a callback JAX defaults to the host, and must stay there: its GPU is waiting for the callback.
+    if value.is_cuda and default_device().type == "cuda":
         return xp.from_torch(value, copy=True).astype(like.dtype)
     return jax.device_put(np.array(value.numpy(force=True), like.dtype))

@@ -5,10 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
+from purepen._torch.compat.features import find
+from purepen._torch.rules.common import builtin
+from purepen._torch.rules.rewrites.norms import weight_norm
 from purepen._torch.sandbox.draws import given
 from purepen._torch.settings import autocast_off
 
@@ -28,6 +32,16 @@ _TYPE_NAMES = {
     "FloatTensor": torch.float32,
     "DoubleTensor": torch.float64,
 }
+
+
+def _hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    x = input.clone() if inplace else input
+    result = x * F.hardtanh(x + 3, 0.0, 6.0) / 6
+    return input.copy_(result) if inplace else result
+
+
+SPELLED_OUT: dict[Function, Function] = {F.hardswish: _hardswish, find("_weight_norm"): builtin(weight_norm)}
+"""Their CUDA kernels have a float32 constant or root in them, even for float64."""
 
 
 @contextlib.contextmanager
@@ -53,7 +67,10 @@ class _Float64(TorchFunctionMode):
             args, kwargs = (args[0], f"{name.rpartition('.')[0]}.DoubleTensor"), {}
         if getattr(func, "__name__", "") in ("__get__", "__set__", "untyped_storage", "grad"):
             return func(*args, **kwargs)
-        result = func(*_widened(tuple(args)), **{name: _widened(value) for name, value in kwargs.items()})
+        args, kwargs = _widened(tuple(args)), {name: _widened(value) for name, value in kwargs.items()}
+        result = SPELLED_OUT[func](*args, **kwargs) if func in SPELLED_OUT else NotImplemented
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
         return _widened(result) if isinstance(result, Tensor) else result
 
 

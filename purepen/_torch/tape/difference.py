@@ -14,6 +14,7 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.compat import private
+from purepen._torch.compat.features import find
 from purepen._torch.compat.private import pytree
 from purepen._torch.tape.recomputed import Pure, PurepenRecomputed, Recipe, Results, pulled
 from purepen._torch.tape.recorder import Recorder, Span, fault_of
@@ -23,6 +24,7 @@ _KINKS = re.compile(
     r"_*((leaky_|p|r)?relu6?|hard(tanh|swish|sigmoid|shrink)|softshrink|threshold|selu|abs(olute)?|clip"
     r"|clamp(_min|_max)?|[af]?(max|min)(imum)?|\w*max_pool\w*)_*"
 )
+_CUDNN = {"cudnn.conv": re.compile("conv"), "cudnn.rnn": re.compile("(lstm|gru|rnn_tanh|rnn_relu)$")}
 
 
 class Unrepeatable(UnsupportedCritic):
@@ -60,10 +62,18 @@ def _epsilon(recorder: Recorder, ops: Sequence[str]) -> float:
     """Of the coarsest arithmetic in the pass. TF32 has float16's digits."""
     dtypes = set(recorder.dtypes)
     if recorder.device.type == "cuda" and torch.float32 in dtypes:
-        convolves = any(op.startswith("conv") for op in ops)
-        if torch.backends.cuda.matmul.allow_tf32 or (convolves and torch.backends.cudnn.allow_tf32):
+        kinds = ["cuda.matmul", *(kind for kind, names in _CUDNN.items() if any(map(names.match, ops)))]
+        if any(map(_allows_tf32, kinds)):
             dtypes.add(torch.float16)
     return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def _allows_tf32(kind: str) -> bool:
+    """Where torch has `fp32_precision`, reading `allow_tf32` raises once the two have been mixed."""
+    precision = find(f"backends.{kind}.fp32_precision")
+    if precision is not None:
+        return precision == "tf32"
+    return (torch.backends.cuda.matmul if kind == "cuda.matmul" else torch.backends.cudnn).allow_tf32
 
 
 class _Scores(Recipe):

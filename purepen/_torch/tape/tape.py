@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from purepen._core.arrays import Structure
 from purepen._core.options import Function
@@ -15,7 +15,7 @@ from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat.private import pytree
 from purepen._torch.positions import Position, rewound
-from purepen._torch.settings import NO_CHANGE
+from purepen._torch.settings import NO_CHANGE, attention_kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Draws:
     """What decides an op's random numbers: the generators, and which attention kernels are allowed."""
 
     def __init__(self, device: torch.device, own: torch.Generator | None) -> None:
-        self.position, self._kernels = Position(device), _attention_kernels()
+        self.position, self._kernels = Position(device), attention_kernels()
         self._device, self._own = device, None if own is None else own.clone_state()
 
     @contextlib.contextmanager
     def repeated(self, kwargs: dict[str, Argument]) -> Iterator[None]:
         if self._own is not None:
             kwargs["generator"] = self._own.clone_state()
-        kernels = NO_CHANGE if self._kernels == _attention_kernels() else sdpa_kernel(self._kernels)
+        kernels = NO_CHANGE if self._kernels == attention_kernels() else sdpa_kernel(self._kernels)
         with rewound(self._device, self.position), kernels:
             yield
 
@@ -118,13 +118,3 @@ def _autocast(kind: str, dtype: torch.dtype | None) -> contextlib.AbstractContex
     if dtype == xp.autocast_dtype(kind):
         return NO_CHANGE
     return torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)
-
-
-def _attention_kernels() -> list[SDPBackend]:
-    allowed = {
-        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
-        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
-        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
-        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
-    }
-    return [kernel for kernel, is_allowed in allowed.items() if is_allowed]

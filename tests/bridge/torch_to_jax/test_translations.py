@@ -12,6 +12,7 @@ from tests.bridge.torch_to_jax.cases import CASES, NUMERICAL
 from tests.bridge.torch_to_jax.kernels import KERNELS, with_stand_in
 
 
+@pytest.mark.usefixtures("exact_kernels")
 @pytest.mark.parametrize("name", CASES)
 def test_matches_torch_to_second_order(name):
     case = CASES[name]

@@ -12,6 +12,8 @@ from tests.torch.critics.cases import FEATURES, cases_where
 from tests.torch.critics.checks import PASSINGS, assert_same, check, unchanged
 from tests.torch.critics.harness import by_hand, reference
 
+pytestmark = pytest.mark.usefixtures("exact_kernels")
+
 
 def outcome_by_hand(formula, case, method):
     expected = reference(case, method)

@@ -9,6 +9,8 @@ from tests.torch.critics.cases import cases_where
 from tests.torch.critics.checks import assert_same, check, unchanged
 from tests.torch.critics.harness import copies, reference, result
 
+pytestmark = pytest.mark.usefixtures("exact_kernels")
+
 WORKING = [pytest.param(row.values[0], id=row.id) for row in cases_where("batch", "yes")]
 
 

@@ -1,6 +1,8 @@
 """`second_derivative="difference"` is close to the exact gradient, from first derivatives alone."""
 
 import functools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -227,3 +229,34 @@ def test_path_length():
     x = torch.randn(6, 4)
     found = gradients(lambda: around(once), x, call, **DIFFERENCE)
     assert error(found[1:], gradients(lambda: around(Cube.apply), x, call)[1:]) < 1e-3
+
+
+TF32 = """
+import torch, types
+from purepen._torch.tape.difference import _epsilon
+
+on_a_gpu = types.SimpleNamespace(dtypes={{torch.float32}}, device=torch.device("cuda"))
+for setting in {}:
+    exec("torch.backends." + setting)
+    print(*(int(_epsilon(on_a_gpu, [op]) > 1e-4) for op in ("linear", "conv2d", "lstm")), sep="")
+"""
+
+
+@pytest.mark.parametrize(
+    "rounded",
+    [
+        {
+            "cudnn.allow_tf32 = True": "011",
+            "cudnn.allow_tf32 = False": "000",
+            "cuda.matmul.allow_tf32 = True": "111",
+        },
+        {"cudnn.conv.fp32_precision = 'ieee'": "001", "cuda.matmul.fp32_precision = 'tf32'": "111"},
+    ],
+    ids=["allow_tf32", "fp32_precision"],
+)
+def test_the_step_follows_either_way_of_setting_tf32(rounded, request):
+    """In a process of its own, since torch remembers which was used."""
+    if request.node.callspec.id == "fp32_precision" and not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this torch has only allow_tf32")
+    found = subprocess.check_output([sys.executable, "-c", TF32.format(list(rounded))], text=True)
+    assert found.split() == list(rounded.values())

@@ -5,13 +5,14 @@ import functools
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
 from purepen._torch.positions import Position, rewound
 from purepen._torch.rules.attention import spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
-from purepen._torch.settings import NO_CHANGE, autocast_off
+from purepen._torch.settings import NO_CHANGE, attention_kernels, autocast_off
 
 
 def attention(blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -68,7 +69,10 @@ class Attention:
         is_padding = mask is not None and mask.dtype == torch.bool and mask.shape[-2] == 1
         if self.blocks.dropout_p or not (mask is None or (is_padding and not self.blocks.is_causal)):
             return False
-        with torch.enable_grad():
+        # torch caches cuDNN's backward plan by the layouts of q, k and v, and reuses it for a cotangent of
+        # any layout. This graph gets cotangents from both backward passes, laid out differently.
+        kernels = {*attention_kernels(), SDPBackend.MATH} - {SDPBackend.CUDNN_ATTENTION}
+        with torch.enable_grad(), sdpa_kernel(list(kernels)):
             inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
             unseeing = None if mask is None else ~mask.any(-1, keepdim=True)
             masks = [] if mask is None or unseeing is None else [mask | unseeing]

@@ -164,17 +164,35 @@ def _first_order(op: Function, cell: Cell, *args: Argument, **kwargs: Argument) 
     """The native op, made fit for a backward pass."""
     if is_tracing():  # Inductor cannot compile the fused layers
         return _layers(cell, *args, **kwargs)
-    if kwargs or not args[0].is_cuda:
+    if not any(getattr(value, "is_cuda", False) for value in (*args[:1], *kwargs.values())):
         return NotImplemented
+    if kwargs:
+        return _layers(cell, *args, **kwargs)
     at = 3 if _is_packed(args, kwargs) else 2
     weights, has_biases, num_layers, dropout, train = args[at : at + 5]
     # cuDNN has a backward pass only in training mode, which without dropout is the same function.
-    args = (*args[:at], weights, has_biases, num_layers, dropout if train else 0.0, True, *args[at + 5 :])
-    if len({weight.untyped_storage().data_ptr() for weight in weights}) == 1:
+    args = (*args[:at], weights, has_biases, num_layers, 0.0, True, *args[at + 5 :])
+    drops = train and dropout and num_layers > 1
+    if not drops and len({weight.untyped_storage().data_ptr() for weight in weights}) == 1:
         return op(*args)
     with warnings.catch_warnings():  # it packs copies of the weights itself, and no caller can help that
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-        return op(*args)
+        return layer_by_layer(op, dropout, *args) if drops else op(*args)
+
+
+def layer_by_layer(op: Function, dropout: float, data: Tensor, *args: Argument) -> tuple[Tensor, ...]:
+    """`op(data, *args)` with torch's dropout between the layers.
+
+    cuDNN's dropout draws from a state of its own, so rewinding the generator does not repeat its masks.
+    """
+    sizes = args[:1] if _is_packed((data, *args), {}) else ()
+    hx, weights, has_biases, num_layers, *settings = args[len(sizes) :]
+    count, finals = len(weights) // num_layers, []
+    for layer, state in enumerate(zip(*(part.chunk(num_layers) for part in initial_state(hx)), strict=True)):
+        own = state[0] if isinstance(hx, Tensor) else state, weights[layer * count : (layer + 1) * count]
+        data, *final = op(F.dropout(data, dropout) if layer else data, *sizes, *own, has_biases, 1, *settings)
+        finals.append(final)
+    return data, *map(torch.cat, zip(*finals, strict=True))
 
 
 _CELLS: list[tuple[Function, Cell]] = [

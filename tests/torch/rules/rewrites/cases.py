@@ -38,6 +38,7 @@ def recurrent(module, lengths=None):
     """A layer as a function of its input, initial state and parameters."""
     names, parameters = zip(*module.named_parameters(), strict=True)
     is_cell = isinstance(module, nn.RNNCellBase)
+    module.flatten_parameters = lambda: None  # on a GPU it asks for the memory of torch.func's tensors
     rows = (3,) if is_cell else (module.num_layers * (1 + module.bidirectional), 3)
     states = [(*rows, getattr(module, "proj_size", 0) or module.hidden_size)]
     if isinstance(module, nn.LSTM | nn.LSTMCell):

@@ -20,6 +20,8 @@ from .harness import (
     value_and_gradients,
 )
 
+pytestmark = pytest.mark.usefixtures("exact_kernels")
+
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 # Their native kernels are no float64 reference, or have no vmap rule: see test_special_cases.py.
