@@ -48,6 +48,8 @@ def parts(device: str, out: Path) -> dict[str, Part]:
     properties = [[*pytest, ORACLES], [*pytest, PROPERTIES, "--ignore", ORACLES]]
     tests = [[*pytest, PLATFORMS], [*pytest, "--ignore", PROPERTIES, "--ignore", PLATFORMS]]
     bench = ["bench", "--device", device, "--seconds", "0.3", "--sections", "bfloat16", "float32"]
+    if device == "cpu":  # where bfloat16 may be emulated, a hundred times slower
+        bench += ["--workloads", "periods", "tiny"]
     demo = ["purepen", "demo", "--device", device, "--steps", "300", "--backend"]
     return {
         "properties": Part("torch against JAX, by Hypothesis", properties, 0),

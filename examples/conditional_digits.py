@@ -82,12 +82,10 @@ def train(images: Tensor, targets: Tensor, steps: int) -> Gan:
             score=lambda output: output["score"],
             extra=functools.partial(classify, labels=labels),
             args=(gan.embedding(labels),),
-            detach_args=False,  # otherwise args are constants, and the embedding stays at zero
         )
         critic_adam.zero_grad()
         total.backward()
         critic_adam.step()
-        purepen.update_state(stats)
 
         output = gan.critic(fake, gan.embedding(labels))
         generator_adam.zero_grad()

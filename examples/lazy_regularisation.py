@@ -48,9 +48,8 @@ def main(steps: int = 300) -> Outcome:
 
     for step in range(steps):
         real, fake = 1 + 0.2 * torch.randn(32, 1, 4, 4), generator(torch.randn(32, 8))
-        total, stats = purepen.critic_loss(critic, None, real, fake, loss="logistic", kind=None)
+        total, _ = purepen.critic_loss(critic, None, real, fake, loss="logistic", kind=None)
         descend(critic_adam, total)
-        purepen.update_state(stats)
         if step % R1_EVERY == 0:
             descend(critic_adam, purepen.penalty(critic, None, real, kind="r1", weight=GAMMA / 2 * R1_EVERY))
 

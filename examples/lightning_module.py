@@ -32,7 +32,6 @@ class Gan(lightning.LightningModule):
         critic_adam.zero_grad()
         self.manual_backward(total)
         critic_adam.step()
-        purepen.update_state(stats)
         self.log("penalty", stats.penalty)
 
         generator_adam.zero_grad()

@@ -17,11 +17,10 @@ def main(steps: int = 200) -> Tensor:
         for _ in range(3):
             real = torch.tensor([2.0, -1.0]) + 0.5 * torch.randn(64, 2)
             fake = generator(torch.randn(64, 2))
-            total, stats = purepen.critic_loss(critic, None, real, fake, weight=0.1)
+            total, _ = purepen.critic_loss(critic, None, real, fake, weight=0.1)
             critic_adam.zero_grad()
             total.backward()
             critic_adam.step()
-            purepen.update_state(stats)
 
         generator_adam.zero_grad()
         (-critic(generator(torch.randn(64, 2))).mean()).backward()

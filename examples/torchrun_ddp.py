@@ -18,11 +18,10 @@ def train(critic: nn.Module, reals: Tensor, fakes: Tensor) -> Tensor:
     """Pass the wrapper itself, on every rank. `backward()` averages the gradients."""
     optimizer = torch.optim.SGD(critic.parameters(), 0.1)
     for step, (real, fake) in enumerate(zip(reals, fakes, strict=True)):
-        total, stats = purepen.critic_loss(critic, None, real, fake, loss="logistic", kind=None)
+        total, _ = purepen.critic_loss(critic, None, real, fake, loss="logistic", kind=None)
         optimizer.zero_grad()
         total.backward()
         optimizer.step()
-        purepen.update_state(stats)
 
         if step % 4 == 0:
             optimizer.zero_grad()

@@ -21,7 +21,7 @@ from purepen._core.objectives import (
 )
 from purepen._core.options import Backend, Function, Key, Method, Options, Reduction, SecondDerivative
 from purepen._core.report import Report
-from purepen._core.stats import Outcome, Stats
+from purepen._core.stats import Outcome, Stats, offer_update
 from purepen._core.untraced import untraced
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def penalty(
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
-    detach_args: bool | None = None,
+    detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
 ) -> A:
     """A gradient penalty, differentiable with respect to the critic's parameters.
@@ -96,7 +96,7 @@ def penalty(
         chunk_size: Work on this many samples at a time, in bounded memory.
         compile: Compile once for each critic, shape and mode.
         detach: False lets the gradient reach `real` and `fake` too.
-        detach_args: False lets it reach `args` and `kwargs`. None is True, and warns if they are learned.
+        detach_args: True makes the arrays in `args` and `kwargs` constants.
         second_derivative: `"difference"` needs first derivatives alone, and is close for a smooth critic.
 
     A linear critic's input gradient is its weight, here of norm 5, so WGAN-GP is (5 - 1)²:
@@ -134,15 +134,14 @@ def value_and_grad(
     score: Function | None = None,
     mask: Tree = None,
     segments: Array | None = None,
-    reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
-    detach_args: bool | None = None,
+    detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, Tree]:
-    """`penalty` and its gradient, with no graph. The options are `penalty`'s.
+    """`penalty` and its gradient, with no graph. The options are `penalty`'s, less `reduction`.
 
     The gradient has the structure of `params`; for a module it is a dict of the trainable parameters.
 
@@ -151,16 +150,11 @@ def value_and_grad(
     >>> purepen.value_and_grad(lambda p, x: x @ p["w"], params, jnp.ones((8, 2)), kind="r1")
     (Array(25., dtype=float32), {'w': Array([6., 8.], dtype=float32)})
     """
-    if reduction == "none":
-        raise ValueError(
-            'reduction must be "mean" in value_and_grad, which differentiates one number; got "none". '
-            "per_sample_grads gives each sample's gradient."
-        )
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
         method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
-    return _call(Penalty(as_kind(kind), reduction), options).value_and_grad()
+    return _call(Penalty(as_kind(kind)), options).value_and_grad()
 
 
 @untraced
@@ -181,10 +175,10 @@ def input_gradients(
     chunk_size: int | None = None,
     compile: bool = False,
 ) -> T:
-    """Each sample's gradient of its summed scores, shaped like `x`, with no graph.
+    """Each sample's gradient of its summed scores, shaped like `x`.
 
-    To `backward()` the result is a constant: train on it with `gradient_loss`. The options are `penalty`'s.
-    Of `kind`, only the pack matters here.
+    In torch the result is detached: train on it with `gradient_loss`. The options are `penalty`'s. Of `kind`,
+    only the pack matters here.
 
     >>> import purepen, torch
     >>> purepen.input_gradients(lambda _, x: (x**2).sum(1), None, torch.tensor([[1.0, 2.0]]))
@@ -192,7 +186,7 @@ def input_gradients(
     """
     options = Options(
         critic_fn, params, x, backend=backend, key=key, args=args, kwargs=kwargs, score=score, mask=mask,
-        method=method, chunk_size=chunk_size, compile=compile, detach_args=True, segments=segments,
+        method=method, chunk_size=chunk_size, compile=compile, detach=False, segments=segments,
         data_name="x",
     )  # fmt: skip
     objective = InputGradients(Kind(points="real", pack=as_kind(kind).pack))
@@ -217,15 +211,16 @@ def gradient_loss(
     method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
-    detach: bool = True,
-    detach_args: bool | None = None,
+    detach: bool = False,
+    detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, Tree]:
     """Any loss on a network's output and its input gradient, from one pass and with no graph kept.
 
     `loss(output, gradient)` is called once, on the whole batch. It gets all that the network returned, and
     each sample's gradient of its summed scores, shaped like `x`. It returns a 0-d array, or that and a
-    pytree `aux`. The other options are `penalty`'s.
+    pytree `aux`. The other options are `penalty`'s, but `x` gets a gradient unless `detach` is set.
+    `backward()` on the total also advances the network's state.
 
     Returns:
         `weight` times the array, and `aux` or None. This is the eikonal loss of a field of slope 5:
@@ -243,6 +238,7 @@ def gradient_loss(
         method, chunk_size, compile, detach, second_derivative, None, detach_args, segments, data_name="x",
     )  # fmt: skip
     outcome = _call(GradientLoss(Kind.named("r1"), loss=on_packed("loss", loss)), options).value()
+    offer_update(outcome.update, outcome.value)
     return outcome.value, outcome.aux and outcome.aux.unpacked()
 
 
@@ -265,18 +261,17 @@ def per_sample_grads(
     fake_kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     mask: Tree = None,
-    segments: Array | None = None,
-    method: Method = "batch",
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
-    detach_args: bool | None = None,
+    detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
 ) -> Tree:
     """Each sample's own parameter gradient, batch axis first, not divided by the batch size.
 
     With `loss` (see `critic_loss`) it is that of loss and weighted penalty together, as private training
-    clips them. The other options are `penalty`'s. A critic whose samples interact is refused.
+    clips them; and since no `backward()` follows, the call itself then advances the critic's state. The other
+    options are `penalty`'s. A critic whose samples interact is refused.
 
     >>> import purepen, torch
     >>> critic = lambda w, x: w * x[:, 0] ** 2 / 2  # R1 is (w x)², whose gradient is 2 w x²
@@ -285,12 +280,13 @@ def per_sample_grads(
     """
     options = Options(
         critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
+        "batch", chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args,
     )  # fmt: skip
-    if segments is not None:
+    if kind is not None and as_kind(kind).points == "near-real":
         raise ValueError(
-            "per_sample_grads needs samples of one size, so it cannot take segments. Call value_and_grad on "
-            "each sample."
+            "per_sample_grads cannot take a kind that perturbs by the batch's standard deviation (dragan), "
+            "since each sample's gradient would depend on the others. Perturb real by a fixed scale "
+            'yourself, and pass kind=Kind(points="real").'
         )
     only_penalty = loss is None and kind is not None
     objective = Penalty(as_kind(kind), "none") if only_penalty else _critic_loss(loss, kind, "none")
@@ -323,7 +319,7 @@ def critic_loss(
     chunk_size: int | None = None,
     compile: bool = False,
     detach: bool = True,
-    detach_args: bool | None = None,
+    detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, Stats[A]]:
     """The adversarial loss plus `weight` times the penalty, sharing passes where it can.
@@ -332,17 +328,16 @@ def critic_loss(
     of `(real_scores, fake_scores)`. `loss=None` or `kind=None` leaves that part out.
 
     `extra(real_output, fake_output)` gets all that the critic returned, and gives a 0-d array to add to the
-    total, or that and a pytree `aux`. Each function is called once. The other options are `penalty`'s.
+    total. Each function is called once, and may return `(array, aux)`. The other options are `penalty`'s.
 
     Returns:
-        The total, and `Stats` with no graph. The call is pure, so let `update_state` advance the critic:
+        The total, and `Stats`. `backward()` on the total delivers the gradient and the critic's new state:
 
     >>> import purepen, torch
     >>> critic = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 1))
     >>> x = torch.randn(8, 2)
     >>> total, stats = purepen.critic_loss(critic, None, x, x, kind="r1", weight=5.0)
     >>> total.backward()
-    >>> purepen.update_state(stats)
     >>> round(total.item(), 4), round(stats.penalty.item(), 4)
     (5.0, 1.0)
     """
@@ -353,7 +348,11 @@ def critic_loss(
         method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
     outcome = _call(_critic_loss(loss, kind, reduction, extra, has_fake=fake is not None), options).value()
-    return outcome.value, Stats.of(outcome)
+    auxes = tuple(aux.unpacked() for aux in outcome.aux.aux if aux is not None)
+    aux = auxes if len(auxes) > 1 else next(iter(auxes), None)
+    stats = outcome.aux._replace(buffers=outcome.buffers or {}, aux=aux)
+    offer_update(outcome.update, outcome.value, stats.loss)
+    return outcome.value, stats
 
 
 @untraced
@@ -365,12 +364,13 @@ def path_length(
     *,
     decay: float | Array = 0.01,
     noise: Array | None = None,
+    channel_axis: int | None = None,
     key: Key = None,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     score: Function | None = None,
     backend: Backend = "auto",
-    detach_args: bool | None = None,
+    detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
 ) -> tuple[A, A]:
     """StyleGAN2's path length penalty (Karras et al. 2020), and the new running mean.
@@ -383,8 +383,9 @@ def path_length(
         generator_fn: A module, or a function `(params, latents, *args, **kwargs)`, that makes images.
         running_mean: The mean length so far; start at 0.
         decay: How far the mean moves towards this batch's.
-        noise: Standard normal noise shaped like the images, instead of drawn noise. `pixels` is the product
-            of their axes after the second, as for `(batch, channels, height, width)`.
+        noise: Standard normal noise shaped like the images, instead of drawn noise.
+        channel_axis: The images' axis that, like the batch's, does not count towards `pixels`. By default it
+            is whichever of the second and the last has at most four entries; else, in torch, the second.
         score: Picks the images out of the generator's output, if that holds more.
 
     >>> import purepen, torch
@@ -397,7 +398,13 @@ def path_length(
         detach=False, noise=noise, constants={"running_mean": running_mean, "decay": decay},
         data_name="latents", detach_args=detach_args, second_derivative=second_derivative,
     )  # fmt: skip
-    return _call(PathLength(Kind.named("r1"), has_noise=noise is not None), options).value()[:2]
+    objective = PathLength(
+        Kind.named("r1"),
+        has_noise=noise is not None,
+        channel_axis=channel_axis,
+        channels_first=options.framework == "torch",
+    )
+    return _call(objective, options).value()[:2]
 
 
 @untraced
@@ -408,7 +415,6 @@ def crosscheck(
     fake: Tree = None,
     *,
     kind: KindName | str | Kind = "wgan-gp",
-    backend: Backend = "auto",
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
@@ -422,14 +428,14 @@ def crosscheck(
     reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
-    compile: bool = False,
     detach: bool = True,
-    detach_args: bool | None = None,
+    detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
 ) -> Report:
     """Compare torch with JAX in float64: the value, the input gradients and each parameter's gradient.
 
-    The critic may be of either, and is left as it was. The options are `penalty`'s; both backends always run.
+    The critic may be of either, and is left as it was. The options are `penalty`'s, less `backend` and
+    `compile`.
 
     >>> import purepen, torch
     >>> report = purepen.crosscheck(torch.nn.Linear(2, 1), None, torch.randn(8, 2), kind="r1")
@@ -437,8 +443,8 @@ def crosscheck(
     True
     """
     options = Options(
-        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
+        critic_fn, params, real, fake, "auto", weight, key, alpha, args, kwargs, fake_args, score, mask,
+        method, chunk_size, False, detach, second_derivative, fake_kwargs, detach_args, segments,
     )  # fmt: skip
     objective = Penalty(as_kind(kind), reduction)
     require_extra("jax", "crosscheck", "jax")
@@ -460,8 +466,8 @@ def _critic_loss(
 ) -> Objective:
     if kind is None and loss is None and (extra is None or reduction == "none"):
         raise ValueError("loss and kind are both None, which leaves nothing to compute. Give either.")
-    if loss is not None and not callable(loss):
-        loss = check_name("loss", loss, LOSSES)
+    if loss is not None:
+        loss = on_packed("loss", loss) if callable(loss) else check_name("loss", loss, LOSSES)
     extra = None if extra is None else on_packed("extra", extra)
     return CriticLoss(None if kind is None else as_kind(kind), reduction, loss, extra, has_fake)
 

@@ -57,6 +57,12 @@ class Arrays(Protocol):
     def constant(self, array: Array, /) -> Array:
         """The same values, with no gradient."""
 
+    def reported(self, array: Array, /) -> Array:
+        """For a result beside the value. torch keeps no graph for it; JAX can differentiate it as usual."""
+
+    def reported_root(self, squares: Array, /) -> Array:
+        """Likewise, with a finite gradient at zero."""
+
     # Indices
     def as_index(self, array: Array, like: Array, /) -> Array:
         """Integers, in the dtype that indexes and on the device of `like`."""

@@ -27,6 +27,14 @@ def interacting(needed_by: str) -> ValueError:
     )
 
 
+def shared_array() -> ValueError:
+    return ValueError(
+        'method="vmap" gives each sample its own row of the arrays in args and kwargs, but critic_fn uses '
+        "the other rows too, so one of them is shared and only happens to have the batch's length. Let "
+        "critic_fn close over that array."
+    )
+
+
 def install_command(extra: str) -> str:
     return f'pip install "purepen[{extra}]" (in a checkout: pip install ".[{extra}]")'
 
@@ -55,14 +63,6 @@ class MissingExtra(ModuleNotFoundError, ValueError):
 
     def __init__(self, message: str, name: str | None = None) -> None:
         super().__init__(message, name=name)
-
-
-def warn_of_stash(name: str) -> None:
-    warn(
-        f"critic_fn stored what looks like a loss in {name}. The call leaves the critic as it was, so that "
-        "attribute holds an older value, or none with a gradient. To train on it, return it, as in lambda D, "
-        "x: (D(x), D.balance_loss), and add it with extra=. If it is only logged, detach it."
-    )
 
 
 def warn(message: str) -> None:

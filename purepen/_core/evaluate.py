@@ -20,7 +20,7 @@ Sweep = Callable[[Callable[[Batch], PerSample], Batch], PerSample]
 def evaluate(
     xp: Arrays, critics: Sequence[Critic], problem: Problem, sweep: Sweep | None = None
 ) -> tuple[Array, Tree]:
-    """The objective's value, and the constants that are returned beside it."""
+    """The objective's value, and what is returned beside it."""
     return problem.objective.reduce(xp, measure(xp, critics, problem, sweep), problem.scalars)
 
 
@@ -83,7 +83,8 @@ class Chunk(Objective):
         value = None
         if self.weighted:
             pairs = zip(differentiable(xp, results), scalars.constants, strict=True)
-            value = add_up([(xp.widen(array) * cotangent.conj()).sum().real for array, cotangent in pairs])
+            shares = [(xp.widen(a) * c.conj()).sum().real for a, c in pairs if c is not None]
+            value = add_up(shares) if shares else xp.constant(differentiable(xp, results)[0]).sum()
         elif self.has_value:
             value = self.whole.reduce(xp, results, scalars)[0]
         return value, list(results.values())
@@ -93,12 +94,16 @@ class Chunk(Objective):
         return self.whole.scored
 
     @property
+    def has_loss(self) -> bool:
+        return self.whole.has_loss
+
+    @property
     def kept(self) -> tuple[Place, ...]:
         return self.whole.kept
 
     @property
-    def reports_state(self) -> bool:  # type: ignore[override]
-        return self.whole.reports_state
+    def advances_state(self) -> bool:  # type: ignore[override]
+        return self.whole.advances_state
 
 
 def differentiable(xp: Arrays, results: Results) -> list[Array]:

@@ -105,11 +105,6 @@ class Evaluation:
     is_split: bool = False
     squeezed: bool = False
 
-    @property
-    def advances_state(self) -> bool:
-        """State passes from real to fake. Any other place starts afresh, as in a call of its own."""
-        return self.place in ("real", "fake")
-
     def __call__(self, xp: Arrays, critic: Function, x: Sequence[Array], arrays: Sequence[Array]) -> Output:
         """`critic` must return what `picked` makes of its output."""
         args, kwargs, rows = (), {}, x[0].shape[0]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from purepen._core.arrays import Array, Arrays, Device, Structure, Tree
-from purepen._core.errors import warn
 from purepen._core.frameworks import describe, is_array, is_jax_key
 from purepen._core.samples import Samples
 from purepen._core.trees import Hole, Skeleton
@@ -102,15 +101,6 @@ def checked_arguments(
     return Skeleton(xp, structure, tuple(leaves)), arrays
 
 
-def warn_if_trainable(xp: Arrays, given: Tree) -> None:
-    if any(map(xp.is_trainable, xp.flatten(given)[0])):
-        warn(
-            "A tensor in args or kwargs requires a gradient, but these are constants, so whatever made it "
-            "will not learn from this call. Pass detach_args=False to let backward() reach it, or "
-            "detach_args=True if it is meant to be a constant."
-        )
-
-
 def checked_alpha(xp: Arrays, alpha: Tree, data: Data, samples: Samples) -> list[Array]:
     """One array for each leaf of the data, with as many rows, that broadcasts to it."""
     alphas, size = [], samples.size
@@ -146,7 +136,7 @@ def _for_each_leaf(xp: Arrays, name: str, given: Tree, data: Data) -> list[Array
     leaves = [given] * len(data.leaves) if is_array(given) else _leaves_like(xp, data, name, given)
     if not all(map(is_array, leaves)):
         raise TypeError(f"{name} must be an array, or a pytree of them like the data; got {describe(given)}.")
-    arrays = [xp.constant(xp.convert(name, leaf, xp.device_of(data.leaves[0]))) for leaf in leaves]
+    arrays = [xp.convert(name, leaf, xp.device_of(data.leaves[0])) for leaf in leaves]
     for array in arrays:
         check_device(xp, name, array, data.leaves[0])
     return arrays

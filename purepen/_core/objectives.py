@@ -14,6 +14,7 @@ from purepen._core.kinds import Kind, check_choice
 from purepen._core.losses import LOSSES
 from purepen._core.options import Function, Reduction
 from purepen._core.samples import Samples, Segments
+from purepen._core.stats import Stats
 from purepen._core.terms import add_up
 from purepen._core.trees import Packed, packed
 
@@ -29,6 +30,7 @@ class PerSample(NamedTuple):
 
 
 Results = Mapping[Place, PerSample]
+_MOST_CHANNELS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Objective:
     reduction: Reduction = "mean"
 
     has_gradient: ClassVar[bool] = True
-    reports_state: ClassVar[bool] = False
+    advances_state: ClassVar[bool] = False
+    """Whether its passes are a training step's own, whose state the critic is owed."""
     warns_of_batch_norm: ClassVar[bool] = True
     shows_gradients: ClassVar[bool] = False
     """Whether a function of the user's sees the input gradients."""
@@ -56,7 +59,7 @@ class Objective:
         raise NotImplementedError
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
-        """The value to differentiate, and the constants that are returned beside it."""
+        """The value to differentiate, and what is returned beside it."""
         raise NotImplementedError
 
     def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
@@ -73,6 +76,11 @@ class Objective:
     def scored(self) -> tuple[Place, ...]:
         """Where the critic's output itself is differentiated."""
         return ()
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether an adversarial loss uses the scores at those places."""
+        return False
 
     @property
     def kept(self) -> tuple[Place, ...]:
@@ -148,13 +156,13 @@ class Penalty(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class CriticLoss(Penalty):
-    """`extra` is `on_packed`. Without a `loss` it can do without `fake`, and then `has_fake` is false."""
+    """Its functions are `on_packed`. Without a `loss` it can do without `fake`; `has_fake` tells."""
 
     loss: str | Function | None = None
     extra: Function | None = None
     has_fake: bool = True
 
-    reports_state = True
+    advances_state = True
 
     def measure(self, xp: Arrays, critic: Critic, place: Place, batch: Batch, scalars: Scalars) -> PerSample:
         if place in self.penalised:
@@ -162,20 +170,21 @@ class CriticLoss(Penalty):
         return PerSample(critic.output(batch.x, batch.arrays), segments=batch.segments)
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
-        """The constants are the fields of `Stats`."""
+        """Beside the total, `Stats` without its buffers and with the functions' `aux` packed."""
         outputs = [results.get(place, PerSample()).output for place in ("real", "fake")]
         real, fake = (output and output.scores for output in outputs)
         penalty = None if self.kind is None else self._penalty(xp, results)
-        loss = None if self.loss is None else self._loss(xp, real, fake, penalty, results["real"].segments)
+        loss, of_loss = self._loss(xp, real, fake, penalty, results.get("real", PerSample()).segments)
         weighted = None if penalty is None else _weighted(xp, penalty, scalars.weight)
-        extra, aux = (
+        extra, of_extra = (
             self.extra(*(output and output.whole for output in outputs)) if self.extra else (None, None)
         )
         total = add_up([part for part in (loss, weighted, extra) if part is not None])
-        parts = [xp.zeros_like(total) if part is None else part for part in (loss, penalty)]
+        loss, penalty = (xp.zeros_like(total) if part is None else part for part in (loss, penalty))
         found = [results[place].norms for place in self.penalised]
         norms = tuple(found) if len(found) > 1 else next(iter(found), None)
-        return total, xp.tree_map(xp.constant, (*parts, real, fake, norms, extra, aux))
+        stats = Stats(loss, penalty, real, fake, norms, None, extra, [of_loss, of_extra])
+        return total, xp.tree_map(xp.reported, stats)
 
     def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
         if not callable(self.loss) and self.extra is None:
@@ -188,6 +197,10 @@ class CriticLoss(Penalty):
         return self.kept if self.loss is None else ("real", "fake")
 
     @property
+    def has_loss(self) -> bool:
+        return self.loss is not None
+
+    @property
     def kept(self) -> tuple[Place, ...]:
         return () if self.extra is None else ("real", "fake") if self.has_fake else ("real",)
 
@@ -196,23 +209,24 @@ class CriticLoss(Penalty):
         return super().pairs_samples or self.loss == "relativistic"
 
     def _kept(self, xp: Arrays, batch: Batch, output: Output, terms: Array, squares: Array) -> PerSample:
-        return PerSample(output, terms, xp.sqrt(xp.constant(squares)), segments=batch.segments)
+        return PerSample(output, terms, xp.reported_root(squares), segments=batch.segments)
 
     def _loss(
         self, xp: Arrays, real: Scores, fake: Scores, penalty: Array | None, segments: Segments | None
-    ) -> Array:
+    ) -> tuple[Array | None, Packed | None]:
+        if self.loss is None:
+            return None, None
         real, fake = xp.tree_map(xp.widen, (real, fake))
         if not isinstance(self.loss, str):
-            assert self.loss is not None
-            return _checked_scalar("loss", self.loss(real, fake))
+            return self.loss(packed(xp, real, "scores"), packed(xp, fake, "scores"))
         found = [
             term for pair in zip(each(real), each(fake), strict=True) for term in LOSSES[self.loss](xp, *pair)
         ]
         if self.reduction == "mean":
-            return add_up([term.mean() for term in found])
+            return add_up([term.mean() for term in found]), None
         one_a_sample = found[0] if penalty is None else penalty  # with a pack, fewer than the rows
         samples = Samples(xp, len(one_a_sample if segments is None else segments.sizes), segments)
-        return add_up([samples.means(term) for term in found])
+        return add_up([samples.means(term) for term in found]), None
 
 
 class InputGradients(Objective):
@@ -232,7 +246,7 @@ class InputGradients(Objective):
         return critic.differentiate(as_they_are, x, batch.arrays)
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
-        return None, xp.tree_map(xp.constant, [result.gradients for result in results.values()])
+        return None, xp.tree_map(xp.reported, [result.gradients for result in results.values()])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -241,7 +255,7 @@ class GradientLoss(InputGradients):
 
     loss: Function
 
-    has_gradient = shows_gradients = True
+    has_gradient = shows_gradients = advances_state = True
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
         output, _, _, gradients, _ = results["real"]
@@ -258,9 +272,14 @@ class GradientLoss(InputGradients):
 
 @dataclasses.dataclass(frozen=True)
 class PathLength(Objective):
-    """StyleGAN2's. A length is the root of the mean over layers of the squared norm of `J^T noise`."""
+    """StyleGAN2's. A length is the root of the mean over layers of the squared norm of `J^T noise`.
+
+    Without a `channel_axis`, images that leave it in doubt are taken as `channels_first`, or refused.
+    """
 
     has_noise: bool = False
+    channel_axis: int | None = None
+    channels_first: bool = True
 
     warns_of_batch_norm = False
 
@@ -275,7 +294,7 @@ class PathLength(Objective):
                     f"noise must have the shape of the generator's output, {tuple(images.shape)}; got "
                     f"{tuple(noise.shape)}. Leave it out to have it drawn."
                 )
-            return xp.cast(noise / math.sqrt(math.prod(images.shape[2:])), images.dtype)
+            return xp.cast(noise / math.sqrt(self._pixels(tuple(images.shape))), images.dtype)
 
         def lengths(gradients: list[Array], output: Output) -> PerSample:
             by_layer = [(xp.widen(g) ** 2).sum(-1) if g.ndim > 1 else xp.widen(g) ** 2 for g in gradients]
@@ -290,6 +309,21 @@ class PathLength(Objective):
         old, decay = (_like(xp, number, lengths) for number in scalars.constants)
         mean = old + decay * (lengths.mean() - old)
         return ((lengths - mean) ** 2).mean(), xp.constant(mean)
+
+    def _pixels(self, shape: tuple[int, ...]) -> int:
+        axis, rank = self.channel_axis, len(shape)
+        if axis is None and rank < 3:
+            return 1
+        if axis is None and (shape[1] <= _MOST_CHANNELS) != (shape[-1] <= _MOST_CHANNELS):
+            axis = 1 if shape[1] <= _MOST_CHANNELS else -1
+        elif axis is None and self.channels_first:
+            axis = 1
+        if type(axis) is not int or axis == 0 or not -rank < axis < rank:
+            raise ValueError(
+                f"channel_axis must name the channel axis of the generator's output, of shape {shape}; got "
+                f"{axis!r}. Pass -1 for channels last, as in Flax, or 1 for channels first."
+            )
+        return math.prod(shape[1:]) // shape[axis]
 
     @property
     def draws_noise(self) -> bool:
@@ -310,18 +344,13 @@ def on_packed(name: str, function: object) -> Function:
 def _on_packed(name: str, function: Function, first: Packed, second: Packed | None) -> tuple[Array, Tree]:
     xp, found = first.skeleton.xp, function(first.unpacked(), second and second.unpacked())
     value, aux = found if isinstance(found, tuple | list) and len(found) == 2 else (found, None)
-    value = _checked_scalar(name, value)
+    if not is_array(value) or value.ndim:
+        raise ValueError(f"{name} must return a 0-d array; got {describe(value)}. Take the mean.")
     if not (xp.is_own(value) and xp.is_float(value)):
         raise TypeError(f"{name} must return a real array of the critic's framework; got {describe(value)}.")
     if aux is not None:
-        aux = xp.tree_map(xp.constant, packed(xp, aux, f"{name}'s aux"))
+        aux = xp.tree_map(xp.reported, packed(xp, aux, f"{name}'s aux"))
     return xp.widen(value), aux
-
-
-def _checked_scalar(name: str, value: Array) -> Array:
-    if not is_array(value) or value.ndim:
-        raise ValueError(f"{name} must return a 0-d array; got {describe(value)}. Take the mean.")
-    return value
 
 
 def _weighted(xp: Arrays, penalty: Array, weight: float | Array) -> Array:

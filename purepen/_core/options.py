@@ -56,7 +56,7 @@ class Options:
     detach: bool = True
     second_derivative: SecondDerivative = "exact"
     fake_kwargs: Mapping[str, object] | None = None
-    detach_args: bool | None = None
+    detach_args: bool = False
     segments: Array | None = None
     noise: Array | None = None
     constants: Mapping[str, float | Array] = dataclasses.field(default_factory=dict)
@@ -99,11 +99,9 @@ class Options:
         check_choice("second_derivative", self.second_derivative, ("exact", "difference"))
         if self.chunk_size is not None:
             check_count("chunk_size", self.chunk_size)
-        for name, flag in (("compile", self.compile), ("detach", self.detach)):
-            if not isinstance(flag, bool):
+        for name in ("compile", "detach", "detach_args"):
+            if not isinstance(flag := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False; got {describe(flag)}.")
-        if not isinstance(self.detach_args, bool | None):
-            raise TypeError(f"detach_args must be True, False or None; got {describe(self.detach_args)}.")
         if self.segments is not None and (self.chunk_size or self.method == "vmap"):
             option = "chunk_size" if self.chunk_size else 'method="vmap"'
             raise ValueError(f"{option} needs samples of one size, so it cannot take segments. Leave it out.")

@@ -6,13 +6,14 @@ from purepen._core.evaluation import Batch, Place, Scalars
 from purepen._core.kinds import Kind
 
 
-def points(xp: Arrays, kind: Kind, place: Place, batch: Batch, scalars: Scalars) -> list[Array]:
+def points(xp: Arrays, kind: Kind | None, place: Place, batch: Batch, scalars: Scalars) -> list[Array]:
     if place == "between":
         return [
             xp.lerp(xp.cast(fake, real.dtype), real, alpha)
             for real, fake, alpha in zip(batch.x, batch.toward, batch.alpha, strict=True)
         ]
     if place == "near-real":
+        assert kind is not None
         steps = _noise(xp, place, batch, scalars, normal=False)
         return [
             xp.cast(x + alpha * (kind.noise_scale * spread) * step, x.dtype)

@@ -1,23 +1,20 @@
 """Find out whether a critic's samples interact: spoil some of them, and watch the others' scores."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from purepen._core.arrays import Array, Arrays
-from purepen._core.errors import interacting
+from purepen._core.errors import interacting, shared_array
 from purepen._core.evaluate import take
 from purepen._core.evaluation import Output, unsplittable
 from purepen._core.trees import Packed, arrays_in
 
 _CHEAP_SAMPLE = 1024
 """Samples of so few numbers cost no memory to speak of, however small the chunks."""
-
-_PATTERNS: list[Callable[[int], int]] = [lambda n: n.bit_count() % 2, lambda n: n % 2, lambda n: n // 2 % 2]
-"""Which samples to spoil. The first has no period for a critic's groups to fall in with; between them, the
-three separate any two of eight samples, however a critic pairs them at random."""
 
 REJECTIONS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError)
 _BY_BATCH_SIZE = 0.05
@@ -26,29 +23,47 @@ _BY_BATCH_SIZE = 0.05
 
 @dataclasses.dataclass
 class Probe:
-    """`forward(x, arrays)` must repeat its random draws at each call. `drew` says whether it made any."""
+    """`forward(x, arrays)` must repeat its random draws at each call.
+
+    After a call, `drew` says whether it made any, and `leaked` whether the critic kept a number where that
+    cannot be undone. Such a critic is never shown a NaN.
+    """
 
     xp: Arrays
     forward: Callable[[list[Array], list[Array]], Output]
     drew: Callable[[], bool]
     inputs: tuple[list[Array], list[Array]]
     samples: int
+    leaked: Callable[[], bool] = lambda: False
 
     def refuse_interaction(self, needed_by: str, chunk_size: int | None) -> None:
+        if self.samples < 2:
+            return
+        count, scores = self._trial(chunk_size)
+        if self._changed_by_others(scores, count) or self._changed_by_size(scores, count, chunk_size):
+            raise interacting(needed_by)
+
+    def refuse_shared_arrays(self) -> None:
+        """If a sample's score depends on the other rows of its arguments, and not on the other samples."""
+        try:
+            count, scores = self._trial(None)
+        except REJECTIONS:  # it takes nothing but one sample
+            return
+        by_arrays = self._changed_by_others(scores, count, (False, True))
+        if by_arrays and not self._changed_by_others(scores, count, (True, False)):
+            raise shared_array()
+
+    def _trial(self, chunk_size: int | None) -> tuple[int, list[Array]]:
         """The critic sees a chunk's worth of samples, as a power of two from 4 (or 8, if cheap) to 32."""
         size = sum(math.prod(array.shape) for array in self.inputs[0]) // self.samples
         fewest = 8 if size <= _CHEAP_SAMPLE else 4
         count = min(self.samples, 32, max(fewest, 2 ** (int(chunk_size or 1).bit_length() - 1)))
-        if count < 2:
-            return
         try:
-            scores = self._scores(self._first(count), count)
+            return count, self._scores(self._first(count), count)
         except REJECTIONS:  # the critic insists on its batch size
             if count == self.samples:
                 raise
-            count, scores = self.samples, self._scores(self.inputs, self.samples)
-        if self._changed_by_others(scores, count) or self._changed_by_size(scores, count, chunk_size):
-            raise interacting(needed_by)
+            return self.samples, self._scores(self.inputs, self.samples)
 
     def refuse_unjoinable_output(self) -> None:
         """Unless the output on a few samples is that on two parts of them, joined. Rows are checked apart."""
@@ -62,10 +77,13 @@ class Probe:
             if is_mean and self._differs(whole[:1], xp.concatenate([first, second]).mean()[None]):
                 raise unsplittable("is 0-d and no such mean, or is drawn at random")
 
-    def _changed_by_others(self, before: list[Array], count: int) -> bool:
+    def _changed_by_others(
+        self, before: list[Array], count: int, parts: Sequence[bool] = (True, True)
+    ) -> bool:
+        """`parts` says whether to spoil the data, and the other arrays."""
         inputs = self._first(count)
-        for spoiled in self._patterns(count):
-            after = self._spoiled_scores(inputs, spoiled)
+        for spoiled in _patterns(count):
+            after = self._spoiled_scores(inputs, spoiled, parts)
             if after is None:
                 continue
             kept = np.flatnonzero(~spoiled)
@@ -90,16 +108,8 @@ class Probe:
         )
         return changed and self._repeats(before, count)
 
-    def _patterns(self, count: int) -> Iterator[np.ndarray]:
-        patterns = [np.array([bool(pattern(n)) for n in range(count)]) for pattern in _PATTERNS]
-        yield patterns[0]
-        if count < 4:
-            yield ~patterns[0]
-        if self.drew():
-            yield from (pattern for pattern in patterns[1:] if pattern.any())
-
     def _spoiled_scores(
-        self, inputs: tuple[list[Array], list[Array]], spoiled: np.ndarray
+        self, inputs: tuple[list[Array], list[Array]], spoiled: np.ndarray, parts: Sequence[bool]
     ) -> list[Array] | None:
         """NaN finds the weakest dependence. A critic that rejects it, or changed labels, is spared them."""
         xp, count, model = self.xp, len(spoiled), int(spoiled.argmin())
@@ -110,14 +120,17 @@ class Probe:
                 other = rows * np.nan if nan else (rows + rows[model] * 2) / 4
             else:
                 other = rows[model] if labels else rows
-            parts = [
+            mixed = [
                 (other if other.ndim == 1 else other[n]) if spoiled[n] else rows[n] for n in range(count)
             ]
-            return xp.concatenate(parts).reshape(array.shape)
+            return xp.concatenate(mixed).reshape(array.shape)
 
-        for nan, labels in ((True, True), (False, True), (True, False), (False, False)):
+        for labels, nan in itertools.product((True, False), (False,) if self.leaked() else (True, False)):
             try:
-                x, arrays = ([spoil(array, nan, labels) for array in part] for part in inputs)
+                x, arrays = (
+                    [spoil(array, nan, labels) if is_spoiled else array for array in part]
+                    for part, is_spoiled in zip(inputs, parts, strict=True)
+                )
                 return self._scores((x, arrays), count)
             except REJECTIONS:
                 continue
@@ -141,6 +154,17 @@ class Probe:
         own = [a for a, is_mean in whole.with_means() if not is_mean] if whole else []
         arrays = [*arrays_in(self.xp, scores), *own]
         return [(a if self.xp.is_inexact(a) else a * 1.0).reshape((count, -1)) for a in arrays]
+
+
+def _patterns(count: int) -> Iterator[np.ndarray]:
+    """Which samples to spoil, in the fewest passes that spoil each sample while any other is watched.
+
+    Each sample is spoiled in half of the passes, and no two in the same half (Sperner's theorem).
+    """
+    passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
+    halves = list(itertools.islice(itertools.combinations(range(passes), passes // 2), count))
+    patterns = (np.array([number in half for half in halves]) for number in range(passes))
+    return (pattern for pattern in patterns if pattern.any() and not pattern.all())
 
 
 def _comparable(before: list[Array], after: list[Array]) -> list[tuple[Array, Array]]:

@@ -13,10 +13,7 @@ from purepen._core.samples import Samples, checked_segments
 
 
 class Problem(NamedTuple):
-    """All that an engine needs besides the critic. `chunk_size` is None unless it splits a batch.
-
-    `is_constant` says that none of its arrays has a gradient.
-    """
+    """All that an engine needs besides the critic. `chunk_size` is None unless it splits a batch."""
 
     objective: Objective
     evaluations: list[Evaluation]
@@ -24,7 +21,6 @@ class Problem(NamedTuple):
     scalars: Scalars
     method: Method
     chunk_size: int | None
-    is_constant: bool = False
 
     @property
     def data(self) -> Array:
@@ -62,15 +58,13 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
         alpha = [samples.spread(drawn, leaf) for leaf in real.leaves]
 
     given = [options.arguments(of_fake=place == "fake") for place in places]
-    if options.detach_args is None and any(map(any, given)):
-        inputs.warn_if_trainable(xp, given)
     evaluations, batches = [], []
     for place, passed in zip(places, given, strict=True):
         data = fake if place == "fake" else real
         name = "fake_args" if place == "fake" and options.fake_args is not None else "args"
         samples = Samples(xp, count or data.rows // pack, segments)
         arguments, arrays = inputs.checked_arguments(
-            xp, name, passed, data, samples, detach=options.detach_args is not False
+            xp, name, passed, data, samples, detach=options.detach_args
         )
         masked, keeps = place in penalised and options.mask is not None, place in objective.kept
         is_split = options.method == "vmap" or size is not None
@@ -93,10 +87,9 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
         weight=_scalar(xp, "weight", options.weight, like),
         seed=seed,
         spreads=[_spread(xp, leaf, detached=options.detach) for leaf in real.leaves if "near-real" in places],
-        constants=[_constant(xp, name, value, like) for name, value in options.constants.items()],
+        constants=[_scalar(xp, name, value, like) for name, value in options.constants.items()],
     )
-    is_constant = options.detach and options.detach_args is not False and isinstance(scalars.weight, float)
-    return Problem(objective, evaluations, batches, scalars, options.method, size, is_constant)
+    return Problem(objective, evaluations, batches, scalars, options.method, size)
 
 
 def _checked_data(
@@ -171,15 +164,10 @@ def _checked_noise(xp: Arrays, noise: Array, like: Array) -> Array:
             f"noise must be an array shaped like the generator's output, with {like.shape[0]} rows; got "
             f"{getattr(noise, 'shape', type(noise).__name__)}. Leave it out to have it drawn."
         )
-    return xp.constant(xp.convert("noise", noise, xp.device_of(like)))
+    return xp.convert("noise", noise, xp.device_of(like))
 
 
 def _scalar(xp: Arrays, name: str, value: float | Array, like: Array) -> float | Array:
     if isinstance(value, float) or not is_array(value) or type(value).__module__ == "numpy":
         return float(value)
     return xp.convert(name, value, xp.device_of(like))
-
-
-def _constant(xp: Arrays, name: str, value: float | Array, like: Array) -> float | Array:
-    number = _scalar(xp, name, value, like)
-    return number if isinstance(number, float) else xp.constant(number)

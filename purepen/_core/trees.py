@@ -66,31 +66,42 @@ class Packed(NamedTuple):
 
 def packed(xp: Arrays, tree: Tree, name: str, *, rows: int | None = None) -> Packed:
     """`name` says whose it is. With `rows`, each 0-d array is taken for a mean over so many."""
-    arrays: list[Array] = []
+    packer = _Packer(xp, name, rows, [])
+    return Packed(packer.arrays, packer.skeleton(tree))
 
-    def skeleton(tree: Tree, record: type | None = None) -> Skeleton:
-        leaves, structure = xp.flatten(tree)
-        return Skeleton(xp, structure, tuple(map(hollowed, leaves)), record)
 
-    def hollowed(leaf: Tree) -> object:
+class _Packer(NamedTuple):
+    """Two closures that called each other would be a cycle, which would keep the arrays' graph alive."""
+
+    xp: Arrays
+    name: str
+    rows: int | None
+    arrays: list[Array]
+
+    def skeleton(self, tree: Tree, record: type | None = None) -> Skeleton:
+        leaves, structure = self.xp.flatten(tree)
+        return Skeleton(self.xp, structure, tuple(map(self._hollowed, leaves)), record)
+
+    def _hollowed(self, leaf: Tree) -> object:
+        xp = self.xp
         if xp.is_own(leaf):
-            is_mean = rows is not None and not leaf.ndim and xp.is_inexact(leaf)
-            arrays.append(xp.broadcast_to(leaf, (rows or 0,)) if is_mean else leaf)
+            is_mean = self.rows is not None and not leaf.ndim and xp.is_inexact(leaf)
+            self.arrays.append(xp.broadcast_to(leaf, (self.rows or 0,)) if is_mean else leaf)
             return Hole.MEAN if is_mean else Hole.ARRAY
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            return skeleton({f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}, type(leaf))
+            return self.skeleton(
+                {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}, type(leaf)
+            )
         if type(leaf) is types.SimpleNamespace:
-            return skeleton(vars(leaf), type(leaf))
+            return self.skeleton(vars(leaf), type(leaf))
         if not is_array(leaf) and framework_of(
             leaf if isinstance(leaf, dict) else getattr(leaf, "__dict__", None)
         ):
             raise TypeError(
-                f"{name} must keep its arrays in tuples, lists, dicts, dataclasses or registered pytrees; "
-                f"got {describe(leaf)}. Return the arrays that it holds."
+                f"{self.name} must keep its arrays in tuples, lists, dicts, dataclasses or registered "
+                f"pytrees; got {describe(leaf)}. Return the arrays that it holds."
             )
         return leaf
-
-    return Packed(arrays, skeleton(tree))
 
 
 def arrays_in(xp: Arrays, tree: Tree) -> list[Array]:

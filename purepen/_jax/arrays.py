@@ -13,7 +13,6 @@ from purepen._core.errors import MissingExtra, install_command
 from purepen._core.frameworks import is_instance, is_jax_key
 from purepen._core.options import Key
 from purepen._core.random import words_of
-from purepen._core.stats import Stats
 from purepen._core.trees import Skeleton
 
 amax = jnp.max
@@ -33,14 +32,7 @@ zeros_like = jnp.zeros_like
 
 _NEVER_ROUNDED = ("real", "fake", "x", "latents", "params")
 
-
-def _with_keys(stats: Stats[Array]) -> Tree:
-    children, added = stats.flattened()
-    return [(jax.tree_util.GetAttrKey(name), child) for name, child in children], added
-
-
 jax.tree_util.register_static(Skeleton)
-jax.tree_util.register_pytree_with_keys(Stats, _with_keys, Stats.unflattened)
 
 
 def convert(argument: str, array: Tree, device: Device) -> Array:
@@ -130,6 +122,13 @@ def wide_dtype(array: Array) -> DType:
 
 def copy(value: Tree) -> Tree:
     return value
+
+
+reported = copy
+
+
+def reported_root(squares: Array) -> Array:
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 def as_index(array: Array, like: Array) -> Array:

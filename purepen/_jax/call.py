@@ -10,10 +10,11 @@ from jax.extend.core import Jaxpr
 from purepen._core.arrays import Tree
 from purepen._core.batch_norm import warn_batch_norm
 from purepen._core.errors import UnsupportedCritic
-from purepen._core.evaluate import by_sample, evaluate
+from purepen._core.evaluate import by_sample, measure
 from purepen._core.evaluation import Batch, Critic, Evaluation, Output, Scalars
 from purepen._core.objectives import Objective, PerSample
 from purepen._core.options import Function, Options
+from purepen._core.points import points
 from purepen._core.problem import Problem, make_problem
 from purepen._core.stats import Outcome
 from purepen._jax import arrays as xp
@@ -41,8 +42,10 @@ class JaxCall:
         self._differences = asks and objective.takes_input_gradient
 
     def value(self) -> Outcome:
-        value, (aux, state) = self._perform(self._objective)
-        return Outcome(value, aux, state, functools.partial(self.parameters.update, state))
+        with self.parameters.unchanged_on_error():
+            value, (aux, state) = self._perform(self._objective)
+            self.parameters.update(state)
+        return Outcome(value, aux, self.parameters.buffers(state))
 
     def value_and_grad(self) -> tuple[Array, Tree]:
         value, gradients = self.pulled_back(jnp.ones_like)
@@ -53,7 +56,7 @@ class JaxCall:
 
         def differentiated(arrays: Sequence[Array], batches: list[Batch], scalars: Scalars) -> Tree:
             value, pullback, _ = self.value_and_pullback(
-                lambda arrays: self._objective(arrays, batches, scalars), arrays
+                lambda arrays: self._objective(arrays, batches, scalars, advances=False), arrays
             )
             return value, pullback(cotangent(value))[0]
 
@@ -64,14 +67,18 @@ class JaxCall:
 
         def gradients(arrays: Sequence[Array], batches: list[Batch], scalars: Scalars) -> list[Array]:
             def of_one(arrays: Sequence[Array], batches: list[Batch]) -> Array:
-                return self._objective(arrays, batches, scalars)[0].sum()
+                return self._objective(arrays, batches, scalars, advances=False)[0].sum()
 
             def of_chunk(alone: list[Batch]) -> list[Array]:
                 return self.grads_by_sample(of_one, meshes.for_each_shard(arrays, alone[0].x[0]), alone)
 
             return in_chunks(of_chunk, by_sample(xp, batches, samples), samples, self.problem.chunk_size)
 
-        return self.parameters.gradient_tree(self._perform(gradients, per_sample=True), (samples,))
+        found = self._perform(gradients, per_sample=True)
+        if self.problem.objective.advances_state:
+            self._folds_keys = False
+            self.parameters.update(self._states(self.parameters.arrays, self.problem, advances=True)[-1])
+        return self.parameters.gradient_tree(found, (samples,))
 
     # What the torch oracle does otherwise:
 
@@ -116,7 +123,7 @@ class JaxCall:
         """Refuse a critic whose result would change, and number the rows if its keys need that."""
         parameters = self.parameters
         needed_by = "per_sample_grads" if per_sample else "chunk_size" if problem.chunk_size else None
-        if needed_by or problem.objective.kept:
+        if needed_by or problem.objective.kept or problem.batches[0].arrays:
             forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
             probe.refuse_if_unsplittable(forward, problem, needed_by)
         if parameters.has_keys:
@@ -131,21 +138,40 @@ class JaxCall:
         return problem._replace(batches=meshes.spread(problem.batches, meshes.batch_sharding(problem.data)))
 
     def _objective(
-        self, arrays: Sequence[Array], batches: list[Batch], scalars: Scalars
+        self, arrays: Sequence[Array], batches: list[Batch], scalars: Scalars, *, advances: bool = True
     ) -> tuple[Array, Tree]:
-        problem = self.problem._replace(batches=batches, scalars=scalars)
-        objective, critics, state = problem.objective, [], self.parameters.state
-        for evaluation, batch in zip(problem.evaluations, batches, strict=True):
-            start = state if evaluation.advances_state else self.parameters.state
-            critics.append(self.critic(self._forward(evaluation, arrays, start), evaluation))
-            if evaluation.advances_state and state and (objective.reports_state or batch is not batches[-1]):
-                state = self._state_after(evaluation, arrays, state, batch)
+        """The value; and beside it the objective's other results, and the state if that is to advance."""
+        problem, parameters = self.problem._replace(batches=batches, scalars=scalars), self.parameters
+        objective = problem.objective
+        advances = advances and objective.advances_state
+        *starts, state = self._states(arrays, problem, advances=advances)
+        critics = [
+            self.critic(self._forward(evaluation, arrays, start), evaluation)
+            for evaluation, start in zip(problem.evaluations, starts, strict=True)
+        ]
 
         def sweep(fn: Callable[[Batch], PerSample], batch: Batch) -> PerSample:
             return in_chunks(fn, batch, len(batch.x[0]) // objective.pack, problem.chunk_size)
 
-        value, aux = evaluate(xp, critics, problem, sweep)
-        return value, (aux, state if objective.reports_state else None)
+        results = measure(xp, critics, problem, sweep)
+        if shows_state := advances and parameters.is_nnx and objective.functions:
+            parameters.update(state)
+        value, aux = objective.reduce(xp, results, scalars)
+        state = parameters.current_state() if shows_state else state
+        return value, (aux, state if advances else None)
+
+    def _states(self, arrays: Sequence[Array], problem: Problem, *, advances: bool) -> list[Tree]:
+        """The state before each pass, and then after the last one if it `advances`."""
+        parameters, states = self.parameters, [self.parameters.state]
+        for evaluation, batch in zip(problem.evaluations, problem.batches, strict=True):
+            if not parameters.has_models or not (advances or batch is not problem.batches[-1]):
+                states.append(states[-1])
+                continue
+            x = points(xp, problem.objective.kind, evaluation.place, batch, problem.scalars)
+            others = batch.arrays[: -1 if self._folds_keys else None]
+            run = functools.partial(self._run, evaluation, x=x, arrays=others)
+            states.append(parameters.state_after(run, arrays, states[-1], advances=advances))
+        return states
 
     def _forward(self, evaluation: Evaluation, arrays: Sequence[Array], state: Tree) -> Forward:
         def forward(x: list[Array], others: list[Array]) -> Output:
@@ -156,13 +182,6 @@ class JaxCall:
             return self._run(evaluation, self.parameters.tree(arrays, own), x, others)
 
         return forward
-
-    def _state_after(
-        self, evaluation: Evaluation, arrays: Sequence[Array], state: Tree, batch: Batch
-    ) -> Tree:
-        model = self.parameters.tree([xp.constant(array) for array in arrays], state)
-        self._run(evaluation, model, xp.constant(batch.x), batch.arrays[: -1 if self._folds_keys else None])
-        return self.parameters.state_of(model)
 
     def _run(self, evaluation: Evaluation, params: Tree, x: list[Array], arrays: list[Array]) -> Output:
         def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:

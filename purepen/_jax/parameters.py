@@ -1,11 +1,13 @@
 """The arrays behind `params`, as one flat list."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import set_current_trace, take_current_trace
 
 from purepen._core.arrays import Tree
 from purepen._core.frameworks import is_array, is_instance, is_jax_key
@@ -16,7 +18,8 @@ from purepen._jax import arrays as xp
 class Parameters:
     """`arrays` holds the floating-point and complex leaves of `params`; everything else is constant.
 
-    Of a Flax NNX model those are its `nnx.Param`s. The rest is `state`, and each run gets a new model.
+    Of a Flax NNX model those are its `nnx.Param`s. Each run gets a new model. Its *state* is a dict, by
+    path, of its other variables and of any `nnx.Param` that a run has overwritten, as spectral norm does.
     """
 
     def __init__(self, critic_fn: Function, params: Tree) -> None:
@@ -24,10 +27,18 @@ class Parameters:
             if params is not None:
                 raise TypeError("params must be None when critic_fn is an NNX model; pass the model alone.")
             critic_fn, params = lambda model, *args, **kwargs: model(*args, **kwargs), critic_fn
-        self.critic_fn, self._given, self._graph, self.state = critic_fn, params, None, None
-        if _is_nnx(params):
+        self.critic_fn, self._given, self._graph = critic_fn, params, None
+        self.state: dict[Tree, Tree] = {}
+        self.is_nnx = _is_nnx(params)
+        self.has_models = "flax.nnx" in sys.modules and bool(_models_in(params))
+        if self.is_nnx:
             nnx = sys.modules["flax.nnx"]
-            self._graph, params, self.state = nnx.split(params, nnx.Param, ...)
+            self._graph, params, self._rest = nnx.split(nnx.clone(params), nnx.Param, ...)
+            self._start = _variables(params) | _variables(self._rest)
+            self.state = _variables(self._rest)
+            self._changed: set[Tree] = set()
+            with take_current_trace() as trace:
+                self._trace = trace
         leaves, self._structure = jax.tree.flatten(params)
         self._leaves = [xp.convert("params", leaf, None) if is_array(leaf) else leaf for leaf in leaves]
         # Equinox keeps settings, such as a dropout rate, as Python floats among the leaves.
@@ -61,19 +72,53 @@ class Parameters:
 
         return jax.tree.map(fold, state)
 
-    def update(self, state: Tree) -> None:
-        nnx = sys.modules.get("flax.nnx")
-        if nnx and self._graph is not None:
-            nnx.update(self._given, state)
-        elif nnx and any(nnx.split(part, nnx.Param, ...)[2] for part in _models_in(self._given)):
+    def state_after(
+        self, run: Callable[[Tree], object], arrays: Sequence[Array], state: Tree, *, advances: bool
+    ) -> Tree:
+        """Once `run` has had the model. Those nested in a pytree have no state that `advances`."""
+        if not (self.is_nnx or advances):
+            return state
+        models = _models_in(tree := self.tree(arrays, state))
+        before = [_variables(sys.modules["flax.nnx"].clone(model)) for model in models]
+        run(tree)
+        changes = [_changes(_variables(model), old) for model, old in zip(models, before, strict=True)]
+        if self.is_nnx:
+            self._changed.update(changes[0])
+            return state | changes[0]
+        if any(changes):
             raise ValueError(
-                "update_state follows one NNX model, but params holds some with state inside another pytree. "
-                "Make them attributes of one nnx.Module, and pass that."
+                "params holds an NNX model with state inside another pytree, where it cannot be updated. "
+                "Make the models attributes of one nnx.Module, and pass that."
             )
+        return state
 
-    def state_of(self, model: object) -> Tree:
+    def current_state(self) -> Tree:
+        """That of the caller's own model, to which a `loss` or `extra` may have written."""
+        now = _variables(sys.modules["flax.nnx"].clone(self._given))
+        self._changed.update(changes := _changes(now, self._start))
+        return self.state | changes
+
+    def update(self, state: Tree) -> None:
+        """Write what has changed to the caller's own model, as if outside any trace that the call began."""
+        if self.is_nnx and state and (changes := {p: v for p, v in state.items() if p in self._changed}):
+            with set_current_trace(self._trace):
+                _assign(self._given, changes)
+
+    @contextlib.contextmanager
+    def unchanged_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.is_nnx:
+                self.update(_changes(self._start, _variables(self._given)))
+            raise
+
+    def buffers(self, state: Tree) -> Tree:
+        """As `nnx.update` takes them."""
+        if not (self.is_nnx and state):
+            return None
         nnx = sys.modules["flax.nnx"]
-        return nnx.split(model, nnx.Param, ...)[2]
+        return nnx.from_flat_state({p: v for p, v in state.items() if not isinstance(v, nnx.Param)})
 
     def gradient_tree(self, gradients: Sequence[Array], batch: tuple[int, ...] = ()) -> Tree:
         """With the structure of `params`: zeros for other arrays, None for what is not a number array."""
@@ -89,7 +134,10 @@ class Parameters:
         params = self._tree(list(self._leaves), arrays)
         if self._graph is None:
             return params
-        return sys.modules["flax.nnx"].merge(self._graph, params, state, copy=True)
+        model = sys.modules["flax.nnx"].merge(self._graph, params, self._rest, copy=True)
+        if state is not self.state:
+            _assign(model, state)
+        return model
 
     def _tree(self, leaves: list[Tree], arrays: Sequence[Array]) -> Tree:
         for slot, array in zip(self._slots, arrays, strict=True):
@@ -99,6 +147,24 @@ class Parameters:
 
 def _is_nnx(value: object) -> bool:
     return is_instance(value, "flax.nnx", "Module")
+
+
+def _variables(model: Tree) -> dict[Tree, Tree]:
+    """Of a model or an `nnx.State`, by path."""
+    nnx = sys.modules["flax.nnx"]
+    return dict(nnx.to_flat_state(nnx.state(model) if _is_nnx(model) else model))
+
+
+def _changes(new: dict[Tree, Tree], old: dict[Tree, Tree]) -> dict[Tree, Tree]:
+    def arrays(variable: Tree) -> list[int]:
+        return list(map(id, jax.tree.leaves(variable)))
+
+    return {path: variable for path, variable in new.items() if arrays(variable) != arrays(old.get(path))}
+
+
+def _assign(model: Tree, variables: dict[Tree, Tree]) -> None:
+    nnx = sys.modules["flax.nnx"]
+    nnx.update(model, nnx.from_flat_state(jax.tree.map(lambda array: array, variables)))
 
 
 def _models_in(tree: Tree) -> list[Tree]:

@@ -39,6 +39,8 @@ def refuse_if_unsplittable(forward: Forward, problem: Problem, needed_by: str | 
         probe = Probe(xp, concretely, drew, inputs, problem.samples[0])
         if needed_by:
             probe.refuse_interaction(needed_by, problem.chunk_size)
+        elif batch.arrays:
+            probe.refuse_shared_arrays()
         if problem.objective.kept:
             probe.refuse_unjoinable_output()
 

@@ -13,7 +13,6 @@ from purepen._core.arrays import Array, Structure, Tree
 from purepen._core.frameworks import is_jax_key
 from purepen._core.options import Key
 from purepen._core.random import WORD, masked, words_of
-from purepen._core.stats import Stats
 from purepen._core.trees import Skeleton
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
@@ -40,8 +39,7 @@ where = torch.where
 wrap = masked
 zeros_like = torch.zeros_like
 
-private.register_node(Skeleton, lambda skeleton: ([], skeleton), lambda skeleton, children: skeleton)
-private.register_node(Stats, Stats.flattened, Stats.unflattened)
+private.register_static(Skeleton)
 
 
 def flatten(tree: Tree) -> tuple[list[Tree], Structure]:
@@ -153,6 +151,13 @@ def copy(value: Tree) -> Tree:
 
 def constant(array: Tensor) -> Tensor:
     return array.detach()
+
+
+reported = constant
+
+
+def reported_root(squares: Tensor) -> Tensor:
+    return squares.detach().sqrt()
 
 
 def as_index(array: Tensor, like: Tensor) -> Tensor:

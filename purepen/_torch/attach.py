@@ -1,13 +1,15 @@
 """Give a plain value a one-node graph that hands out a gradient on `backward()`."""
 
+import functools
 import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from purepen._core.untraced import untraced
+from purepen._torch import arrays as xp
 from purepen._torch.arrays import SMALL, Argument, Context
 from purepen._torch.compat import private
 
@@ -17,19 +19,22 @@ class Pullback(Protocol):
         """From the value's cotangent (None for one), the leaves' gradients. It may be called `again`."""
 
 
-def attach(value: Tensor, originals: Sequence[Tensor], pullback: Pullback, idle: Sequence[bool]) -> Tensor:
-    """`idle` originals get no edge in the graph, only a `.grad` of zeros."""
-    linked = [original for original, is_idle in zip(originals, idle, strict=True) if not is_idle]
-    return private.apply(PurepenGradient, (value, pullback, originals, idle), *linked)
+def attach(value: Tensor, originals: Sequence[Tensor], pullback: Pullback, linked: Sequence[bool]) -> Tensor:
+    """Only the `linked` originals get an edge in the graph, so that the others' hooks stay silent."""
+    linked = linked if any(linked) else [True] * len(originals)
+    return private.apply(PurepenGradient, (value, pullback, linked), *itertools.compress(originals, linked))
 
 
-def stored(gradients: list[Tensor | None]) -> Pullback:
+class Stored:
     """The pullback of a scalar whose gradients are already known."""
 
-    def pullback(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
-        scaled = list(gradients) if again else gradients
+    def __init__(self, gradients: list[Tensor | None]) -> None:
+        self.gradients = gradients
+
+    def __call__(self, cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+        scaled = list(self.gradients) if again else self.gradients
         if cotangent is None or (cotangent.is_cpu and cotangent.item() == 1):
-            return scaled
+            return [g if g is None else g.clone() for g in scaled] if again else scaled
         small = []
         for index, gradient in enumerate(scaled):
             if (
@@ -47,7 +52,47 @@ def stored(gradients: list[Tensor | None]) -> Pullback:
                 scaled[index] = product
         return scaled
 
-    return pullback
+
+def may_have_gradients(pullback: Pullback, count: int) -> list[bool]:
+    """For each of the first `count` leaves."""
+    if not isinstance(pullback, Stored):
+        return [True] * count
+    return [g is not None for g in pullback.gradients] + [False] * (count - len(pullback.gradients))
+
+
+def owning_memory(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The backward of a sum gives its operands one tensor, and a `.grad` is changed in place."""
+    taken, found = set(), []
+    for gradient in gradients:
+        at = None if gradient is None else xp.address(gradient)
+        found.append(gradient.clone() if gradient is not None and at in taken else gradient)
+        taken.add(at)
+    return found
+
+
+def with_zeros(pullback: Pullback, originals: Sequence[Tensor], chosen: Sequence[bool]) -> Pullback:
+    """In place of None, for the `chosen` originals."""
+
+    def filled(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+        every = itertools.zip_longest(originals, chosen, pullback(cotangent, again=again))
+        return [torch.zeros_like(own) if g is None and is_chosen else g for own, is_chosen, g in every]
+
+    return filled
+
+
+def after(action: Callable[[], object], pullback: Pullback) -> Pullback:
+    def pulled(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+        action()
+        return pullback(cotangent, again=again)
+
+    return pulled
+
+
+def thaw_during_backward(parameters: Sequence[Tensor]) -> None:
+    """Autograd gives no gradient to a parameter that is frozen by the time of `backward()`."""
+    for parameter in parameters:
+        if not parameter.requires_grad:
+            private.after_backward(functools.partial(parameter.requires_grad_().requires_grad_, False))
 
 
 def sparse(
@@ -58,26 +103,19 @@ def sparse(
     def with_sparse(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         found = []
         for original, gradient in itertools.zip_longest(originals, pullback(cotangent, again=again)):
-            if id(original) in weights and (gradient is None or not (is_native or gradient.is_sparse)):
-                gradient = (torch.zeros_like(original) if gradient is None else gradient).to_sparse(1)
+            if id(original) in weights and gradient is not None and not (is_native or gradient.is_sparse):
+                gradient = gradient.to_sparse(1)
             found.append(gradient)
         return found
 
     return with_sparse
 
 
-def tied(value: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-    """Inside a transform: `value`, such that `backward()` gives all `tensors` a gradient, if only zeros."""
-    if "Grad" in private.transforms() or not torch.is_grad_enabled():
-        return value
-    trainable = [tensor for tensor in tensors if torch.func.debug_unwrap(tensor).requires_grad]
-    return sum((tensor.flatten()[:0].sum().to(value) for tensor in trainable), value)
-
-
 class PurepenGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, parts: Argument, *linked: Tensor) -> Tensor:
-        value, *ctx.parts = parts
+        value, pullback, is_linked = parts
+        ctx.parts = pullback, is_linked, linked
         return value.detach()
 
     @staticmethod
@@ -88,21 +126,16 @@ class PurepenGradient(torch.autograd.Function):
                 "This penalty's gradient was released by an earlier backward(). Add your losses and call "
                 "backward() once, or call purepen again."
             )
-        pullback, originals, idle = ctx.parts
+        pullback, is_linked, linked = ctx.parts
         again = private.keeps_graph()
+        with torch.no_grad():
+            found = list(itertools.compress(pullback(cotangent.detach(), again=again), is_linked))
+            gradients = owning_memory(found) + [None] * (len(linked) - len(found))
         if not again:
             ctx.parts = None
-        with torch.no_grad():
-            found = pullback(cotangent.detach(), again=again)
-        found += [None] * (len(originals) - len(found))
-        gradients = []
-        for original, gradient, is_idle in zip(originals, found, idle, strict=True):
-            if not is_idle:
-                gradients.append(torch.zeros_like(original) if gradient is None else gradient)
-            elif original.grad is None:
-                original.grad = torch.zeros_like(original)
         if torch.is_grad_enabled():
-            return None, *final(gradients, cotangent, *originals)
+            sealed = iter(final([g for g in gradients if g is not None], cotangent, *linked))
+            gradients = [g if g is None else next(sealed) for g in gradients]
         return None, *gradients
 
 

@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from purepen._core.batch_norm import warn_batch_norm
 from purepen._core.difference import warn_of_kink
-from purepen._core.errors import warn_of_stash
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
 from purepen._torch import arrays as xp
 from purepen._torch import sharding
+from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.parameters import Parameters
+from purepen._torch.sandbox import stashes
 from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.mode import Rules
 from purepen._torch.sandbox.restart import Need, Restart
@@ -36,10 +38,25 @@ def perform(
 
     One that takes `any_dtype` casts the data itself.
     """
-    return run_settled(functools.partial(_perform, objective, options, task, may_shard, any_dtype))
+    thawed: list[Tensor] = []
+    attempts = functools.partial(_perform, objective, options, task, may_shard, any_dtype, thawed)
+    return ensuring(functools.partial(run_settled, attempts), functools.partial(_set_flags, thawed, False))
 
 
-def _perform(objective: Objective, options: Options, task: Task[T], may_shard: bool, any_dtype: bool) -> T:
+def _set_flags(parameters: Sequence[Tensor], requires_grad: bool) -> None:
+    for parameter in parameters:
+        with private.unobserved():
+            parameter.requires_grad_(requires_grad)
+
+
+def _perform(
+    objective: Objective,
+    options: Options,
+    task: Task[T],
+    may_shard: bool,
+    any_dtype: bool,
+    thawed: list[Tensor],
+) -> T:
     needs: set[Need] = set()
 
     def stays_sharded(units: Sequence[sharding.Unit]) -> bool:
@@ -62,10 +79,10 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
         if Need.INITIALISATION in needs:
             own = (p.dtype for root in parameters.roots for p in root.parameters() if p.is_floating_point())
             first = in_precision(problem, next(own, problem.data.dtype)) if any_dtype else problem
-            _initialise(Sandbox(parameters, generators, needs, initialising=True), first)
+            _initialise(Sandbox(parameters, generators, needs, thawed, initialising=True), first)
             parameters = Parameters(options.critic_fn, options.params, stays_sharded)
-        result = task(sandbox := Sandbox(parameters, generators, needs), problem)
-        warn_of(sandbox.seen, objective)
+        result = task(sandbox := Sandbox(parameters, generators, needs, thawed), problem)
+        report(sandbox.seen, objective)
         return result
 
     while True:
@@ -73,11 +90,13 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
         try:
             return ensuring(functools.partial(attempt, generators), generators.close)
         except Restart as restart:
-            if restart.need in needs:
+            thawed += restart.thawed
+            _set_flags(restart.thawed, True)
+            if restart.need in needs and not restart.thawed:
                 raise AssertionError(f"purepen twice found that {restart.need.value}.") from restart
             needs.add(restart.need)
             generators.rewind()
-            if parameters.left_sharded:
+            if parameters.left_sharded or restart.thawed:
                 parameters = Parameters(options.critic_fn, options.params, stays_sharded)
 
 
@@ -89,13 +108,13 @@ def in_precision(problem: Problem, dtype: torch.dtype) -> Problem:
     return problem._replace(batches=batches, scalars=scalars)
 
 
-def warn_of(seen: Seen, objective: Objective) -> None:
+def report(seen: Seen, objective: Objective) -> None:
+    if seen.stash and objective.advances_state and torch.is_grad_enabled():
+        raise stashes.refusal(seen.stash)
     if seen.batch_norm and objective.warns_of_batch_norm:
         warn_batch_norm()
     if seen.kink and objective.has_gradient:
         warn_of_kink(seen.kink)
-    if seen.stash and objective.reports_state and torch.is_grad_enabled():
-        warn_of_stash(seen.stash)
 
 
 def _rows(options: Options) -> torch.Tensor:

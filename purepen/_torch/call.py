@@ -1,5 +1,6 @@
 """One call for a torch critic: choose its route and its engine, and shape the result."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,7 @@ from purepen._core.arrays import Array, Tree
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
-from purepen._core.stats import Outcome
+from purepen._core.stats import Outcome, Update
 from purepen._torch import attach, definition, libraries, per_sample, sharding, update
 from purepen._torch.attach import Pullback
 from purepen._torch.attempts import perform
@@ -40,7 +41,10 @@ class TorchCall:
         return perform(self.objective, self.options, self._value_and_grad)
 
     def per_sample_grads(self) -> Tree:
-        return perform(self.objective, self.options, self._per_sample_grads)
+        gradients, advance = perform(self.objective, self.options, self._per_sample_grads)
+        if advance is not None:  # no backward() follows
+            advance()
+        return gradients
 
     @property
     def _is_plain(self) -> bool:
@@ -51,23 +55,20 @@ class TorchCall:
         tensors = sandbox.parameters.tensors
         if is_transformed():
             outcome = self.in_transform(sandbox, problem, tensors)
-            value = None if outcome.value is None else attach.tied(outcome.value, tensors)
-            return Outcome(
-                value, *outcome[1:3], update.refusal("critic_loss ran inside a torch.func transform")
-            )
+            return outcome._replace(update=update.refusal("the call ran inside a torch.func transform"))
         tracks = torch.is_grad_enabled() and problem.objective.has_gradient
         wanted = [tracks and tensor.requires_grad for tensor in tensors]
         sandbox, leaves = self.bind(sandbox, problem, tensors, wanted, tracks=tracks)
         outcome, pullback = self.solve(sandbox, leaves, problem, differentiates=tracks)
         if not leaves.originals:
             return outcome
-        return Outcome(self._attached(outcome.value, pullback, sandbox, leaves), *outcome[1:])
+        return Outcome(self._attached(outcome, pullback, sandbox, leaves), *outcome[1:])
 
     def _value_and_grad(self, sandbox: Sandbox, problem: Problem) -> tuple[Array, Tree]:
         value, gradients = self._gradients(sandbox, problem)
         return value, sandbox.parameters.gradient_tree(gradients)
 
-    def _per_sample_grads(self, sandbox: Sandbox, problem: Problem) -> Tree:
+    def _per_sample_grads(self, sandbox: Sandbox, problem: Problem) -> tuple[Tree, Update | None]:
         parameters, samples = sandbox.parameters, problem.samples[0]
         refuse_if_unsplittable(
             sandbox.bound(parameters.tensors, None, self.rules()), problem, per_sample=True
@@ -80,7 +81,11 @@ class TorchCall:
                 lambda one: self._gradients(sandbox, one)[1], sandbox, chunk
             )
 
-        return parameters.gradient_tree(per_sample.in_chunks(of_chunk, problem), (samples,))
+        gradients, advance = per_sample.in_chunks(of_chunk, problem), None
+        if problem.objective.advances_state and not is_transformed():
+            plain = sandbox.bound(parameters.tensors, None, self.rules())
+            advance = update.update_of(plain, state_of_whole_batch(plain, problem))
+        return parameters.gradient_tree(gradients, (samples,)), advance
 
     def _gradients(self, sandbox: Sandbox, problem: Problem) -> tuple[Tensor, Gradients]:
         """The value, and a gradient or None for each of the parameters' tensors."""
@@ -103,16 +108,32 @@ class TorchCall:
             )
         return result.value, leaves.by_tensor(pullback(None, again=False), tensors, sandbox.tensors)
 
-    def _attached(self, value: Tensor, pullback: Pullback, sandbox: Sandbox, leaves: Leaves) -> Tensor:
-        modules, parameters = sandbox.modules, sandbox.parameters
-        libraries.refuse_private_optimiser(leaves.originals)
+    def _attached(self, outcome: Outcome, pullback: Pullback, sandbox: Sandbox, leaves: Leaves) -> Tensor:
+        modules, parameters, originals = sandbox.modules, sandbox.parameters, leaves.originals
+        libraries.refuse_private_optimiser(originals)
+        linked = attach.may_have_gradients(pullback, len(originals))
+        if modules.wrappers.found or parameters.units or leaves.copies:
+            # Every rank must take part in each reduction; and a hook that has an edge must not get None.
+            shared = modules.wrappers.parameters() | set(
+                map(id, parameters.tensors if parameters.units else ())
+            )
+            idle = modules.wrappers.idle(originals, leaves.tensors)
+            chosen = [id(own) in shared or (leaves.copies and private.has_hooks(own)) for own in originals]
+            linked = [
+                (own or zeros) and not out for own, zeros, out in zip(linked, chosen, idle, strict=True)
+            ]
+            pullback = attach.with_zeros(pullback, originals, chosen)
         if modules.sparse:
-            pullback = attach.sparse(pullback, leaves.originals, modules.sparse, is_native=self._is_plain)
+            is_native = self._is_plain and not modules.wrappers.found
+            pullback = attach.sparse(pullback, originals, modules.sparse, is_native=is_native)
+        if sandbox.thawed:
+            pullback = attach.after(functools.partial(attach.thaw_during_backward, sandbox.thawed), pullback)
+        if outcome.update is not None:
+            pullback = modules.wrappers.sharing_state(delivering(outcome.update, pullback))
         if parameters.units:
             is_averaged = bool(parameters.left_sharded) and not leaves.copies
             pullback = sharding.in_step(pullback, parameters.units, is_averaged=is_averaged)
-        idle = modules.wrappers.idle(leaves.originals, leaves.tensors)
-        return modules.wrappers.announce(attach.attach(value, leaves.originals, pullback, idle))
+        return modules.wrappers.announce(attach.attach(outcome.value, originals, pullback, linked))
 
     def bind(
         self,
@@ -133,7 +154,7 @@ class TorchCall:
             (leaves.stand_in if index < apart else leaves.add)(tensor, wanted=want)
             for index, (tensor, want) in enumerate(zip(tensors, wanted, strict=True))
         ]
-        rules, objective = self.rules(), problem.objective
+        rules, objective = self.rules()._replace(fills_grad=tracks), problem.objective
         if problem.method == "batch" and not set(objective.scored).isdisjoint(objective.penalised):
             merging = rules.merging or self.options.compile or merge.pays(problem.data, tensors)
             rules = rules._replace(merging=merging, prunes=False)
@@ -164,7 +185,8 @@ class TorchCall:
         return functional.solve if by_definition else autograd.solve
 
     def in_transform(self, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
-        sandbox = sandbox.bound(tensors, None, self.rules())
+        rules = self.rules()._replace(fills_grad="Grad" not in private.transforms())
+        sandbox = sandbox.bound(tensors, None, rules)
         sandbox.modules.wrappers.refuse_transform(sharded=bool(sandbox.parameters.units))
         refuse_if_unsplittable(sandbox, problem)
         return outcome_of(sandbox, problem, chunks.with_graph(sandbox, problem))
@@ -176,12 +198,16 @@ class TorchCall:
 
 def outcome_of(sandbox: Sandbox, problem: Problem, result: Result) -> Outcome:
     value, aux, state = result
-    if not problem.objective.reports_state:
+    if not problem.objective.advances_state:
         return Outcome(value, aux)
-    if problem.is_split and (sandbox.seen.changed or sandbox.seen.statistics):
+    if problem.is_split and not problem.objective.functions:
         state = state_of_whole_batch(sandbox, problem)
     pending = None if is_transformed() else update.update_of(sandbox, state)
     return Outcome(value, aux, update.named_buffers(sandbox, state), pending)
+
+
+def delivering(advance: Update, pullback: Pullback) -> Pullback:
+    return attach.after(functools.partial(advance, in_backward=True), pullback)
 
 
 def is_transformed() -> bool:

@@ -16,10 +16,12 @@ from purepen._core.options import Method
 from purepen._torch import arrays as xp
 from purepen._torch import definition, derivatives, graph
 from purepen._torch.compat import messages, private
+from purepen._torch.derivatives import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
 from purepen._torch.sandbox.draws import Transcript
 from purepen._torch.sandbox.sandbox import Sandbox
 from purepen._torch.sandbox.state import State
+from purepen._torch.sandbox.witness import Witness
 
 T = TypeVar("T")
 
@@ -143,15 +145,18 @@ def output_aside(
     arrays: list[Tensor],
     state: State | None = None,
 ) -> Output:
-    """An extra pass on the whole of `x`, with no graph and no effect on later draws."""
-    with torch.no_grad(), sandbox.generators.forked():
-        return TorchCritic(sandbox, evaluation, "batch", State() if state is None else state).output(
-            x, arrays
-        )
-
-
-class RefusedByVmap(UnsupportedCritic):
-    """The critic does something that `torch.func` does not allow."""
+    """An extra pass on the whole of `x`, with no graph and no effect on later draws or outside `state`."""
+    witness, own = Witness([*x, *arrays]), State() if state is None else state
+    try:
+        with torch.no_grad(), sandbox.generators.forked(), witness:
+            output = TorchCritic(sandbox, evaluation, "batch", own).output(x, arrays)
+    finally:
+        witness.undo(besides=[write.values for write in own.written.values()])
+    if state is None:
+        output = xp.tree_map(Tensor.clone, output)
+        del own
+        sandbox.seen.leaked |= witness.leaked
+    return output
 
 
 @contextlib.contextmanager

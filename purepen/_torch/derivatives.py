@@ -18,6 +18,10 @@ from purepen._torch.compat.private import Node
 Gradients = Sequence[Tensor | None]
 
 
+class RefusedByVmap(UnsupportedCritic):
+    """The critic does something that `torch.func` does not allow."""
+
+
 def is_native(node: Node) -> bool:
     """Whether it is one of torch's ops, and not an autograd Function in Python or C++."""
     return not isinstance(node, BackwardCFunction) and type(node).__name__ != "CppFunction"

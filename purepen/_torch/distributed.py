@@ -1,5 +1,6 @@
 """DistributedDataParallel, whose hooks expect one forward pass for each backward pass."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
-from purepen._torch import graph
+from purepen._torch import attach, graph
+from purepen._torch.attach import Pullback
 from purepen._torch.compat import private
 
 SILENCERS: dict[str, object] = {
@@ -47,6 +49,17 @@ class Wrappers:
             tensors = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
             nodes = graph.nodes_behind(map(torch.func.debug_unwrap, tensors))
             self.reached.update(map(id, graph.leaves_among(nodes)))
+
+    def parameters(self) -> set[int]:
+        return {id(parameter) for wrapper in self.found for parameter in wrapper.parameters()}
+
+    def sharing_state(self, pullback: Pullback) -> Pullback:
+        """With the broadcast of the buffers that would have begun the wrappers' next forward pass."""
+        for wrapper in self.found:
+            if wrapper.require_backward_grad_sync and private.broadcasts_buffers(wrapper):
+                broadcast = functools.partial(private.broadcast_buffers, wrapper)
+                pullback = attach.after(functools.partial(private.after_backward, broadcast), pullback)
+        return pullback
 
     def idle(self, originals: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[bool]:
         """Which parameters DDP counts as unused. Their hooks must not fire, even with zeros."""

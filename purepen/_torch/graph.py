@@ -15,9 +15,13 @@ def tracked(tensor: Tensor) -> Tensor:
 
 
 def nodes_behind(tensors: Iterable[Tensor], besides: Iterable[Node] = ()) -> list[Node]:
-    """The walk stops at the nodes in `besides`."""
+    return behind((tensor.grad_fn for tensor in tensors), besides)
+
+
+def behind(starts: Iterable[Node], besides: Iterable[Node] = ()) -> list[Node]:
+    """With `starts` themselves. The walk stops at the nodes in `besides`."""
     seen = {None, *besides}
-    nodes: list[Node] = list({tensor.grad_fn for tensor in tensors} - seen)
+    nodes: list[Node] = list(set(starts) - seen)
     seen.update(nodes)
     for node in nodes:
         for parent, _ in node.next_functions:

@@ -9,6 +9,7 @@ from purepen._core.arrays import Structure, Tree
 from purepen._core.frameworks import describe, is_array
 from purepen._core.options import Function
 from purepen._torch import arrays, libraries, sharding
+from purepen._torch.attach import owning_memory
 from purepen._torch.compat.private import CHILDREN, PARAMETERS, is_lazy, pytree
 
 MayShard = Callable[[Sequence[sharding.Unit]], bool]
@@ -164,7 +165,9 @@ class Parameters:
         """`gradients`, one for each of `tensors`, with the structure of `params`. Constants get zeros."""
         filled = [
             tensor.new_zeros((*batch, *tensor.shape)) if gradient is None and wanted else gradient
-            for index, (tensor, gradient) in enumerate(zip(self.tensors, gradients, strict=True))
+            for index, (tensor, gradient) in enumerate(
+                zip(self.tensors, owning_memory(gradients), strict=True)
+            )
             for wanted in [index < self.given or tensor.requires_grad]
         ]
         own = dict(zip(map(id, self.own), filled[self.given :], strict=True))

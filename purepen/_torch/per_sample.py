@@ -11,7 +11,7 @@ from purepen._core.evaluate import chunks
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
-from purepen._torch.critics import RefusedByVmap
+from purepen._torch.derivatives import RefusedByVmap
 from purepen._torch.engines import functional
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.mode import Rules

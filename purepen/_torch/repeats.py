@@ -22,8 +22,8 @@ from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
 from purepen._torch import attach, libraries
 from purepen._torch.attach import Pullback
-from purepen._torch.attempts import warn_of
-from purepen._torch.call import TorchCall, is_transformed, outcome_of
+from purepen._torch.attempts import report
+from purepen._torch.call import TorchCall, delivering, is_transformed, outcome_of
 from purepen._torch.compat import private
 from purepen._torch.engines.compiled import engine
 from purepen._torch.engines.compiled.state import PythonState
@@ -46,7 +46,7 @@ class Repeat:
     """How to run an entry again. Each number is a place among the problem's arrays and the critic's objects.
 
     Attributes:
-        owed: The tensors that get a gradient. Those beyond the entry's own get zeros.
+        owed: The tensors that get a gradient. Those beyond the entry's own get None.
         objects: Those by whose numbers the entry knows what a pass changes.
     """
 
@@ -95,10 +95,9 @@ class CompiledCall(TorchCall):
         """Whether all that the call does is to run its code once, for the parameters' gradient."""
         objective, options = self.objective, self.options
         is_split = options.chunk_size or options.method == "vmap" or objective.reduction == "none"
-        is_constant = options.detach and options.detach_args is not False
         has_numbers = isinstance(options.weight, int | float) and not is_array(options.key)
         is_tracked = torch.is_grad_enabled() and not (is_transformed() or torch.is_inference_mode_enabled())
-        return not is_split and is_constant and has_numbers and is_tracked and objective.has_gradient
+        return not is_split and has_numbers and is_tracked and objective.has_gradient
 
     def _described(self) -> tuple[Hashable, PythonState] | None:
         """All that the code and the places of its inputs depend on. None unless every array is a tensor."""
@@ -162,11 +161,13 @@ class CompiledCall(TorchCall):
         outputs = ensuring(run, generators.close)
         result, seen = entry.result(outputs, [found[n] for n in repeat.objects]), Seen(**entry.findings)
         outcome = Outcome(*result[:2])
-        if objective.reports_state:
+        if objective.advances_state:
             sandbox = Sandbox(Parameters(options.critic_fn, options.params), generators, ())
             outcome = outcome_of(sandbox.bound(sandbox.tensors, None, Rules(0)), problem, result)
-        warn_of(seen, objective)
+        report(seen, objective)
         if not owed:
             return outcome
-        pullback = attach.stored(list(outputs[: len(entry.leaves)]))
-        return Outcome(attach.attach(outcome.value, owed, pullback, [False] * len(owed)), *outcome[1:])
+        stored = attach.Stored(list(outputs[: len(entry.leaves)]))
+        pullback = stored if outcome.update is None else delivering(outcome.update, stored)
+        linked = attach.may_have_gradients(stored, len(owed))
+        return Outcome(attach.attach(outcome.value, owed, pullback, linked), *outcome[1:])

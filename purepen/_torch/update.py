@@ -1,18 +1,21 @@
-"""From the state that a call's passes left: `stats.buffers`, and what `update_state` does."""
+"""From the state that the passes left: `stats.buffers`, and what `backward()` or `update_state` applies."""
 
 import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator
 from operator import is_
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purepen._core.arrays import Tree
 from purepen._core.stats import Update
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
-from purepen._torch.compat.private import pytree
 from purepen._torch.parameters import named_submodules
 from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.sandbox.stashes import without_graph
 from purepen._torch.sandbox.state import Absent, Attribute, State, Write, has_contents, refill
 
 
@@ -42,10 +45,17 @@ def update_of(sandbox: Sandbox, state: State) -> Update:
     """It holds the new values, with no graph, and nothing else of the call."""
     if state.fault:
         return refusal(state.fault)
-    pending = Pending([], [], [])
     if not state:
-        return pending
-    parameters = sandbox.parameters
+        return _nothing
+    pending, parameters = Pending(list(map(weakref.ref, sandbox.modules.all.values()))), sandbox.parameters
+    for (module, name), new in state.assigned.items():
+        if not all(map(is_, new, old := Attribute.of(module, name))):
+            pending.assignments.append((module, name, Attribute._make(map(without_graph, new)), old))
+    pending.refills.extend((box, without_graph(new), box.copy()) for box, new in state.filled.values())
+    pending.flags.extend(state.flags.values())
+
+    # A later pass shows in a version or an assignment, unless it writes only through `.data`.
+    shows = pending.assignments or any(write.is_counted for write in state.written.values())
     owners = dict(zip(map(id, sandbox.guarded), parameters.originals, strict=True)) if state.written else {}
     for write in state.written.values():
         target, values = owners.get(id(write.target), write.target), write.values.detach()
@@ -53,34 +63,46 @@ def update_of(sandbox: Sandbox, state: State) -> Update:
             continue  # where one parameter is written to, all are copied
         if not target.is_leaf or hasattr(target, "placements"):
             return refusal("the critic writes to a sharded or a computed weight")
-        pending.writes.append((Write(target, values, write.is_counted), _mark(target)))
-    for (module, name), new in state.assigned.items():
-        if not all(map(is_, new, old := Attribute.of(module, name))):
-            pending.assignments.append((module, name, Attribute._make(map(_without_graph, new)), old))
-    pending.refills.extend((box, _without_graph(new), box.copy()) for box, new in state.filled.values())
+        # Nor does every optimiser's step show.
+        by_value = (target.requires_grad or not shows) and not (
+            target.is_meta or xp.is_capturing(target.device)
+        )
+        mark = target.detach().clone() if by_value else private.version(target)
+        pending.writes.append((Write(target, values, write.is_counted), mark))
     return pending
 
 
 def refusal(reason: str) -> Update:
-    def refuse() -> None:
+    def refuse(in_backward: bool = False) -> None:
         raise ValueError(
-            f"update_state cannot give the critic its new state, since {reason}. Load stats.buffers, or run "
-            "the critic on real and fake under no_grad."
+            f"purepen cannot give the critic its new state, since {reason}. Compute the loss from the "
+            "critic's own forward passes, and add penalty() to it."
         )
 
     return refuse
 
 
+def _nothing(in_backward: bool = False) -> None:
+    """The update of a critic with no state."""
+
+
 @dataclasses.dataclass
 class Pending:
-    """Each change, with a mark of what it replaces."""
+    """Each change, with a mark of what it replaces. `modules` serve to name a tensor."""
 
-    writes: list[tuple[Write, Tensor | int]]
-    assignments: list[tuple[torch.nn.Module, str, Attribute, Attribute]]
-    refills: list[tuple[Tree, Tree, Tree]]
+    modules: list[weakref.ref[nn.Module]]
+    writes: list[tuple[Write, Tensor | int]] = dataclasses.field(default_factory=list)
+    assignments: list[tuple[nn.Module, str, Attribute, Attribute]] = dataclasses.field(default_factory=list)
+    refills: list[tuple[Tree, Tree, Tree]] = dataclasses.field(default_factory=list)
+    flags: list[tuple[Tensor, bool]] = dataclasses.field(default_factory=list)
 
-    def __call__(self) -> None:
-        self._refuse_if_overtaken()
+    def __call__(self, in_backward: bool = False) -> None:
+        if (name := next(self._overtaken(), None)) is not None:
+            raise ValueError(
+                f"The critic's state has moved on since the purepen call: {name} has changed, and the call's "
+                "own update would undo that. Nothing was updated. Call backward(), or update_state(total), "
+                "before the critic runs again and before the optimiser's step."
+            )
         with torch.no_grad():
             for (target, values, is_counted), _ in self.writes:
                 if (target.shape, target.dtype, target.device) != (values.shape, values.dtype, values.device):
@@ -89,45 +111,40 @@ class Pending:
                     (target if is_counted else target.data).copy_(values)
         for box, contents, _ in self.refills:
             refill(box, contents)
-        for module, name, new, _ in self.assignments:
-            new.put(module, name)
-        self.writes, self.assignments, self.refills = [], [], []  # so that a second call undoes nothing
+        for module, name, new, old in self.assignments:
+            if _is_current(module, name, old):
+                new.put(module, name)
+        for parameter, requires_grad in self.flags:
+            if in_backward and not requires_grad:  # another term's gradient may still be on its way to it
+                private.after_backward(functools.partial(parameter.requires_grad_, False))
+            else:
+                parameter.requires_grad_(requires_grad)
+        self.writes, self.assignments, self.refills, self.flags = [], [], [], []  # a second call does nothing
 
-    def _refuse_if_overtaken(self) -> None:
+    def _overtaken(self) -> Iterator[str]:
+        """A stored activation or weight norm's weight is no state: the later pass's simply stays."""
         for (target, *_), mark in self.writes:
-            if isinstance(mark, Tensor) and not _equal(target, mark):
-                raise ValueError(
-                    f"The critic's forward pass writes to a parameter of shape {tuple(target.shape)}, which "
-                    "has changed since critic_loss, and update_state would undo that. Nothing was updated. "
-                    "Call it before the optimiser's step."
-                )
-        is_current = (
-            all(isinstance(mark, Tensor) or mark == private.version(w.target) for w, mark in self.writes)
-            and all(
-                all(map(is_, Attribute.of(module, name), old)) for module, name, _, old in self.assignments
-            )
-            and all(has_contents(box, old) for box, _, old in self.refills)
-        )
-        if not is_current:
-            raise ValueError(
-                "The critic's state has changed since the critic_loss call that gave these stats, and "
-                "update_state would undo that. Nothing was updated. Call it before the critic runs again."
-            )
+            if not (_equal(target, mark) if isinstance(mark, Tensor) else mark == private.version(target)):
+                yield self._name(target)
+        for module, name, new, old in self.assignments:
+            if not _is_current(module, name, old) and not xp.is_trainable(new.plain):
+                yield f"{type(module).__name__}.{name}"
+        yield from (self._name(box) for box, _, old in self.refills if not has_contents(box, old))
+
+    def _name(self, held: object) -> str:
+        for module in filter(lambda module: module is not None, (reference() for reference in self.modules)):
+            own = vars(module)
+            for name, value in (own | own.get(private.BUFFERS, {}) | own.get(private.PARAMETERS, {})).items():
+                if value is held:
+                    return f"{type(module).__name__}.{name}"
+        return f"a {type(held).__name__} in params"
 
 
-def _mark(tensor: Tensor) -> Tensor | int:
-    """Not every optimiser's step shows in the version."""
-    return tensor.detach().clone() if tensor.requires_grad else private.version(tensor)
+def _is_current(module: nn.Module, name: str, attribute: Attribute) -> bool:
+    return all(map(is_, Attribute.of(module, name), attribute))
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and torch.equal(a, b)
-
-
-def _without_graph(value: Tree) -> Tree:
-    """The same object, if it has none."""
-    if isinstance(value, Tensor):
-        return value if value.is_leaf else value.detach()
-    leaves = pytree.tree_leaves(value) if isinstance(value, list | tuple | dict) else ()
-    has_graph = any(isinstance(leaf, Tensor) and not leaf.is_leaf for leaf in leaves)
-    return pytree.tree_map_only(Tensor, _without_graph, value) if has_graph else value
+    """NaN equals itself."""
+    is_alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    return is_alike and (torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all()))

@@ -56,7 +56,7 @@ def test_the_oracle_takes_the_cpu_tensors_that_torch_does(device):
             return net(x[:, torch.tensor([2, 0, 1])] * gain)
 
         value = purepen.penalty(critic, net, x, kind="r1", weight=weight, backend=backend)
-        return torch.autograd.grad(value, [gain, weight, *net.parameters()])
+        return torch.autograd.grad(value, [gain, weight, *net.parameters()], allow_unused=True)
 
     assert_close(gradients("jax"), gradients("torch"))
 

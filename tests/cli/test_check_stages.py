@@ -31,7 +31,7 @@ class Around(nn.Module):
 class WrongSquare(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.doubled = 2 * x
+        ctx.doubled = 1.999 * x + 0.001 * x.detach()
         return x**2
 
     @staticmethod

@@ -3,11 +3,13 @@
 import ast
 import graphlib
 import importlib.metadata
+import math
 import subprocess
 import sys
 import typing
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 import torch
 
@@ -89,3 +91,29 @@ def test_path_length_takes_score_and_kwargs():
         25,
         5,
     )
+
+
+@pytest.mark.parametrize("array", [torch.ones, jnp.ones], ids=["torch", "jax"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "pixels"),
+    [
+        ((3, 5, 6), None, 30),
+        ((5, 6, 3), None, 30),
+        ((7,), None, 1),
+        ((5, 6, 7), -1, 30),
+        ((5, 6, 7), 2, 35),
+        ((5, 6, 7), None, 42),
+        ((2, 6, 3), None, 18),
+    ],
+)
+def test_path_length_finds_the_channel_axis(shape, axis, pixels, array):
+    def length():
+        noise = array((1, *shape))
+        options = {"noise": noise, "decay": 1.0, "channel_axis": axis}
+        return purepen.path_length(lambda _, z: z.sum() * noise, None, array((1, 1)), 0.0, **options)[1]
+
+    if array is jnp.ones and pixels in (42, 18):
+        with pytest.raises(ValueError, match="channel_axis must"):
+            length()
+    else:
+        assert float(length()) == pytest.approx(math.prod(shape) / pixels**0.5)

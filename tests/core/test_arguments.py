@@ -34,12 +34,10 @@ def by_hand(p, real, fake, labels, alpha):
     return on_fake(fake).mean() - on_real(real).mean() + ((gradient.norm(dim=1) - 1) ** 2).mean(), ()
 
 
-def ours(p, real, fake, labels, alpha, detach_args=False, **options):
+def ours(p, real, fake, labels, alpha, **options):
     (args, kwargs), (fake_args, fake_kwargs) = conditions(p, labels)
     options |= {"args": args, "kwargs": kwargs, "fake_args": fake_args, "fake_kwargs": fake_kwargs}
-    return purepen.critic_loss(critic, p["w"], real, fake, alpha=alpha, detach_args=detach_args, **options)[
-        0
-    ], ()
+    return purepen.critic_loss(critic, p["w"], real, fake, alpha=alpha, **options)[0], ()
 
 
 @over(routes.ALL, but=["torch.func, oracle"])  # which takes a 0-d tensor for a closed-over one
@@ -56,11 +54,22 @@ def test_or_they_are_constants(route):
     assert_same(route(lambda *args: ours(*args, detach_args=True), *given), (value, expected, ()))
 
 
-def test_a_learned_condition_earns_one_warning_unless_the_option_is_given():
-    with pytest.warns(UserWarning, match="detach_args") as said:
-        _, gradients, _ = routes.by_hand(lambda *args: ours(*args, detach_args=None), *problem())
-    assert len(said) == 1
-    assert not gradients["table"].any()
+@over(routes.ALL)
+def test_it_reaches_a_learned_mask_alpha_and_weight(route):
+    def score(w, x):
+        return namespace(x).tanh(x @ w)
+
+    def penalty(p, real, fake, **options):
+        learned = {name: p[name] for name in ("mask", "alpha", "weight")}
+        return purepen.penalty(score, p["w"], real, fake, kind="zero-gp", **learned, **options), ()
+
+    def textbook(p, real, fake):
+        mixed = torch.lerp(fake, real, p["alpha"][:, None])
+        _, gradient = routes.input_gradient(lambda x: score(p["w"], x), mixed)
+        return p["weight"] * (gradient * p["mask"]).square().sum(1).mean(), ()
+
+    given = {"w": draw(3), "mask": draw(3), "alpha": draw(6), "weight": draw(())}, draw(6, 3), draw(6, 3)
+    assert_same(route(penalty, *given), routes.by_hand(textbook, *given))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -76,14 +85,14 @@ def test_a_projection_critic_trains_its_encoder_when_the_passes_merge(reduction,
     expected = F.softplus(
         project(model, fake, model[1](labels)) - scores, threshold=40
     ) + gradient.square().sum(1)
-    options = {"loss": "relativistic", "kind": "r1", "reduction": reduction, "detach_args": False}
+    options = {"loss": "relativistic", "kind": "r1", "reduction": reduction}
     value, _ = purepen.critic_loss(project, model, real, fake, args=(model[1](labels),), **options)
     assert_same(*(torch.autograd.grad(total.mean(), list(model.parameters())) for total in (value, expected)))
 
 
 def test_path_length_reaches_them_too():
     w, latents, style, noise = draw(3, 4), draw(6, 3), draw(6, 4).requires_grad_(), draw(6, 4)
-    options = {"noise": noise, "detach_args": False}
+    options = {"noise": noise}
     passed = purepen.path_length(
         lambda w, z, s: (z @ w * s).tanh(), w, latents, 0.0, args=(style,), **options
     )
@@ -91,7 +100,7 @@ def test_path_length_reaches_them_too():
     assert_same(*(torch.autograd.grad(value, style) for value, _ in (passed, closed)))
 
 
-@pytest.mark.parametrize("option", [{"detach_args": "no"}, {"fake_kwargs": (1,)}], ids=str)
+@pytest.mark.parametrize("option", [{"detach_args": None}, {"fake_kwargs": (1,)}], ids=str)
 def test_bad_options(option):
     with pytest.raises(TypeError, match=f"{next(iter(option))} must"):
         purepen.penalty(nn.Linear(3, 1).double(), None, draw(6, 3), draw(6, 3), **option)

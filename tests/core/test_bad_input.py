@@ -109,11 +109,7 @@ BEFORE_THE_CRITIC_RUNS = {
         "as many",
     ),
     "nothing": ({"function": purepen.critic_loss, "loss": None, "kind": None}, ValueError, "loss and kind"),
-    "many values": (
-        {"function": purepen.value_and_grad, "reduction": "none"},
-        ValueError,
-        "per_sample_grads",
-    ),
+    "a leak across samples": ({"function": purepen.per_sample_grads, "kind": "dragan"}, ValueError, "dragan"),
 }
 
 BAD_SCORES = {

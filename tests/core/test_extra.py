@@ -217,11 +217,9 @@ def test_a_dict_without_score_is_told_its_own_key():
 
 
 @pytest.mark.parametrize("array", [torch.tensor, jnp.array], ids=["torch", "jax"])
-def test_stats_is_still_a_named_tuple_of_six(array):
+def test_stats_is_a_record_and_a_pytree(array):
     p, x = jax.tree.map(lambda tensor: array(tensor.tolist()), (parameters(), draw(6, 3)))
     _, stats = purepen.critic_loss(critic, p, x, x, kind="r1", score=logit, extra=auxiliary(1))
-    assert len(stats) == 6
-    assert tuple(stats._asdict()) == purepen.Stats._fields == type(purepen.Stats(*stats))._fields
     trees = torch.utils._pytree if array is torch.tensor else jax.tree_util
     for same in (
         stats._replace(loss=0),
@@ -230,7 +228,7 @@ def test_stats_is_still_a_named_tuple_of_six(array):
     ):
         assert (same.extra, same.aux["matching"]) == (stats.extra, stats.aux["matching"])
     plain = purepen.critic_loss(critic, p, x, x, kind="r1", score=logit)[1]
-    assert (plain.extra, plain.aux, len(trees.tree_leaves(plain))) == (None, None, 5)
+    assert (plain.extra, plain.aux, len(jax.tree.leaves(plain))) == (None, None, 5)
 
 
 class Stashing(nn.Module):
@@ -251,11 +249,64 @@ class Stashing(nn.Module):
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"chunk_size": 4}, {"backend": "jax"}], ids=str)
-def test_a_stashed_loss_earns_one_warning(options):
-    with pytest.warns(UserWarning, match=r"Stashing\.balance_loss.*extra=") as said:
-        purepen.critic_loss(Stashing(), None, draw(6, 3), draw(6, 3), kind="r1", **options)
-    assert len(said) == 1
-    purepen.penalty(Stashing(), None, draw(6, 3), kind="r1", **options)
+def test_penalty_leaves_a_stashed_loss_to_the_users_own_pass(options):
+    with unchanged(model := Stashing()):
+        assert purepen.penalty(model, None, draw(6, 3), kind="r1", **options) > 0
+
+
+@routes.over(routes.ALL)
+@pytest.mark.parametrize("with_extra", [False, True])
+def test_a_loss_may_return_aux(with_extra, route):
+    def step(p, real, fake, **options):
+        def loss(real, fake):
+            return (fake - real).mean(), {"gap": (real - fake).max()}
+
+        extra = (lambda real, fake: (real["logit"].mean(), fake["logit"])) if with_extra else None
+        total, stats = purepen.critic_loss(
+            critic, p, real, fake, loss=loss, extra=extra, kind="r1", score=logit, **options
+        )
+        return total, stats.aux
+
+    p, real, fake = given = parameters(), draw(6, 3), draw(6, 3)
+    real, fake = (logit(critic(p, x)) for x in (real, fake))
+    aux = {"gap": (real - fake).max()}
+    assert_same(route(step, *given)[2], (aux, fake) if with_extra else aux)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 4}, {"backend": "torch"}, {"compile": True}], ids=str)
+def test_in_jax_the_other_results_are_differentiable(options, x64):
+    w, x = jnp.array([0.3, -0.2]), jnp.arange(12.0).reshape(6, 2) / 6
+
+    def score(w, x):
+        return jnp.tanh(x @ w)
+
+    def ours(w):
+        stats = purepen.critic_loss(score, w, x, -x, kind="r1", **options)[1]
+        gradients = purepen.input_gradients(score, w, x, **options)
+        return stats.real_scores.sum() + stats.gradient_norms.sum() + stats.penalty + (gradients**3).sum()
+
+    def plain(w):
+        gradients = jax.grad(lambda x: score(w, x).sum())(x)
+        norms = jnp.linalg.norm(gradients, axis=1)
+        return score(w, x).sum() + norms.sum() + (norms**2).mean() + (gradients**3).sum()
+
+    assert jnp.allclose(jax.grad(ours)(w), jax.grad(plain)(w), rtol=1e-10)
+    assert jnp.isfinite(jax.grad(ours)(0 * w)).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"chunk_size": 4}, {"backend": "jax"}], ids=str)
+def test_what_a_loss_writes_to_the_critics_modules_is_state(options):
+    model, (real, fake) = nn.Linear(3, 1).double(), draw(2, 6, 3)
+    model.register_buffer("anchor", draw(()) * 0)
+
+    def loss(real, fake):
+        return (fake - model.anchor.lerp_(real.mean().detach(), 0.5)).square().mean()
+
+    for _ in range(2):
+        with unchanged(model):
+            total, _ = purepen.critic_loss(model, None, real, fake, loss=loss, kind="r1", **options)
+        total.backward()
+    assert_same(model.anchor, 0.75 * model(real).mean().detach())
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

@@ -44,7 +44,7 @@ def ours(p, mask, **options):
     masks = {"points": mask + 0.5, "time": mask[:, 0] | True}
     options |= {"weight": p["weight"], "args": (p["shift"],), "mask": masks, "score": lambda out: out[0]}
     own = {name: p[name] for name in ("body", "head")}
-    return purepen.gradient_loss(field, own, p["x"], loss=surface, detach=False, detach_args=False, **options)
+    return purepen.gradient_loss(field, own, p["x"], loss=surface, **options)
 
 
 @over(routes.ALL)
@@ -103,3 +103,22 @@ def test_a_nan_in_the_data_shows_through_a_relu():
 def test_bad_losses(loss, error):
     with pytest.raises(error, match="loss must"):
         purepen.gradient_loss(network(), None, draw(6, 3), loss=loss)
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.Softplus, nn.ReLU, lambda: nn.LayerNorm(8)])
+def test_a_loss_may_differentiate_again_by_the_input_that_the_network_returns(activation):
+    net, x = nn.Sequential(nn.Linear(2, 8), activation(), nn.Linear(8, 1)).double(), draw(5, 2)
+    plain = net if not isinstance(net[1], nn.LayerNorm) else lambda x: net[2](standardised(net[0](x)))
+
+    def standardised(h):
+        return (h - h.mean(1, True)) / (h.var(1, False, True) + 1e-5).sqrt() * net[1].weight + net[1].bias
+
+    def poisson(output, gradient):
+        second = [torch.autograd.grad(g.sum(), output[1], create_graph=True)[0] for g in gradient.T]
+        return (second[0][:, 0] + second[1][:, 1] - output[0][:, 0]).square().mean()
+
+    total, _ = purepen.gradient_loss(
+        lambda net, x: (net(x), x), net, x, loss=poisson, score=lambda out: out[0]
+    )
+    expected = poisson(*routes.input_gradient(lambda x: (plain(x), x), x, lambda out: out[0]))
+    assert_same(*((value, torch.autograd.grad(value, list(net.parameters()))) for value in (total, expected)))

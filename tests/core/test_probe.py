@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import purepen
+from purepen._core import probe
 
 
 def spread(xp, h):
@@ -89,3 +90,56 @@ INDEPENDENT = {
 def test_independent_samples_are_accepted(name, samples):
     args, options = problem(torch, INDEPENDENT[name], samples)
     assert purepen.penalty(*args, chunk_size=1, reduction="none", **options).shape == (samples,)
+
+
+@pytest.mark.parametrize("xp", [torch, jnp], ids=["torch", "jax"])
+@pytest.mark.parametrize(("reader", "source"), [(3, 0), (0, 3), (1, 2), (2, 1), (7, 4), (5, 6)])
+def test_one_sample_that_reads_one_other_is_found(reader, source, xp):
+    def reading(xp, h, labels):
+        return h + xp.asarray(np.arange(len(h)) == reader)[:, None] * h[source] if len(h) == 8 else h
+
+    args, options = problem(xp, reading, 8)
+    with pytest.raises(ValueError, match="interact"):
+        purepen.penalty(*args, chunk_size=4, **options)
+
+
+@pytest.mark.parametrize("count", range(2, 33))
+def test_every_sample_is_spoiled_while_each_other_is_watched(count):
+    patterns = np.array(list(probe._patterns(count)))
+    assert ((patterns[:, :, None] & ~patterns[:, None]).any(0) | np.eye(count, dtype=bool)).all()
+
+
+@pytest.mark.parametrize("function", [purepen.penalty, purepen.critic_loss])
+def test_a_tensor_outside_the_critic_sees_only_the_chunks(function):
+    running, layer = torch.zeros(()), torch.nn.utils.spectral_norm(torch.nn.Linear(3, 1))
+
+    def critic(layer, x):
+        running.add_(x.detach().sum())
+        return layer(x)
+
+    x = torch.randn(8, 3)
+    function(critic, layer, x, x, kind="r1+r2", chunk_size=4)
+    torch.testing.assert_close(running, 2 * x.sum())
+
+
+@pytest.mark.parametrize("keep", [torch.Tensor.item, torch.Tensor.detach], ids=["a number", "a tensor"])
+def test_what_cannot_be_taken_back_is_never_nan(keep):
+    log, layer = [], torch.nn.utils.spectral_norm(torch.nn.Linear(3, 1))
+
+    def critic(layer, x):
+        log.append(keep((scores := layer(x)).mean()))
+        return scores
+
+    purepen.critic_loss(critic, layer, *torch.randn(2, 8, 3), kind="r1", chunk_size=4)
+    assert torch.tensor(log).isfinite().all()
+    with pytest.raises(ValueError, match="interact"):
+        purepen.penalty(lambda D, x: critic(D, x + x[:1]), layer, torch.randn(8, 3), kind="r1", chunk_size=4)
+
+
+@pytest.mark.parametrize("xp", [torch, jnp], ids=["torch", "jax"])
+def test_vmap_refuses_a_shared_array_of_the_batchs_length(xp):
+    (_, w, x), _ = problem(xp, None, 8)
+    with pytest.raises(ValueError, match="shared and only happens"):
+        purepen.penalty(lambda w, x, p: xp.sin(x @ w @ p.T), w, x, args=(x,), kind="r1", method="vmap")
+    args, options = problem(xp, lambda xp, h, labels: spread(xp, h * (1 + labels[:, None])), 8)
+    assert purepen.penalty(*args, method="vmap", **options) > 0

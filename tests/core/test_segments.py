@@ -127,8 +127,3 @@ def test_refusals(options, error, words):
     }
     with pytest.raises(error, match=words):
         purepen.penalty(params=torch.ones(2), **given | options)
-
-
-def test_per_sample_grads_refuses_it():
-    with pytest.raises(ValueError, match="cannot take segments"):
-        purepen.per_sample_grads(lambda w, x: x @ w, draw(2), draw(8, 2), kind="r1", segments=SIZES)

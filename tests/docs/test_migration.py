@@ -21,7 +21,7 @@ import purepen
 from purepen import Kind
 from purepen._core.kinds import KINDS
 from tests.torch.critics.checks import assert_same
-from tests.torch.critics.harness import Net, float64_by_default, mix, result
+from tests.torch.critics.harness import Net, mix, result
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = "\n".join((DOCS / name).read_text("utf-8") for name in ("kinds.md", "migration.md"))
@@ -264,66 +264,6 @@ def test_magvit(dtype):
     both = (jax.tree.leaves(jax.jit(jax.value_and_grad(f))(params)) for f in (ours, theirs))
     for actual, expected in zip(*both, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, strict=True)
-
-
-def example(holding, **names):
-    """The page's example that holds this text: its set-up, run in float64, and the code of its step."""
-    *setup, step = block(holding).split("\n\n")
-    names = {"torch": torch, "nn": nn, "real": REAL[:, :, 0, 0], "fake": FAKE[:, :, 0, 0]} | names
-    torch.manual_seed(0)
-    with float64_by_default():
-        exec("\n".join(setup), names)
-    return names, step
-
-
-def slopes(D, x):
-    return g(D, x).square().sum(1)
-
-
-@pytest.mark.parametrize("cleared", [True, False])
-def test_a_lazy_step_follows_the_hand_written_one_once_the_last_bias_is_cleared(cleared):
-    ours, step = example(".grad = None", penalty=purepen.penalty)
-    theirs, _ = example(".grad = None")
-    for run in (ours, theirs):
-        run["D"](run["real"]).square().mean().backward()
-        run["optimiser"].step()
-        run["optimiser"].zero_grad()
-
-    exec(step if cleared else re.sub(r".*grad = None.*", "", step), ours)
-    slopes(theirs["D"], theirs["real"]).mean().backward()
-    theirs["optimiser"].step()
-
-    assert not theirs["D"][0].bias.grad.any()
-    expected = theirs["D"].state_dict()
-    apart = [name for name, value in ours["D"].state_dict().items() if not value.allclose(expected[name])]
-    assert apart == ([] if cleared else ["2.bias"])
-
-
-def test_the_split_call_keeps_spectral_norm_s_hand_written_order():
-    ours, step = example("spectral_norm", penalty=functools.partial(purepen.penalty, alpha=ALPHA))
-    theirs, _ = example("spectral_norm")
-    D, real, fake = theirs["D"], theirs["real"], theirs["fake"]
-
-    exec(step, ours)
-    total = -D(real).mean() + D(fake).mean() + 10 * gp(slopes(D, mix(real, fake, ALPHA)))
-    total.backward()
-
-    assert_same(ours["total"], total)
-    assert_same([p.grad for p in ours["D"].parameters()], [p.grad for p in D.parameters()])
-    assert_same(ours["D"].state_dict(), D.state_dict())
-
-
-def test_critic_loss_takes_the_mixed_points_from_the_state_before_real_and_fake():
-    ours, theirs, untouched = (example("spectral_norm")[0]["D"] for _ in range(3))
-    real, fake = REAL[:, :, 0, 0], FAKE[:, :, 0, 0]
-
-    _, stats = purepen.critic_loss(ours, None, real, fake, alpha=ALPHA)
-    purepen.update_state(stats)
-    theirs(real), theirs(fake)
-
-    assert_same(ours.state_dict(), theirs.state_dict())
-    assert_same(stats.penalty, gp(slopes(untouched, mix(real, fake, ALPHA))))
-    assert not stats.penalty.allclose(gp(slopes(theirs, mix(real, fake, ALPHA))))
 
 
 def test_the_documented_kinds_and_fields_are_the_real_ones():

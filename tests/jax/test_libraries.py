@@ -134,7 +134,7 @@ def test_training_mode_batch_norm_is_refused_in_chunks(library):
             )
 
 
-def test_an_nnx_model_is_left_unchanged_and_its_state_comes_back_in_buffers():
+def test_an_nnx_model_is_updated_and_its_state_comes_back_in_buffers():
     model, plain = NnxCritic(train=True), NnxCritic(train=True)
     expected = plain(REAL), plain(FAKE)
 
@@ -144,9 +144,9 @@ def test_an_nnx_model_is_left_unchanged_and_its_state_comes_back_in_buffers():
 
     with pytest.warns(UserWarning, match="batch norm"):
         stats = run(model)
-    assert_same_arrays(nnx.state(model), nnx.state(NnxCritic(train=True)))
+    assert_same_arrays(nnx.state(model), nnx.state(plain))
     assert_same_arrays((stats.real_scores, stats.fake_scores), expected)
-    nnx.update(model, stats.buffers)
+    nnx.update(model := NnxCritic(train=True), stats.buffers)
     assert_same_arrays(nnx.state(model), nnx.state(plain))
 
 
@@ -187,23 +187,53 @@ def test_a_half_precision_norm_beyond_float16_s_range(dtype):
 
 
 @pytest.mark.filterwarnings("ignore:The critic uses batch norm")
-def test_update_state_does_what_nnx_update_does():
-    plain, outside, inside = (NnxCritic(train=True) for _ in range(3))
+def test_an_nnx_model_advances_once_however_the_call_is_made():
+    plain, eager, compiled, inside = (NnxCritic(train=True) for _ in range(4))
     plain(REAL), plain(FAKE)
 
-    def step(model):
-        total, stats = purepen.critic_loss(model, None, REAL, FAKE, kind="r1")
+    def step(model, **options):
+        total, stats = purepen.critic_loss(model, None, REAL, FAKE, kind="r1", **options)
         purepen.update_state(stats)
-        return total, stats
+        return total
 
-    step(outside)
-    _, returned = nnx.jit(nnx.grad(step, has_aux=True))(inside)
-    assert_same_arrays((nnx.state(outside), nnx.state(inside)), (nnx.state(plain),) * 2)
-    with pytest.raises(ValueError, match=r"nnx\.update"):
-        purepen.update_state(returned)
-    _, stats = purepen.critic_loss(lambda p, x: p["D"](x), {"D": plain}, REAL, FAKE, kind="r1")
-    with pytest.raises(ValueError, match="one NNX model"):
-        purepen.update_state(stats)
+    step(eager), step(compiled, compile=True, extra=lambda real, fake: real.mean())
+    nnx.jit(nnx.grad(step))(inside)
+    assert_same_arrays([nnx.state(model) for model in (eager, compiled, inside)], [nnx.state(plain)] * 3)
+    with pytest.raises(ValueError, match="0-d array"):
+        step(eager, extra=lambda real, fake: real)
+    assert_same_arrays(nnx.state(eager), nnx.state(plain))
+    with pytest.raises(ValueError, match=r"one nnx\.Module"):
+        purepen.critic_loss(lambda p, x: p["D"](x), {"D": plain}, REAL, FAKE, kind="r1")
+
+
+def test_an_nnx_model_that_nothing_changes_may_be_closed_over_by_jit():
+    model = NnxCritic(train=False)
+    total = jax.jit(lambda real: purepen.critic_loss(model, None, real, FAKE, kind="r1")[0])(REAL)
+    assert_same_arrays(total, purepen.critic_loss(model, None, REAL, FAKE, kind="r1")[0])
+
+
+class Noting(nnx.Module):
+    def __init__(self):
+        self.layer = nnx.SpectralNorm(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        self.size = nnx.Intermediate(jnp.array(x.size))
+        return jnp.tanh(self.layer(x))
+
+
+def test_a_new_variable_and_an_overwritten_param_arrive_too():
+    (model, plain), x = (Noting(), Noting()), jnp.ones((4, 2), jnp.float32)
+    purepen.critic_loss(model, None, x, x[:3], kind="r1")
+    plain(x), plain(x[:3])
+    assert model.size[...] == 6
+    assert_same_arrays(nnx.state(model), nnx.state(plain))
+
+
+def test_per_sample_grads_with_a_loss_advances_an_nnx_model():
+    (model, plain), x = (Noting(), Noting()), jnp.ones((4, 2), jnp.float32)
+    purepen.per_sample_grads(model, None, x, -x, loss="hinge", kind="r1")
+    plain(x), plain(-x)
+    assert_same_arrays(nnx.state(model), nnx.state(plain))
 
 
 @pytest.mark.parametrize("inference", [False, True])

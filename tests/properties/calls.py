@@ -33,17 +33,16 @@ def critic_loss(critic, params, **options):
     value, stats = purepen.critic_loss(critic, params, **options)
     if not isinstance(value, jax.Array):
         purepen.update_state(stats)
-    return value, {**stats._asdict(), "extra": stats.extra, "aux": stats.aux}
+    return value, stats._asdict()
 
 
 def value_and_grad(critic, params, **options):
-    return None, dict(
-        zip("vg", purepen.value_and_grad(critic, params, **without(options, "loss")), strict=True)
-    )
+    found = purepen.value_and_grad(critic, params, **without(options, "loss", "reduction"))
+    return None, dict(zip("vg", found, strict=True))
 
 
 def per_sample_grads(critic, params, **options):
-    return None, {"rows": purepen.per_sample_grads(critic, params, **without(options, "reduction"))}
+    return None, {"rows": purepen.per_sample_grads(critic, params, **without(options, "reduction", "method"))}
 
 
 def input_gradients(critic, params, real, kind, **options):

@@ -25,6 +25,8 @@ def paired_squares(real, fake):
     return ((real - fake.mean() - 1) ** 2).mean()
 
 
+PRIVATE_NAMES = tuple(name for name in NAMES if name != "dragan")
+"""The kinds that `per_sample_grads` takes."""
 NAMED_LOSSES = ("logistic", "wasserstein", "hinge", "least-squares", "relativistic")
 LOSSES = (*NAMED_LOSSES, paired_squares)
 

@@ -12,11 +12,16 @@ import purepen
 from tests.properties import textbook, twins
 from tests.properties.checks import assert_agree, examples
 from tests.properties.critics import PLAIN, STATEFUL
-from tests.properties.problems import NAMED_LOSSES, problems
+from tests.properties.problems import NAMED_LOSSES, PRIVATE_NAMES, problems
 from tests.properties.running import Setup, solve
 
 NAMED_PARAMETERS = st.sampled_from(["module", "dict", "function", "module as params"])
-BY_SAMPLE = {"reduction": "none", "losses": (None, None, *NAMED_LOSSES), "detach": True}
+BY_SAMPLE = {
+    "reduction": "none",
+    "losses": (None, None, *NAMED_LOSSES),
+    "kinds": PRIVATE_NAMES,
+    "detach": True,
+}
 NOT_FOR_INPUT_GRADIENTS = ("real", "fake", "alpha", "fake_args", "weight", "reduction", "detach")
 ROUTES = [("torch", 20), ("jax", 2)]
 
@@ -25,7 +30,7 @@ ROUTES = [("torch", 20), ("jax", 2)]
 @given(problems(palette=PLAIN + STATEFUL, reduction="mean"), NAMED_PARAMETERS)
 def test_value_and_grad_equals_backward(device, problem, spelling):
     setup = Setup(problem.but(spelling=spelling), device)
-    value, gradients = setup.call(purepen.value_and_grad)
+    value, gradients = setup.call(purepen.value_and_grad, leave_out=["reduction"])
     assert not any(leaf.requires_grad for leaf in (value, *gradients.values()))
     expected = solve(problem, device)
     halved = {name: gradient / 2 for name, gradient in gradients.items()}
@@ -38,7 +43,9 @@ def test_value_and_grad_equals_backward(device, problem, spelling):
 def per_sample_grads(problem, device, **changes):
     setup = Setup(problem, device)
     return {
-        "rows": setup.call(purepen.per_sample_grads, leave_out=["reduction"], loss=problem.loss, **changes)
+        "rows": setup.call(
+            purepen.per_sample_grads, leave_out=["reduction", "method"], loss=problem.loss, **changes
+        )
     }
 
 
@@ -59,7 +66,7 @@ def test_per_sample_grads_are_the_gradients_of_each_samples_value(device, proble
 @given(problems(palette=twins.TWINNED, spelling="module", **BY_SAMPLE))
 def test_per_sample_grads_equal_a_native_twin(device, problem):
     options = {**problem.options(), "loss": problem.loss, "weight": problem.weight}
-    del options["reduction"]
+    del options["reduction"], options["method"]
 
     @jax.jit
     def rows(params, arrays):

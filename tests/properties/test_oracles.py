@@ -20,7 +20,7 @@ from tests.properties import calls, twins
 from tests.properties.checks import assert_agree, by_profile, examples
 from tests.properties.critics import PLAIN, STATEFUL, reweight
 from tests.properties.layers import pick
-from tests.properties.problems import LOSSES, NAMED_LOSSES, NAMES, Problem, problems
+from tests.properties.problems import LOSSES, NAMED_LOSSES, NAMES, PRIVATE_NAMES, Problem, problems
 from tests.properties.running import Setup, cotangent, solve, thresholds
 from tests.properties.tally import Tally
 
@@ -38,7 +38,13 @@ FUNCTIONS = {
     calls.penalty: {},
     calls.critic_loss: {"losses": LOSSES, "kinds": (*NAMES, None)},
     calls.value_and_grad: {"reduction": "mean", **NAMED},
-    calls.per_sample_grads: {"reduction": "none", "losses": (None, *NAMED_LOSSES), "detach": True, **NAMED},
+    calls.per_sample_grads: {
+        "reduction": "none",
+        "losses": (None, *NAMED_LOSSES),
+        "kinds": PRIVATE_NAMES,
+        "detach": True,
+        **NAMED,
+    },
     calls.input_gradients: {"kinds": ["r1"]},
     calls.gradient_loss: ONE_BATCH,
     calls.path_length: {"method": "batch", "chunk_size": None, "weight_is_array": False, **ONE_BATCH},
@@ -79,7 +85,7 @@ def trials(draw, function, palette, stateful=()):
     """Dropout's masks follow the route, so a critic with state keeps its own."""
     layers = pick(draw, (), (), stateful)
     problem = draw(problems(palette=layers + palette, **FUNCTIONS[function]))
-    options = {"loss": problem.loss, "detach_args": pick(draw, None, False)}
+    options = {"loss": problem.loss, "detach_args": pick(draw, True, False)}
     if function is calls.critic_loss and problem.reduction == "mean" and pick(draw, True, False):
         options["extra"] = calls.auxiliary
     can_segment = problem.critic.pack == 1 and problem.samples > 2 and problem.alpha != "sample"
@@ -164,7 +170,7 @@ def test_a_jax_critic_equals_itself_in_torch(x64, function, tally):
 @pytest.mark.parametrize("kind", NAMES)
 def test_every_named_kind_agrees_in_both_directions(x64, device, kind, tally):
     """The tests above draw their kinds, and may miss one."""
-    function, options = calls.penalty, {"loss": None, "detach_args": None}
+    function, options = calls.penalty, {"loss": None, "detach_args": False}
     named = {"kinds": [kind], "generated_kinds": False, "packs": [1], "reduction": "mean"}
 
     @examples(1)

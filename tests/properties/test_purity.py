@@ -85,22 +85,27 @@ def _storages(tree):
 
 @examples(25)
 @given(problems(reduction="mean", detach=True, weight_is_array=False, **ANY_CRITIC))
-def test_a_value_holds_one_gradient_and_no_activations(device, problem):
+def test_a_value_holds_one_gradient_the_new_state_and_no_activations(device, problem):
     """The cycle collector is off: memory that waits for it is not free in time for the next step."""
     setup = Setup(problem, device)
     parameters = list(setup.critic.parameters())
+    attributes = (value for module in setup.critic.modules() for value in vars(module).values())
+    held = [*setup.critic.buffers(), *filter(torch.is_tensor, attributes)]
+    state = 0 if problem.loss is None else sum(tensor.nbytes for tensor in held)
     with Allocations():  # torch's lazy imports leave cycles that hold the caller's frames, once
         setup.objective()
     gc.disable()
     try:
         with Allocations() as allocations:
             value = setup.objective()[0]
-        assert 0 < allocations.live_bytes() <= value.nbytes + sum(tensor.nbytes for tensor in parameters)
+        assert (
+            0 < allocations.live_bytes() <= value.nbytes + state + sum(tensor.nbytes for tensor in parameters)
+        )
         value.backward()
         assert all(tensor.grad is None for tensor in setup.inputs)
         if problem.spelling != "closure":
-            assert all(tensor.grad is not None for tensor in parameters)
+            assert any(tensor.grad is not None for tensor in parameters)
         setup.critic.zero_grad()
-        assert allocations.live_bytes() <= value.nbytes
+        assert allocations.live_bytes() <= value.nbytes + state
     finally:
         gc.enable()

@@ -63,6 +63,7 @@ def solve(problem):
 def value_and_grad(problem, **changes):
     """Without `jit`, and scaled as `running.solve` scales it."""
     options = {**problem.options(), **problem.arrays()._asdict(), "weight": problem.weight, **changes}
+    del options["reduction"]
     value, gradients = purepen.value_and_grad(twin_of(problem.critic), params_of(problem), **options)
     return {"value": value, "parameters": jax.tree.map(lambda leaf: leaf * cotangent(value), gradients)}
 

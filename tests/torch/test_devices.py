@@ -65,7 +65,8 @@ def assert_stays_on_meta(call):
 
 
 FUNCTIONS = (purepen.penalty, purepen.value_and_grad, purepen.critic_loss, purepen.per_sample_grads)
-CALLS = [(f, kind) for f in FUNCTIONS for kind in KINDS if (f, kind) != (purepen.per_sample_grads, "max-gp")]
+REFUSED = {(purepen.per_sample_grads, "max-gp"), (purepen.per_sample_grads, "dragan")}
+CALLS = [(f, kind) for f in FUNCTIONS for kind in KINDS if (f, kind) not in REFUSED]
 
 
 @pytest.mark.parametrize(("function", "kind"), CALLS)

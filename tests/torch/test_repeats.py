@@ -36,11 +36,14 @@ def repeated(monkeypatch):
 
 def assert_as_eager(critic_fn, params, trainable, real, fake, function=purepen.penalty, **options):
     results = []
+    state = copy.deepcopy(critic_fn.state_dict()) if function is purepen.critic_loss else None
     for compile in (True, False):
+        if state:  # which the first gradient advances
+            critic_fn.load_state_dict(state)
         torch.manual_seed(5)
         found = function(critic_fn, params, real, fake, compile=compile, **options)
         value = found[0] if isinstance(found, tuple) else found
-        results.append((found, torch.autograd.grad(3 * value, trainable), torch.rand(1)))
+        results.append((found, torch.autograd.grad(3 * value, trainable, allow_unused=True), torch.rand(1)))
     assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
@@ -58,6 +61,7 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 def test_new_values_take_the_short_way_and_count(name, repeated):
     critic = Critic()
+    critic(torch.randn(5, 3))  # which gives it the attributes that a step will
     for step, data in enumerate(torch.randn(3, 2, 5, 3)):
         nn.init.normal_(critic.rest[2].weight)
         assert_as_eager(critic, None, list(critic.parameters()), *data, **OPTIONS[name](step))

@@ -1,4 +1,4 @@
-"""`update_state` leaves the modules as an ordinary pass over real and then fake does."""
+"""`backward()` or `update_state` leaves the modules as the hand-written passes do."""
 
 import copy
 import functools
@@ -98,7 +98,7 @@ def everything(model):
     return public, dict(model.named_parameters()), dict(model.named_buffers()), dict(model.state_dict())
 
 
-def ten_steps(layer, passing="as critic_fn", when="before backward", steps=10, **options):
+def ten_steps(layer, passing="as critic_fn", when="never", steps=10, **options):
     model, twin = pair(layer)
     ours, theirs = (torch.optim.Adam(module.parameters(), 1e-2, eps=1e-3) for module in (model, twin))
     for _ in range(steps):
@@ -110,8 +110,9 @@ def ten_steps(layer, passing="as critic_fn", when="before backward", steps=10, *
                 *PASSINGS[passing](model), real, fake, loss="relativistic", kind="r1", **options
             )
         actions = [total.mean().backward, ours.step, ours.zero_grad]
-        moment = ["before backward", "before the step", "after the step"].index(when)
-        actions.insert(moment, functools.partial(purepen.update_state, stats))
+        if when != "never":
+            moment = ["before backward", "after the step"].index(when) * 2
+            actions.insert(moment, functools.partial(purepen.update_state, stats if moment else total))
         for action in (
             *actions,
             (loss + gradient.square().sum(1).mean()).backward,
@@ -129,9 +130,9 @@ def test_however_the_modules_are_passed(layer, passing):
     ten_steps(layer, passing)
 
 
-@pytest.mark.parametrize("layer", list(LAYERS)[:-1])
-@pytest.mark.parametrize("when", ["before the step", "after the step"])
-def test_whenever_it_is_called(layer, when):
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("when", ["before backward", "after the step"])
+def test_whenever_update_state_is_called(layer, when):
     ten_steps(layer, when=when)
 
 
@@ -170,12 +171,10 @@ def step(model):
 
 def test_it_will_not_undo_the_optimisers_step():
     model, _ = pair("data-dependent initialisation")
-    total, stats = step(model)
-    total.backward()
-    for parameter in model.parameters():
-        parameter.data -= parameter.grad
-    with unchanged(model), pytest.raises(ValueError, match="before the optimiser's step"):
-        purepen.update_state(stats)
+    total, _ = step(model)
+    model[1].loc.data -= 0.1
+    with unchanged(model), pytest.raises(ValueError, match=r"ActNorm\.loc.*before the optimiser's step"):
+        total.backward()
 
 
 @pytest.mark.parametrize("layer", list(LAYERS)[:-1])
@@ -184,11 +183,43 @@ def test_it_will_not_undo_the_optimisers_step():
 )
 def test_it_will_not_undo_later_state(layer, later):
     model, _ = pair(layer)
-    _, stats = step(model)
+    total, stats = step(model)
     with torch.no_grad():
         later(model)
-    with unchanged(model), pytest.raises(ValueError, match="before the critic runs again"):
-        purepen.update_state(stats)
+    for deliver in total.backward, functools.partial(purepen.update_state, stats):
+        with (
+            unchanged(model),
+            pytest.raises(ValueError, match=rf"{type(model[1]).__name__}\.\w+|_SpectralNorm\._"),
+        ):
+            deliver()
+
+
+def test_nor_state_that_is_written_through_data():
+    model, _ = pair("batch norm")
+    model[1] = nn.Sequential(
+        nn.Unflatten(1, (1, 8)), nn.InstanceNorm1d(1, track_running_stats=True), nn.Flatten()
+    ).double()
+    first, second = step(model)[0], step(model)[0]
+    with pytest.raises(ValueError, match=r"InstanceNorm1d\.running_"):
+        (first + second).backward()
+
+
+def test_two_totals_can_be_added_if_all_that_moves_is_a_derived_weight():
+    with pytest.warns(FutureWarning):
+        model = nn.utils.weight_norm(nn.Linear(3, 1)).double()
+    (step(model)[0] + step(model)[0]).backward()
+    assert model.weight_v.grad.any()
+
+
+@pytest.mark.parametrize("layer", list(LAYERS)[:4])
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 4}, {"backend": "jax"}], ids=str)
+def test_per_sample_grads_with_a_loss_advances_it(layer, options):
+    (model, twin), (real, fake) = pair(layer), draw(2, 6, 3)
+    with unchanged(model):
+        purepen.per_sample_grads(model, None, real, kind="r1", **options)
+    purepen.per_sample_grads(model, None, real, fake, loss="hinge", kind="r1", **options)
+    twin(real), twin(fake)
+    assert_same(everything(model), everything(twin))
 
 
 def test_a_second_call_undoes_nothing():
@@ -225,7 +256,7 @@ def test_several_modules_buffers_are_named_by_their_place():
 
 def test_stats_that_do_not_know_their_critic_are_refused():
     model, _ = pair("counters")
-    with pytest.raises(TypeError, match="second result of critic_loss"):
+    with pytest.raises(TypeError, match="takes critic_loss's stats"):
         purepen.update_state(step(model))
     with pytest.raises(ValueError, match="straight from critic_loss"):
         purepen.update_state(copy.deepcopy(step(model)[1]))

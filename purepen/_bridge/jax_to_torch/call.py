@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 from jax import Array
 
-from purepen._bridge.jax_to_torch import engine, marks, paths
+from purepen._bridge.jax_to_torch import engine, marks, paths, suspects
 from purepen._core.arrays import Tree
 from purepen._core.evaluation import Cotangent, Critic, Evaluation, Output, Term, each
 from purepen._core.options import Method
@@ -43,13 +43,14 @@ class MarkedCritic(JaxCritic):
 class OracleCall(JaxCall):
     """It shares the JAX backend's formulas and checks, and none of its rewrites or derivatives."""
 
-    needs_path = True
+    needs_path = refuses_other_gradients = True
 
     def critic(self, forward: Forward, evaluation: Evaluation) -> Critic:
         return MarkedCritic(forward, evaluation, self.problem.method, needs_path=self.needs_path)
 
     def execute(self, fn: Callable[..., Tree], *inputs: Tree) -> Tree:
-        return engine.run(fn, *inputs, show=self.notice)
+        watcher = suspects.refusing_other_gradients() if self.refuses_other_gradients else None
+        return engine.run(fn, *inputs, show=self.notice, watcher=watcher)
 
     value_and_pullback = staticmethod(marks.value_and_pullback)
     grads_by_sample = staticmethod(marks.per_sample_grads)

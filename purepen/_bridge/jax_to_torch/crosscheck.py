@@ -102,7 +102,7 @@ class _ByJax(JaxCall):
 
 
 class _ByTorch(_ByJax, OracleCall):
-    needs_path = False  # a straight-through estimator has none, and is to be named
+    needs_path = refuses_other_gradients = False  # a straight-through estimator is to be named
 
 
 def _like(arrays: Sequence[Array], dtypes: Sequence[DType]) -> list[jax.ShapeDtypeStruct]:

@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr
 
 from purepen._bridge.jax_to_torch import marks, paths
 from purepen._bridge.jax_to_torch.callback import called_back
-from purepen._bridge.jax_to_torch.interpreter import interpret
+from purepen._bridge.jax_to_torch.interpreter import Watcher, interpret
 from purepen._bridge.jax_to_torch.values import default_device
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
@@ -23,7 +23,12 @@ Chosen = dict[int, Array]
 """Some of a program's inputs or their gradients, by position."""
 
 
-def run(fn: Callable[..., Tree], *args: Tree, show: Callable[[Jaxpr], None] = lambda jaxpr: None) -> Tree:
+def run(
+    fn: Callable[..., Tree],
+    *args: Tree,
+    show: Callable[[Jaxpr], None] = lambda jaxpr: None,
+    watcher: Watcher | None = None,
+) -> Tree:
     """`fn(*args)`, where `fn` may take derivatives by `marks`. `show` sees its trace."""
     if (mesh := jax.sharding.get_abstract_mesh()).manual_axes or mesh.explicit_axes:
         raise UnsupportedCritic(
@@ -42,14 +47,18 @@ def run(fn: Callable[..., Tree], *args: Tree, show: Callable[[Jaxpr], None] = la
     show(traced.jaxpr)
     paths.check(program := jaxprs.without_constants(traced.jaxpr))
     inputs = [*traced.consts, *jax.tree.leaves(args)]
-    if xp.is_staging() or any(isinstance(array, jax.core.Tracer) for array in inputs):
-        results = _differentiable(program)(*inputs)
+    if _is_traced(inputs):
+        results = _differentiable(program, watcher)(*inputs)
     else:
-        results = interpret(program, inputs)
+        results = interpret(program, inputs, watcher)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _differentiable(program: Jaxpr) -> Callable[..., list[Array]]:
+def _is_traced(arrays: Sequence[Tree]) -> bool:
+    return xp.is_staging() or any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def _differentiable(program: Jaxpr, watcher: Watcher | None) -> Callable[..., list[Array]]:
     """Its derivative is another marked program, so that torch takes every order."""
 
     def forward(*primals: CustomVJPPrimal) -> tuple[list[Array], Tree]:
@@ -58,20 +67,21 @@ def _differentiable(program: Jaxpr) -> Callable[..., list[Array]]:
         chosen = {n: array for n, array in enumerate(inputs) if wanted[n]}
         live = [n for n, depends in enumerate(paths.dependent(program, wanted)) if depends]
         avals: list[Tree] = [program.outvars[n].aval for n in live]
-        if len(live) == 1 and not avals[0].shape and jnp.issubdtype(avals[0].dtype, jnp.floating):
-            # One number's gradient is had in the same run, and nothing is left for the backward pass.
-            results, gradients = run(pulled_back, inputs, chosen, {live[0]: 1.0})
-            return results, ({live[0]: gradients}, None)
+        if live and not avals[0].shape and jnp.issubdtype(avals[0].dtype, jnp.floating):
+            # The value's gradient is had in the same run, and is usually all that is wanted.
+            results, gradients = run(pulled_back, inputs, chosen, {live[0]: 1.0}, watcher=watcher)
+            return results, ({live[0]: gradients}, (inputs, chosen))
         return call(*inputs), ({}, (inputs, chosen))
 
     def backward(kept: Tree, cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
         known, given = kept
         weights = {n: c for n, c in enumerate(cotangents) if not isinstance(c, SymbolicZero)}
         found: Chosen = {}
-        if given is not None and weights:
-            found = run(pulled_back, *given, weights)[1]
-        for n in known.keys() & weights.keys():
-            found = {position: (g * weights[n]).astype(g.dtype) for position, g in known[n].items()}
+        if weights.keys() - known.keys():
+            found = run(pulled_back, *given, weights, watcher=watcher)[1]
+        elif weights:
+            ((n, weight),) = weights.items()
+            found = {position: (g * weight).astype(g.dtype) for position, g in known[n].items()}
         return tuple(map(found.get, range(len(program.invars))))
 
     def pulled_back(inputs: list[Array], chosen: Chosen, weights: Chosen) -> tuple[list[Array], Chosen]:
@@ -85,7 +95,9 @@ def _differentiable(program: Jaxpr) -> Callable[..., list[Array]]:
 
     @jax.custom_vjp
     def call(*inputs: Array) -> list[Array]:
-        in_torch = functools.partial(interpret, program, device=default_device())
+        if not _is_traced(inputs):
+            return interpret(program, inputs, watcher)
+        in_torch = functools.partial(interpret, program, watcher=watcher, device=default_device())
         return called_back(in_torch, inputs, [v.aval for v in program.outvars])
 
     call.defvjp(forward, backward, symbolic_zeros=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,17 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from purepen._bridge.jax_to_torch import control, engine, float64, marks
-from purepen._bridge.jax_to_torch.interpreter import interpret
+from purepen._bridge.jax_to_torch.interpreter import Watcher, interpret
 from purepen._bridge.jax_to_torch.values import Value, to_jax
+from purepen._core.errors import UnsupportedCritic
 from purepen._core.report import TOLERANCE
 from purepen._jax import arrays as xp
 from purepen._jax import jaxprs
 from purepen._jax.jaxprs import Equation
 
 Gradient = Callable[[Callable[[list[Array]], Array], list[Array]], list[Array]]
+_TRUSTED = (str(Path(jax.__file__).parent), str(Path(__file__).parents[2]))
+"""Where the rules are JAX's own, or ours."""
 
 
 def notes(forward: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[str, ...]:
@@ -25,7 +29,7 @@ def notes(forward: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[str, ...]:
     interpret(jaxprs.without_constants(forward.jaxpr), [*forward.consts, *inputs], calls.__setitem__)
     wrong: dict[str, None] = {}
     for equation, operands in calls.items():
-        if (name := _name(equation)) not in wrong and not _is_consistent(equation, operands):
+        if (name := _name(equation)) not in wrong and not _is_consistent(equation, operands, 2, TOLERANCE):
             wrong[name] = None
     return tuple(
         f"Suspect {name}: its rule is not the derivative of the function, to second order. For a "
@@ -35,12 +39,29 @@ def notes(forward: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[str, ...]:
     ) or ("No custom_jvp or custom_vjp rule explains this. Suspect an input that lies exactly on a kink.",)
 
 
+def refusing_other_gradients() -> Watcher:
+    """It raises at a rule of the user's that gives another first derivative than its function has."""
+    tried: set[Equation] = set()
+
+    def watcher(equation: Equation, operands: list[Value]) -> None:
+        if equation in tried or any(home in (name := _name(equation)) for home in _TRUSTED):
+            return
+        if not _is_consistent(equation, operands, 1, 1e-3):
+            raise UnsupportedCritic(
+                f'backend="torch" differentiates the function itself, but the rule of {name} gives another '
+                'gradient, as a gradient reversal or a straight-through estimator does. Use backend="jax".'
+            )
+        tried.add(equation)
+
+    return watcher
+
+
 def _name(equation: Equation) -> str:
     name, _, place = control.body_of(equation).jaxpr.debug_info.func_src_info.partition(" at ")
     return f"{name} ({place})" if place else name
 
 
-def _is_consistent(equation: Equation, operands: Sequence[Value]) -> bool:
+def _is_consistent(equation: Equation, operands: Sequence[Value], orders: int, tolerance: float) -> bool:
     given = float64.doubled([to_jax(x, v.aval) for x, v in zip(operands, equation.invars, strict=True)])
     chosen = [n for n, operand in enumerate(operands) if getattr(operand, "requires_grad", False)]
 
@@ -50,14 +71,14 @@ def _is_consistent(equation: Equation, operands: Sequence[Value]) -> bool:
         )
 
     inputs = [given[n] for n in chosen]
-    claimed = _two_derivatives(lambda fn, inputs: jax.grad(fn)(inputs), function, inputs)
-    true = engine.run(functools.partial(_two_derivatives, marks.gradient, function), inputs)
+    claimed = _derivatives(lambda fn, inputs: jax.grad(fn)(inputs), function, orders, inputs)
+    true = engine.run(functools.partial(_derivatives, marks.gradient, function, orders), inputs)
     pairs = zip(claimed, true, strict=True)
-    return all(jnp.abs(a - b).max(initial=0) <= TOLERANCE * jnp.abs(b).max(initial=0) for a, b in pairs)
+    return all(jnp.abs(a - b).max(initial=0) <= tolerance * jnp.abs(b).max(initial=0) for a, b in pairs)
 
 
-def _two_derivatives(
-    gradient: Gradient, function: Callable[[list[Array]], list[Array]], inputs: list[Array]
+def _derivatives(
+    gradient: Gradient, function: Callable[[list[Array]], list[Array]], orders: int, inputs: list[Array]
 ) -> list[Array]:
     """Of a fixed function of the results that is curved, so that every term takes part."""
 
@@ -69,4 +90,7 @@ def _two_derivatives(
 
         return functools.partial(gradient, curved)
 
-    return [*derivative(function)(inputs), *derivative(derivative(function))(inputs)]
+    found: list[Array] = []
+    for _ in range(orders):
+        found += (function := derivative(function))(inputs)
+    return found

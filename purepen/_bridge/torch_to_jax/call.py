@@ -5,20 +5,45 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from purepen._bridge.torch_to_jax import engine, opaque
+from purepen._bridge.torch_to_jax import engine, opaque, suspects
+from purepen._core.evaluate import take
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
-from purepen._torch import per_sample
+from purepen._torch import arrays as xp
+from purepen._torch import graph, per_sample
+from purepen._torch.attach import Pullback
 from purepen._torch.call import TorchCall
 from purepen._torch.compat import private
+from purepen._torch.critics import TorchCritic
 from purepen._torch.engines.engine import Engine
-from purepen._torch.sandbox.leaves import Gradients
+from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.mode import Rules
 from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.sandbox.state import State
 
 
 class OracleCall(TorchCall):
     """It shares the torch backend's sandbox, and none of its rules or derivatives."""
+
+    refuses_other_gradients = True
+
+    def solve(
+        self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
+    ) -> tuple[Outcome, Pullback]:
+        if not self.refuses_other_gradients:
+            return super().solve(sandbox, leaves, problem, differentiates=differentiates)
+        seen = sandbox.seen
+        seen.custom_calls, seen.hooks = [], []
+        solved = super().solve(sandbox, leaves, problem, differentiates=differentiates)
+        if problem.method == "vmap" and seen.hidden:  # under vmap a Function's arguments cannot be had
+            batch = take(xp, problem.batches[0], problem.samples[0], 0, 1)
+            with torch.enable_grad(), sandbox.generators.forked():
+                critic = TorchCritic(sandbox, problem.evaluations[0], "batch", State())
+                critic.output(list(map(graph.tracked, batch.x)), batch.arrays)
+        calls, hooks, seen.custom_calls, seen.hooks = seen.custom_calls, seen.hooks, None, None
+        with torch.enable_grad():
+            suspects.refuse_other_gradients(calls, hooks)
+        return solved
 
     def rules(self) -> Rules:
         return Rules(0)

@@ -24,13 +24,17 @@ from purepen._torch.call import TorchCall
 from purepen._torch.sandbox.sandbox import Sandbox
 
 
+class _Reporting(OracleCall):
+    refuses_other_gradients = False  # they are what is to be reported
+
+
 def compare(objective: Objective, options: Options) -> Report:
     key = 0 if options.key is None else xp.key_as_int(options.key)
-    options = dataclasses.replace(options, key=key, compile=False)
+    options = dataclasses.replace(options, key=key)
     dtypes = rehearse(TorchCall(objective, options))
     if options.score is not None:
         options = dataclasses.replace(options, score=functools.partial(dtypes.show_to, options.score))
-    by_torch, by_jax = TorchCall(objective, options), OracleCall(objective, options)
+    by_torch, by_jax = TorchCall(objective, options), _Reporting(objective, options)
 
     def compared(sandbox: Sandbox, problem: Problem) -> Report:
         try:
@@ -41,7 +45,7 @@ def compare(objective: Objective, options: Options) -> Report:
             return Report((), (_needs_its_precision(error),))
 
         def explain() -> tuple[str, ...]:
-            calls = sandbox.seen.custom_calls = {}
+            calls = sandbox.seen.custom_calls = []
             _quantities(by_torch, sandbox, problem._replace(method="batch"))
             return suspects.notes(calls)
 

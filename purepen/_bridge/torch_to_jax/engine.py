@@ -18,11 +18,13 @@ from purepen._bridge.torch_to_jax.record import record
 from purepen._bridge.torch_to_jax.solver import Recorded, Replayed, input_gradients, solver, structure_of
 from purepen._core.arrays import Tree
 from purepen._core.errors import no_path
-from purepen._core.evaluation import Cotangent, Evaluation, Output, Term
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
+from purepen._core.objectives import Objective
 from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
+from purepen._torch import graph, zeros
 from purepen._torch.attach import Pullback
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engines.engine import Result, run_objective
@@ -34,13 +36,17 @@ T = TypeVar("T")
 
 
 class Inputs:
-    """The tensors that JAX is given, each once, and the recordings that read them."""
+    """The tensors that JAX is given, each once, and the recordings that read them.
+
+    `reached` holds the ids of the leaves to which autograd would give a gradient, even if it is zero.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.tensors: list[Tensor] = []
         self.runs: list[list[Replayed]] = []
         self.functions: list[Replayed] = []
+        self.reached: set[int] = set()
         self._numbers: dict[int, int] = {}
 
     def number(self, tensor: Tensor) -> int:
@@ -77,20 +83,29 @@ class RecordingCritic(TorchCritic):
     def __init__(
         self,
         inputs: Inputs,
-        shows_gradients: bool,
+        objective: Objective,
         sandbox: Sandbox,
         evaluation: Evaluation,
         method: Method,
         state: State,
     ) -> None:
         super().__init__(sandbox, evaluation, method, state)
-        self.inputs, self.shows_gradients, self.runs = inputs, shows_gradients, list[Replayed]()
+        self.inputs, self.objective, self.runs = inputs, objective, list[Replayed]()
         inputs.runs.append(self.runs)
 
-    def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
-        replayed, output, connected = self.inputs.recorded(
-            lambda x: self.by_method(self.forward, x, arrays), x
-        )
+    def output(self, x: list[Tensor], arrays: list[Tensor], *, only_gradient: bool = False) -> Output:
+        def forward(x: list[Tensor]) -> Output:
+            output = self.by_method(self.forward, x, arrays)
+            scores = each(output.scores)
+            nodes = (
+                zeros.behind_gradient(scores, x, zeros.by_formula)
+                if only_gradient
+                else graph.nodes_behind(scores)
+            )
+            self.inputs.reached.update(map(id, graph.leaves_among(nodes)))
+            return output
+
+        replayed, output, connected = self.inputs.recorded(forward, x)
         if not connected:
             raise no_path()
         self.runs.append(replayed)
@@ -100,8 +115,9 @@ class RecordingCritic(TorchCritic):
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
         """`x` can stand for its gradient, unless the user's function is to see that and perhaps branch."""
-        output = self.output(x, arrays)
-        if self.shows_gradients:
+        is_scored = self.objective.has_loss and self.evaluation.place in self.objective.scored
+        output = self.output(x, arrays, only_gradient=not is_scored)
+        if self.objective.shows_gradients:
             x = _run(input_gradients, self.runs[-1], self.inputs.in_jax(), list(map(to_jax, x)))
         return term(x, output)
 
@@ -122,7 +138,7 @@ def solve(
 
         return recorded
 
-    critic = functools.partial(RecordingCritic, inputs, problem.objective.shows_gradients)
+    critic = functools.partial(RecordingCritic, inputs, problem.objective)
     with torch.no_grad(), PlainAttention():
         by_torch = run_objective(sandbox, problem, critic, recording)
 
@@ -150,7 +166,11 @@ def solve(
         found = known
         if cotangent is not None:
             found = _run(solver(recorded, differentiates=True), arrays, to_jax(cotangent))[1]
-        by_leaf = {id(leaf): gradient.to(leaf.device) for leaf, gradient in zip(wanted, found, strict=True)}
+        # JAX has only zeros, where autograd has None as well.
+        pairs = [
+            (leaf, g) for leaf, g in zip(wanted, found, strict=True) if id(leaf) in inputs.reached or g.any()
+        ]
+        by_leaf = {id(leaf): gradient.to(leaf.device) for leaf, gradient in pairs}
         return [by_leaf.get(id(leaf)) for leaf in leaves.tensors]
 
     return Result(value, aux, by_torch.state), pullback

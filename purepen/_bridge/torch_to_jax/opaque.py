@@ -32,7 +32,7 @@ def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Seque
         """On plain tensors: the value, a gradient for each floating-point input, then the rest."""
         plain = [item.detach().requires_grad_() if xp.is_inexact(item) else item for item in inputs]
         tensors, batches, scalars = private.pytree.tree_unflatten(plain, layout)
-        inner = problem._replace(batches=batches, scalars=scalars, is_constant=False)
+        inner = problem._replace(batches=batches, scalars=scalars)
         wanted = [scalar and xp.is_inexact(tensor) for tensor in tensors]
         bound, leaves = call.bind(sandbox, inner, tensors, wanted, tracks=scalar)
         (value, aux, buffers, _), pullback = call.solve(bound, leaves, inner, differentiates=scalar)

@@ -1,56 +1,84 @@
 """Find the custom autograd Functions whose backward is not the derivative of their forward."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.function import Function, FunctionCtx
+from torch.autograd.function import Function
 
+from purepen._core.errors import UnsupportedCritic
 from purepen._core.report import TOLERANCE
-from purepen._torch.arrays import Argument, Context
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
+from purepen._torch.intermediates import forward_of, spare_context
+from purepen._torch.positions import rewound
+
+Calls = Sequence[tuple[type[Function], Sequence[Argument]]]
 
 
-def notes(calls: Mapping[type[Function], Sequence[Argument]]) -> tuple[str, ...]:
-    """`calls` holds the arguments of each Function's last call."""
+def notes(calls: Calls) -> tuple[str, ...]:
     return tuple(
         f"Suspect {function.__name__} ({_place(function)}): its backward is not the derivative of its "
         "forward, to second order. For a straight-through estimator or a gradient reversal that is by "
         "design, since JAX sees only the forward; otherwise the backward is wrong."
-        for function, args in calls.items()
-        if not _is_consistent(function, args)
+        for function, args in dict(calls).items()
+        if not _is_consistent(function, args, 2, TOLERANCE)
     ) or (
         "No custom autograd.Function explains this. Suspect a hook that changes gradients, randomness from "
         "outside torch, or an input that lies exactly on a kink.",
     )
 
 
-def _is_consistent(function: type[Function], args: Sequence[Argument]) -> bool:
+def refuse_other_gradients(calls: Calls, hooks: Sequence[tuple[Callable[..., Argument], Tensor]]) -> None:
+    """Raise if a Function or a hook gives another first derivative than the forward pass has."""
+    culprits = [
+        f"the backward of {function.__name__} ({_place(function)})"
+        for function, args in calls
+        if _is_consistent(function, args, 1, _tolerance(args)) is False
+    ]
+    for hook, tensor in hooks:
+        gradient = torch.linspace(-1e3, 1e3, tensor.numel() + 1)[1:].to(tensor).view(tensor.shape)
+        if (found := hook(gradient.clone())) is not None and not torch.equal(found, gradient):
+            culprits.append(f"the gradient hook {getattr(hook, '__name__', hook)}")
+    if culprits:
+        raise UnsupportedCritic(
+            f'backend="jax" differentiates the forward pass, but {culprits[0]} gives another gradient, as a '
+            'gradient reversal or a straight-through estimator does. Use backend="torch".'
+        )
+
+
+def _tolerance(args: Sequence[Argument]) -> float:
+    """Wide enough for rounding, and for the odd input that lies on a kink."""
+    return max([1e-3, *(torch.finfo(arg.dtype).eps ** 0.5 for arg in args if xp.is_float(arg))])
+
+
+def _is_consistent(
+    function: type[Function], args: Sequence[Argument], orders: int, tolerance: float
+) -> bool | None:
+    """None if that cannot be told, as when its backward raises or its forward leaves torch."""
+
     def forward(*args: Argument) -> Argument:
-        if not _takes_ctx(function):
-            return function.forward(*args)
-        ctx: Context = FunctionCtx()
-        ctx.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        return function.forward(ctx, *args)
+        return forward_of(function, spare_context(args), args)
 
     try:
-        claimed, true = (_two_derivatives(fn, args) for fn in (function.apply, forward))
+        claimed, true = (_derivatives(fn, args, orders) for fn in (function.apply, forward))
     except RuntimeError:
-        return False
-    return all((a - b).norm() <= TOLERANCE * b.norm() for a, b in zip(claimed, true, strict=True))
+        return None
+    return not any((a - b).norm() > tolerance * b.norm() for a, b in zip(claimed, true, strict=True))
 
 
-def _two_derivatives(fn: Callable[..., Argument], args: Sequence[Argument]) -> list[Tensor]:
+def _derivatives(fn: Callable[..., Argument], args: Sequence[Argument], orders: int) -> list[Tensor]:
     """Of a fixed function of `fn`'s outputs that is curved, so that every term takes part."""
     args = tuple(map(_fresh, args))
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     if not inputs:
         return []
-    with torch.random.fork_rng([]):
+    with rewound(inputs[0].device):
         outputs = fn(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
     found: list[Tensor] = []
-    for _ in range(2):
+    for _ in range(orders):
         tensors = [
             item
             for item in (outputs if isinstance(outputs, tuple) else (outputs,))
@@ -67,10 +95,6 @@ def _two_derivatives(fn: Callable[..., Argument], args: Sequence[Argument]) -> l
 
 def _fresh(arg: Argument) -> Argument:
     return arg.detach().clone().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg
-
-
-def _takes_ctx(function: type[Function]) -> bool:
-    return function.setup_context is Function.setup_context
 
 
 def _place(function: type[Function]) -> str:

@@ -71,7 +71,6 @@ class TorchGan:
         self.critic_optimizer.zero_grad()
         total.backward()
         self.critic_optimizer.step()
-        purepen.update_state(stats)
         return stats.gradient_norms
 
     def _update_generator(self, real: Tensor, latents: Tensor) -> None:

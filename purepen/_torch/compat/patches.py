@@ -92,7 +92,7 @@ def _custom_function(original: Function) -> object:
 
     def apply(cls: type, /, *args: object, **kwargs: object) -> Argument:
         native, listener = unbound.__get__(None, cls), _listener()
-        if listener is None or cls.__name__.startswith(OURS) or private.in_transform():
+        if listener is None or cls.__name__.startswith(OURS) or OURS in vars(cls) or private.in_transform():
             return native(*args, **kwargs)  # torch.func shows the call to modes itself
         return listener.call_hidden(native, args, kwargs)
 

@@ -6,7 +6,9 @@ fallback are those that torch's own `Function.apply`, `Module` and `torch.func` 
 
 import contextlib
 import functools
+import inspect
 import math
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 from purepen._core.options import Function
 from purepen._torch.compat.features import find
 
-__all__ = ["HigherOrderOperator", "pytree"]
+__all__ = ["HigherOrderOperator", "pytree", "temporarily_clear_interpreter_stack"]
 
 Node: TypeAlias = Any
 """A node of an autograd graph."""
@@ -77,20 +79,11 @@ _attention_kernel = find("_fused_sdp_choice")
 _knows_dual_level = find("autograd.forward_ad._current_level") is not None
 
 
-def register_node(cls: type, flattened: Function, unflattened: Function) -> None:
-    """`flattened` gives the children with their names, and the rest, which `unflattened` takes first."""
-
-    def with_keys(node: object) -> tuple[list[tuple[Any, object]], object]:
-        children, rest = flattened(node)
-        return [(pytree.GetAttrKey(name), child) for name, child in children], rest
-
-    def flatten(node: object) -> tuple[list[object], object]:
-        children, rest = flattened(node)
-        return [child for _, child in children], rest
-
+def register_static(cls: type) -> None:
+    """Make its instances pytree nodes with no children."""
     if cls not in pytree.SUPPORTED_NODES:
         pytree.register_pytree_node(
-            cls, flatten, lambda children, rest: unflattened(rest, children), flatten_with_keys_fn=with_keys
+            cls, lambda node: ([], node), lambda _, node: node, flatten_with_keys_fn=lambda node: ([], node)
         )
 
 
@@ -104,6 +97,18 @@ def unobserved() -> Iterator[None]:
 def in_custom_function() -> bool:
     """Whether an `autograd.Function`'s forward may be running: unlike `no_grad`, it stops forward mode."""
     return not torch.is_grad_enabled() and not _is_forward_grad_enabled()
+
+
+def running_function() -> tuple[type[torch.autograd.Function], Sequence[object]] | None:
+    """The innermost custom Function whose `forward` or `setup_context` has a context, and its arguments."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name in ("forward", "setup_context"):
+            names, rest, _, values = inspect.getargvalues(frame)
+            given: list[Any] = [*(values.get(name) for name in names), *(values[rest] if rest else ())]
+            if given and isinstance(given[0], torch.autograd.function.BackwardCFunction):
+                ctx: Any = given[0]
+                return ctx._forward_cls, given[1:] if frame.f_code.co_name == "forward" else given[1]
+    return None
 
 
 @functools.cache
@@ -251,6 +256,11 @@ def is_lazy(module: torch.nn.Module) -> bool:
     return "_initialize_hook" in own or own.get("built") is False
 
 
+def after_backward(fn: Callable[[], object]) -> None:
+    """Call `fn` when the running backward pass has accumulated every gradient."""
+    torch.autograd.Variable._execution_engine.queue_callback(fn)  # type: ignore[arg-type]
+
+
 def has_hooks(tensor: Tensor) -> bool:
     """`autograd.grad` would fire them, and then `backward()` again."""
     return bool(tensor._backward_hooks)
@@ -273,6 +283,10 @@ def broadcasts_buffers(wrapper: Any) -> bool:
     return bool(syncs and wrapper.modules_buffers)
 
 
+def broadcast_buffers(wrapper: Any) -> None:
+    wrapper._sync_buffers()
+
+
 def is_joining(wrapper: Any) -> bool:
     """Whether DistributedDataParallel has entered `join()`."""
     return wrapper._join_config.enable
@@ -283,7 +297,7 @@ def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:
 
     Its forward cannot be used: it would communicate at every pass, and expect gradients from each.
     """
-    wrapper.require_forward_param_sync = False  # no broadcast: the call changes no buffer
+    wrapper.require_forward_param_sync = False  # no broadcast yet: the call changes no buffer
     wrapper._pre_forward(value)
     return wrapper._post_forward(value)
 

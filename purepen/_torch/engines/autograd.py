@@ -13,11 +13,12 @@ from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic, no_path
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
+from purepen._core.objectives import Objective
 from purepen._core.options import Method
 from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import derivatives, graph
+from purepen._torch import derivatives, graph, zeros
 from purepen._torch.attach import Pullback
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
@@ -36,7 +37,7 @@ T = TypeVar("T")
 def solve(
     sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
 ) -> tuple[Result, Pullback]:
-    backward = Backward(leaves, differentiates=differentiates)
+    backward = Backward(leaves, problem.objective, differentiates=differentiates)
     with torch.set_grad_enabled(differentiates):
         result = run_objective(sandbox, problem, functools.partial(AutogradCritic, backward))
     backward.value = result.value
@@ -44,15 +45,30 @@ def solve(
 
 
 class Backward:
-    """The pullback of `value`, whose graph may have been cut for float16 or to merge two passes."""
+    """The pullback of `value`, whose graph may have been cut for float16 or to merge two passes.
 
-    def __init__(self, leaves: Leaves, *, differentiates: bool) -> None:
+    `zeros` tells, by a leaf's id, that it gets zeros if it gets nothing else, and whether they are sparse.
+    """
+
+    def __init__(self, leaves: Leaves, objective: Objective, *, differentiates: bool) -> None:
         self.leaves, self.differentiates = leaves, differentiates
+        self.with_loss = objective.scored if objective.has_loss else ()
+        self.zeros: dict[int, bool] = {}
         self.value: Tensor | None = None
         self.scaled: list[float16.Scaled] = []
         self.merges: list[merge.Merge] = []
 
     def __call__(self, cotangent: Tensor | None, *, again: bool) -> Gradients:
+        found = self._pulled(cotangent, again=again)
+        if self.zeros:
+            found += [None] * (len(self.leaves.tensors) - len(found))
+            for index, leaf in enumerate(self.leaves.tensors):
+                if found[index] is None and id(leaf) in self.zeros:
+                    nothing = torch.zeros_like(leaf)
+                    found[index] = nothing.to_sparse(1) if self.zeros[id(leaf)] else nothing
+        return found
+
+    def _pulled(self, cotangent: Tensor | None, *, again: bool) -> Gradients:
         leaves, value, scaled, merges = self.leaves, self.value, self.scaled, self.merges
         if not again:
             self.value, self.scaled, self.merges = None, [], []
@@ -135,6 +151,9 @@ class AutogradCritic(TorchCritic):
             weights, checks = self._tracked(weights), derivatives.CustomFunctions()
             checks.check_first_pass(custom)
 
+        if again and seen.pruned and self.evaluation.place not in backward.with_loss:
+            self._note_zeros(outputs, x)
+
         merged = merge.Merge(output.scores, x, seen) if may_merge and again else None
         with merged.listening() if merged else NO_CHANGE:
             found = private.gradients(outputs, x, weights, keep=again, record=again)
@@ -152,6 +171,12 @@ class AutogradCritic(TorchCritic):
             output = float16.cut_output(backward.scaled, output, scale)
             gradients = float16.cut_gradients(backward.scaled, gradients, scale)
         return gradients, output
+
+    def _note_zeros(self, scores: list[Tensor], x: list[Tensor]) -> None:
+        leaves, sparse = self.backward.leaves, self.sandbox.modules.sparse
+        if self.sandbox.rules.fills_grad:
+            for leaf in graph.leaves_among(zeros.behind_gradient(scores, x, zeros.marked)):
+                self.backward.zeros[id(leaf)] = id(leaves.original_of(leaf)) in sparse
 
     def _inspect(self, tensors: Sequence[Tensor]) -> list[Node]:
         """The nodes behind `tensors`. Trainable tensors among them that the sandbox did not see are added."""

@@ -8,13 +8,13 @@ from torch import Tensor
 from purepen._core.evaluate import Chunk, chunks, differentiable, joined, take
 from purepen._core.objectives import Results
 from purepen._core.problem import Problem
+from purepen._core.trees import arrays_in
 from purepen._torch import arrays as xp
-from purepen._torch.attach import Pullback, stored
+from purepen._torch.attach import Pullback, Stored
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engines.engine import Engine, Result, run_objective
+from purepen._torch.engines.engine import Engine, Result, reduced, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves, accumulate
 from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.state import State
 from purepen._torch.settings import NO_CHANGE, autocast_off
 
 
@@ -33,7 +33,7 @@ class Solver:
         if problem.chunk_size is None or (is_deferred and not objective.is_mean_of_samples):
             result, pullback = self._run(problem, differentiates=differentiates)
             if objective.reduction == "mean":
-                pullback = stored(pullback(None, again=False) if differentiates else [])
+                pullback = Stored(pullback(None, again=False) if differentiates else [])
         elif is_deferred:
             result, pullback = self._each_sample(problem)
         elif differentiates and objective.is_mean_of_samples and len(set(problem.samples)) == 1:
@@ -52,7 +52,7 @@ class Solver:
 
         swept = _sweep(problem, Chunk.of(problem.objective), add_share)
         with torch.no_grad():
-            return _reduced(self.sandbox, problem, swept), stored(gradients)
+            return reduced(self.sandbox, problem, swept), Stored(gradients)
 
     def _each_sample(self, problem: Problem) -> tuple[Result, Pullback]:
         pullbacks = []
@@ -71,7 +71,7 @@ class Solver:
 
         swept = _sweep(problem, Chunk.of(problem.objective), keep_graph)
         with torch.no_grad():
-            return _reduced(self.sandbox, problem, swept), of_all
+            return reduced(self.sandbox, problem, swept), of_all
 
     def _in_two_sweeps(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
         """Measure the whole batch, differentiate the reduction, and pull that back through each chunk."""
@@ -83,18 +83,18 @@ class Solver:
             )
         with torch.set_grad_enabled(differentiates):
             arrays = [array.requires_grad_(differentiates) for array in differentiable(xp, results)]
-            whole = _reduced(self.sandbox, problem, results)
+            whole = reduced(self.sandbox, problem, results)
         if not differentiates or not whole.value.requires_grad:
-            return whole, stored([])
+            return whole, Stored([])
 
         with autocast_off(whole.value.device):
             found = torch.autograd.grad(
                 whole.value, [*arrays, *self.leaves.tensors], retain_graph=True, allow_unused=True
             )
         gradients: Gradients = list(found[len(arrays) :])
-        filled = iter([torch.zeros_like(a) if g is None else g for a, g in zip(arrays, found, strict=False)])
+        remaining = iter(found)
         cotangents = {
-            place: ([next(filled) for _ in differentiable(xp, {place: results[place]})], samples)
+            place: ([next(remaining) for _ in differentiable(xp, {place: results[place]})], samples)
             for place, samples in zip(results, problem.samples, strict=True)
         }
 
@@ -107,7 +107,7 @@ class Solver:
             return result
 
         _sweep(problem, Chunk.of(problem.objective, weighted=True), pull_back)
-        return whole, stored(gradients)
+        return whole, Stored(gradients)
 
     def _run(self, problem: Problem, *, differentiates: bool) -> tuple[Result, Pullback]:
         problem = self._with_stand_ins(problem, "batches")
@@ -117,9 +117,10 @@ class Solver:
         return result, pullback
 
     def _with_stand_ins(self, problem: Problem, field: str) -> Problem:
-        if problem.is_constant and not self.leaves.copies:
+        inputs = getattr(problem, field)
+        if not (self.leaves.copies or any(map(xp.is_trainable, arrays_in(xp, inputs)))):
             return problem
-        return problem._replace(**{field: xp.tree_map(self.leaves.add_input, getattr(problem, field))})
+        return problem._replace(**{field: xp.tree_map(self.leaves.add_input, inputs)})
 
 
 def with_graph(sandbox: Sandbox, problem: Problem) -> Result:
@@ -128,7 +129,7 @@ def with_graph(sandbox: Sandbox, problem: Problem) -> Result:
         return run_objective(sandbox, problem, TorchCritic)
     objective = Chunk.of(problem.objective, has_value=False)
     swept = _sweep(problem, objective, lambda chunk, start: run_objective(sandbox, chunk, TorchCritic))
-    return _reduced(sandbox, problem, swept)
+    return reduced(sandbox, problem, swept)
 
 
 def _sweep(problem: Problem, objective: Chunk, solve: Callable[[Problem, int], Result]) -> Results:
@@ -140,8 +141,3 @@ def _sweep(problem: Problem, objective: Chunk, solve: Callable[[Problem, int], R
         result = solve(chunk, number * (problem.chunk_size or 0))
         parts.append({e.place: part for e, part in zip(chunk.evaluations, result.aux, strict=True)})
     return joined(xp, parts)
-
-
-def _reduced(sandbox: Sandbox, problem: Problem, results: Results) -> Result:
-    objective = problem.objective.with_functions(lambda function: sandbox.watched(function, State()))
-    return Result(*objective.reduce(xp, results, problem.scalars), State())

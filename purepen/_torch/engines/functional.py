@@ -11,11 +11,11 @@ from purepen._core.evaluate import by_sample
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
-from purepen._torch import definition
+from purepen._torch import definition, zeros
 from purepen._torch.attach import Pullback
 from purepen._torch.compat import messages
-from purepen._torch.critics import RefusedByVmap, TorchCritic, refusals_explained
-from purepen._torch.derivatives import explain_if_missing
+from purepen._torch.critics import TorchCritic, refusals_explained
+from purepen._torch.derivatives import RefusedByVmap, explain_if_missing
 from purepen._torch.engines.engine import Result, run_objective
 from purepen._torch.sandbox.leaves import Gradients, Leaves
 from purepen._torch.sandbox.restart import Need, Restart
@@ -41,10 +41,12 @@ def solve(
 ) -> tuple[Result, Pullback]:
     inputs = sandbox.tensors, problem.batches, problem.scalars
     wanted = list({id(t): t for t in arrays_in(xp, inputs) if isinstance(t, Tensor) and t in leaves}.values())
-    layouts = []
+    layouts, reached = [], set[int]()
 
     def penalty(chosen: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         by_id = dict(zip(map(id, wanted), chosen, strict=True))
+        if differentiates:
+            zeros.note_gradients(by_id, reached)
         tensors, batches, scalars = xp.tree_map(lambda leaf: by_id.get(id(leaf), leaf), inputs)
         inner = problem._replace(batches=batches, scalars=scalars)
         value, aux, _ = run_objective(sandbox.bound(tensors, leaves, sandbox.rules), inner, TorchCritic)
@@ -80,7 +82,7 @@ def solve(
             explain_if_missing(error)
             raise
         by_id = dict(zip(map(id, wanted), found, strict=True))
-        return [by_id.get(id(leaf)) for leaf in leaves.tensors]
+        return [by_id[id(leaf)] if id(leaf) in reached else None for leaf in leaves.tensors]
 
     return Result(value, with_arrays(xp, layouts[0], iter(constants)), State()), pullback
 

@@ -21,6 +21,7 @@ class Rule(NamedTuple):
         order: The lowest derivative that needs the rule.
         pays: From the op's arguments, whether the rule saves more time than its own Python takes.
         prunes: Whether it keeps zeros out of the forward graph, which pays unless a loss enters that anyway.
+        is_flat: Whether torch's own op would send zeros to its input in the second backward pass.
         kernels: The ATen ops that it calls by name. Without one of them, the rule is left out.
     """
 
@@ -31,3 +32,4 @@ class Rule(NamedTuple):
     pays: Function | None = None
     kernels: Sequence[str] = ()
     prunes: bool = False
+    is_flat: bool = False

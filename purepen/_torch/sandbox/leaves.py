@@ -13,7 +13,7 @@ from purepen._torch.compat import private
 from purepen._torch.sandbox.restart import Need, Restart
 
 Gradients = list[Tensor | None]
-"""One for each leaf, or fewer if leaves were added later. None is zero."""
+"""One for each leaf, or fewer if leaves were added later. None is no gradient."""
 
 
 class Leaves:
@@ -42,6 +42,9 @@ class Leaves:
 
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._original_of
+
+    def original_of(self, leaf: Tensor) -> Tensor | None:
+        return self._original_of.get(id(leaf))
 
     def add(self, tensor: Tensor, *, wanted: bool) -> Tensor:
         """`tensor` if it will serve as it is, else a stand-in. It requires a gradient if one is `wanted`."""

@@ -4,7 +4,7 @@ import functools
 import re
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
-from purepen._torch import graph
+from purepen._torch import graph, intermediates, zeros
 from purepen._torch.arrays import Argument
-from purepen._torch.compat import private
+from purepen._torch.compat import patches, private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
 from purepen._torch.rules import table
 from purepen._torch.rules.rule import Rule
@@ -25,9 +25,12 @@ from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.seen import Seen
 from purepen._torch.sandbox.tensors import Tensors
+from purepen._torch.sandbox.witness import writes_first_operand
 from purepen._torch.tape.recorder import Recorder
 
+T = TypeVar("T")
 REBIND = vars(Tensor.__base__)["data"].__set__
+_SETTING_FLAG = (Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__)
 _HOOKING = (Tensor.register_hook, vars(Tensor.__base__)["grad_fn"].__get__)
 _ACCUMULATING = (torch.autograd.backward, Tensor.backward)
 _DIFFERENTIATING = (torch.autograd.grad, *_ACCUMULATING)
@@ -61,6 +64,7 @@ class Rules(NamedTuple):
         prunes: Whether the second backward pass could stay out of the forward graph, since no loss enters it.
         differences: Whether the second derivative is a central difference of first ones.
         recomputes: Whether checkpoints are honoured, and not just called.
+        fills_grad: Whether the gradient goes to `.grad`, where None and zeros differ.
     """
 
     order: int
@@ -69,6 +73,7 @@ class Rules(NamedTuple):
     prunes: bool = True
     differences: bool = False
     recomputes: bool = False
+    fills_grad: bool = False
 
 
 class _Op(NamedTuple):
@@ -76,6 +81,7 @@ class _Op(NamedTuple):
 
     Attributes:
         only_asks: It returns no tensor and changes none.
+        sets_flag: It sets `requires_grad`.
         is_factory: It allocates the tensor that it returns.
         is_doubtful: Code that we cannot see may write to what it returns.
         lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
@@ -84,6 +90,7 @@ class _Op(NamedTuple):
     """
 
     only_asks: bool
+    sets_flag: bool
     is_factory: bool
     is_doubtful: bool
     lowest: Rule | None
@@ -103,7 +110,7 @@ class Mode(TorchFunctionMode):
         self.buffers: set[int] = set()
         self.transcript: Transcript | None = None
         self._ops = _known_ops(rules.order, rules.fast)
-        self._lacks_a_derivative = False
+        self._is_in_hidden_call = False
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
@@ -112,9 +119,15 @@ class Mode(TorchFunctionMode):
         if op.only_asks and not kwargs:
             return func(self.tensors.current(args[0]), *args[1:])
         held = args, (kwargs := kwargs or {})
+        if op.sets_flag and self.tensors.set_flag(
+            args[0], given(args, kwargs, 1, "requires_grad") in (None, True)
+        ):
+            return args[0] if func is Tensor.requires_grad_ else None
         is_hidden = APPLY_IS_NATIVE and private.in_custom_function()
         if may_draw := bool(is_hidden or (op.draws_if and op.draws_if(args, kwargs))):
             self.generators.before_draw(kwargs.get("generator"))
+        if is_hidden and self.rules.order > 1 and not self._is_in_hidden_call:
+            self._refuse_if_unrepaired()
         if op.prepare:
             args, kwargs = op.prepare(self, func, args, kwargs)
         if kwargs:
@@ -123,6 +136,9 @@ class Mode(TorchFunctionMode):
         is_swapped = args is not held[0] or kwargs is not held[1]
 
         rule, recorder = self._rule_for(op, types, args, kwargs) if op.highest else None, self.recorder
+        flat_input = (
+            getattr(given(args, kwargs, 0, "input"), "grad_fn", None) if rule and rule.is_flat else None
+        )
         if recorder.is_on:
             if is_hidden:
                 recorder.spoil("holds a Function's apply by name, which this torch hides")
@@ -134,6 +150,9 @@ class Mode(TorchFunctionMode):
         if result is NotImplemented:
             result = op.instead(self, func, args, kwargs) if op.instead else func(*args, **kwargs)
         self._note(result)
+        if flat_input is not None and type(result) is Tensor:
+            zeros.mark(result, [flat_input])
+            self.seen.pruned = True
         if op.is_factory and type(result) is Tensor:
             self.tensors.note_allocation(result)
         if self.transcript is not None:
@@ -156,15 +175,40 @@ class Mode(TorchFunctionMode):
         self.generators.before_draw()
         self.seen.hidden = True
         args, kwargs = private.pytree.tree_map_only(Tensor, self._hidden_operand, (args, kwargs))
-        if self.seen.custom_calls is not None and isinstance(owner := getattr(fn, "__self__", None), type):
-            with private.unobserved():
-                self.seen.custom_calls[owner] = private.pytree.tree_map_only(Tensor, Tensor.clone, args)
-        result = (
-            self.recorder.run([fn], args, kwargs, draws=True) if self.recorder.is_on else fn(*args, **kwargs)
-        )
+        if isinstance(function := getattr(fn, "__self__", None), type):
+            if self.seen.custom_calls is not None:
+                with private.unobserved():
+                    copies = private.pytree.tree_map_only(Tensor, _copy, args)
+                self.seen.custom_calls.append((function, copies))
+            if self.rules.order > 1 and torch.is_grad_enabled():
+                better = self.aside(intermediates.twice_differentiable, function, args)
+                fn = fn if better is function else better.apply
+        outer, recorder = self._is_in_hidden_call, self.recorder
+        try:
+            self._is_in_hidden_call = True
+            result = recorder.run([fn], args, kwargs, draws=True) if recorder.is_on else fn(*args, **kwargs)
+        finally:
+            self._is_in_hidden_call = outer
         with private.function_modes_off():
             self._note(result)
         return result
+
+    def _refuse_if_unrepaired(self) -> None:
+        """For a custom Function whose `apply` went unseen."""
+        if call := private.running_function():
+            obstacle = "when the critic holds its apply by name, on this torch. Call Function.apply afresh"
+            self.aside(intermediates.refuse_unless_sound, *call, obstacle)
+
+    def aside(self, fn: Callable[..., T], *args: object) -> T:
+        """Our own code in the middle of the pass, which neither the mode nor the patches are to see."""
+        modes = private.function_modes()
+        try:
+            private.set_function_modes([mode for mode in modes if mode is not self])
+            with patches.unheard():
+                self._note(result := fn(*args))
+            return result
+        finally:
+            private.set_function_modes(modes)
 
     def _rule_for(self, op: _Op, types: Sequence[type], args: Arguments, kwargs: Keywords) -> Rule | None:
         if private.in_transform():  # where no one knows how many derivatives are to come
@@ -173,8 +217,11 @@ class Mode(TorchFunctionMode):
             # An op on parameters alone lies off the path from the input, and is differentiated only once.
             on_path = any(map(_may_be_activation, args)) or any(map(_may_be_activation, kwargs.values()))
             rule = op.rule if on_path or private.is_tracing() else op.lowest
-            self._lacks_a_derivative |= rule is not op.highest
+            self.seen.only_twice |= rule is not op.highest
         if rule is None or "out" in kwargs or (types and types != (Tensor,)):
+            return None
+        # No mark can be followed through a transform, or by a gradient of the user's own.
+        if rule.is_flat and (self.rules.order > 2 or (self.rules.fills_grad and private.in_transform())):
             return None
         is_wanted = self.rules.merging or (rule.prunes and self.rules.prunes)
         return rule if is_wanted or not rule.pays or rule.pays(*args, **kwargs) else None
@@ -236,11 +283,17 @@ class Mode(TorchFunctionMode):
     def _hooking(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         self.seen.hook = self.seen.hidden = True
         self.recorder.spoil("puts a hook on its graph")
+        if func is Tensor.register_hook and self.seen.hooks is not None:
+            self.seen.hooks.append((given(args, kwargs, 1, "hook"), args[0].detach()))
         return self._in_place(func, args, kwargs) if func is Tensor.register_hook else (args, kwargs)
 
     def _hidden(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         self.seen.hidden = True
         self.tensors.before_writing([arg for arg in (*args, *kwargs.values()) if id(arg) in self.buffers])
+        is_function = args and isinstance(args[0], type) and issubclass(args[0], torch.autograd.Function)
+        if is_function and self.rules.order > 1 and not args[0].__name__.startswith(patches.OURS):
+            obstacle = 'inside torch.func. Use method="batch", outside any transform'
+            self.aside(intermediates.refuse_unless_sound, args[0], self.tensors.operands(args[1:]), obstacle)
         return args, kwargs
 
     def _differentiating(
@@ -255,7 +308,7 @@ class Mode(TorchFunctionMode):
                 'backend="jax" and crosscheck follow a forward pass, but critic_fn calls autograd.grad or '
                 'backward() with create_graph=True inside it. Use backend="torch".'
             )
-        if kwargs.get("create_graph") and self._lacks_a_derivative:
+        if kwargs.get("create_graph") and (self.seen.only_twice or self.seen.pruned):
             raise Restart(Need.THIRD_DERIVATIVE)
         return args, kwargs
 
@@ -276,6 +329,10 @@ def _as_held(
     if result is used[1].get("out"):
         return held[1]["out"]
     return held[0][0] if held[0] and result is used[0][0] else result
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _may_be_activation(value: object) -> bool:
@@ -305,15 +362,14 @@ def _describe(func: Function, rules: Rules) -> _Op:
         prepare = Mode._hooking
     elif func in _DIFFERENTIATING:
         prepare = Mode._differentiating
-    elif name in ("__set__", "__setitem__") or (
-        name[-1:] == "_" and (name[-2:] != "__" or name[:3] == "__i")
-    ):
-        prepare = None if name in ("__int__", "__index__", "__iter__", "__invert__") else Mode._in_place
+    elif writes_first_operand(name):
+        prepare = Mode._in_place
     elif func in _LEAVING_TORCH or draws.is_foreign(func):
         prepare = Mode._hidden
     instead = {F.multi_head_attention_forward: Mode._entered, private.mask_is_left_aligned: lambda *_: False}
     return _Op(
         func in _ASKING,
+        func in _SETTING_FLAG,
         bool(_FACTORY.fullmatch(name)),
         bool(_BLANK.fullmatch(name)) or func in _LEAVING_TORCH or func in _ALIASES,
         lowest,

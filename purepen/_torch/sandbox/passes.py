@@ -16,13 +16,13 @@ from purepen._torch import arrays as xp
 from purepen._torch import libraries, sharding
 from purepen._torch.compat import patches, private
 from purepen._torch.parameters import Parameters, submodules
+from purepen._torch.sandbox import stashes
 from purepen._torch.sandbox.generators import Generators
 from purepen._torch.sandbox.leaves import Leaves
 from purepen._torch.sandbox.mode import Mode, Rules
 from purepen._torch.sandbox.modules import Modules, UndoLog
 from purepen._torch.sandbox.restart import Need, Restart
 from purepen._torch.sandbox.seen import Seen
-from purepen._torch.sandbox.stashes import stashed_loss
 from purepen._torch.sandbox.state import Attribute, State, refill
 from purepen._torch.sandbox.tensors import Tensors
 from purepen._torch.sandbox.units import Units
@@ -44,6 +44,7 @@ class Surroundings(Protocol):
     stand_ins: dict[int, Tensor]
     shards: dict[int, Tensor]
     guarded: list[Tensor]
+    thawed: Sequence[Tensor]
 
     def stand_in_for_buffers(self, buffers: Sequence[Tensor]) -> None: ...
 
@@ -58,7 +59,8 @@ class Pass(Mode):
         )
         super().__init__(tensors, sandbox.generators, sandbox.seen, rules)
         self._sandbox, self._modules, self._state = sandbox, sandbox.modules, state
-        self._undo, self._checkpoints = UndoLog(), Checkpoints(self.recorder, are_honoured=rules.recomputes)
+        self._undo = UndoLog()
+        self._checkpoints = Checkpoints(self.recorder, self.seen, are_honoured=rules.recomputes)
         self._outer = patches.listeners.get(threading.get_ident())
         self._modes = private.function_modes()
         self._hook: RemovableHandle | None = None
@@ -76,12 +78,17 @@ class Pass(Mode):
             self._assign(module, name, attribute)
         for box, contents in self._state.filled.values():
             refill(box, contents)
+        flags = {id(parameter): (parameter, False) for parameter in sandbox.thawed} | self._state.flags
+        for parameter, requires_grad in flags.values():
+            self.tensors.freeze(parameter, not requires_grad)
         if finds_modules:
             self._hook = register_module_forward_pre_hook(_Finder(self))
         patches.set_listener(self)
         private.set_function_modes([*self._modes, self])
         result = (self._differenced if self.rules.differences else self._called)(fn, data, arguments)
         private.set_function_modes(self._modes)
+        if self.tensors.thawed:
+            raise Restart(Need.THAWED, self.tensors.thawed)
         if self.generators.was_overruled and Need.EARLY_SEED not in sandbox.needs:
             raise Restart(Need.EARLY_SEED)
         if self._checkpoints.are_stale:
@@ -100,8 +107,10 @@ class Pass(Mode):
         first_node, result = private.next_node_number(), fn(data, *arguments)
         with private.function_modes_off():
             self._undo.note_changes(state := self._state)
-            if (state.assigned or state.filled) and not self.seen.stash:
-                self.seen.stash = stashed_loss(state, result, first_node)
+            if state.assigned or state.filled:
+                is_lone = getattr(next(iter(xp.flatten(data)[0]), None), "shape", ())[:1] == (1,)
+                stashes.note_stored(state, self.seen, first_node, is_lone=is_lone)
+                stashes.note_used(state, result, first_node if self.rules.order == 0 else 0)
         return result
 
     def _differenced(self, fn: Callable[..., T], data: Tree, arguments: Sequence[Tree]) -> T:
@@ -124,17 +133,6 @@ class Pass(Mode):
             return self.aside(self._checkpoints.end, span, function(*args, **kwargs))
 
         return block
-
-    def aside(self, fn: Callable[..., T], *args: object) -> T:
-        """Our own code in the middle of the pass, which neither the mode nor the patches are to see."""
-        modes = private.function_modes()
-        try:
-            private.set_function_modes([mode for mode in modes if mode is not self])
-            with patches.unheard():
-                self._note(result := fn(*args))
-            return result
-        finally:
-            private.set_function_modes(modes)
 
     def close(self) -> None:
         private.set_function_modes(self._modes)

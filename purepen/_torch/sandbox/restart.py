@@ -1,6 +1,9 @@
 """Start a call again, knowing something about its critic that only running it could tell."""
 
 import enum
+from collections.abc import Sequence
+
+from torch import Tensor
 
 
 class Need(enum.StrEnum):
@@ -12,6 +15,7 @@ class Need(enum.StrEnum):
     THIRD_DERIVATIVE = "the critic takes a gradient in its forward pass"
     AUTOGRAD = "torch.func cannot take the second derivative"
     FLOAT16 = "the backward passes must be scaled"
+    THAWED = "the critic unfreezes parameters"
     WHOLE_GRAPH = "a checkpoint's replay would miss something"
     WHOLE_PARAMETERS = "the critic uses or changes a sharded parameter outside its unit"
 
@@ -19,5 +23,5 @@ class Need(enum.StrEnum):
 class Restart(BaseException):
     """Not an `Exception`, which the critic might catch."""
 
-    def __init__(self, need: Need) -> None:
-        self.need = need
+    def __init__(self, need: Need, thawed: Sequence[Tensor] = ()) -> None:
+        self.need, self.thawed = need, thawed

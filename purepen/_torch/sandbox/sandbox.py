@@ -37,6 +37,7 @@ class Sandbox:
         leaves: Where the call's graph ends. None inside the caller's `torch.func` transform.
         rules: Those of a pass that is differentiated twice.
         leading: What precedes `x` in the critic's call.
+        thawed: Frozen parameters that the critic unfreezes. They require a gradient during the call.
         shards: This rank's part of each parameter that stays sharded, by that parameter's id.
     """
 
@@ -45,6 +46,7 @@ class Sandbox:
         parameters: Parameters,
         generators: Generators,
         needs: Collection[Need],
+        thawed: Sequence[Tensor] = (),
         *,
         initialising: bool = False,
     ) -> None:
@@ -57,6 +59,7 @@ class Sandbox:
         self.stand_ins: dict[int, Tensor] = {}
         self.shards: dict[int, Tensor] = {}
         self.guarded: list[Tensor] = []
+        self.thawed = thawed
 
     def bound(self, tensors: Sequence[Tensor], leaves: Leaves | None, rules: Rules) -> "Sandbox":
         """It shares all that this one has learnt, and will learn."""
@@ -110,16 +113,16 @@ class Sandbox:
             transcripts.append(this.transcript)
         return ensuring(lambda: this.run(fn, data, arguments, finds_modules=finds_modules), this.close)
 
-    def watched(self, function: Function, state: State) -> Function:
-        """A loss of the user's. It may keep state of its own, and call the critic, which stays unchanged."""
+    def watched(self, function: Function, state: State, *, guards_scores: bool) -> Function:
+        """A loss of the user's. It sees the critic in `state`, and adds to that what it changes."""
 
         def own(tensor: Tensor) -> Tensor:
             """A leaf would pass for a closed-over tensor, and a small one is cheap to guard from writes."""
-            return tensor.clone() if tensor.is_leaf or tensor.numel() < xp.SMALL else tensor
+            return (
+                tensor.clone() if tensor.is_leaf or (guards_scores and tensor.numel() < xp.SMALL) else tensor
+            )
 
         def in_sandbox(*given: Tree) -> Tree:
-            return self.run(
-                lambda given: function(*given), state.of_tensors(), xp.tree_map(own, given), order=1
-            )
+            return self.run(lambda given: function(*given), state, xp.tree_map(own, given), order=1)
 
         return in_sandbox

@@ -1,5 +1,6 @@
 """What a call's passes would have made of the caller's objects, had they not been undone."""
 
+import copy
 import dataclasses
 import enum
 from collections.abc import Collection
@@ -54,30 +55,29 @@ class Write(NamedTuple):
 
 @dataclasses.dataclass
 class State:
-    """It passes from real to fake, and then to `stats.buffers` and `update_state`.
+    """It goes from pass to pass, to a `loss` or `extra`, and then to `stats.buffers` and `backward()`.
 
     Attributes:
         written: The latest copy of each tensor that was written to, by that tensor's id.
         assigned: By module and name.
         filled: Each list, dict or set that was changed, and its new contents, by its id.
+        flags: Each parameter whose `requires_grad` was set, and to what, by its id.
+        unused: Differentiable numbers that a pass stored and nothing has used, with the attribute's name.
         fault: Why it is incomplete, if it is.
     """
 
     written: dict[int, Write] = dataclasses.field(default_factory=dict)
     assigned: dict[tuple[nn.Module, str], Attribute] = dataclasses.field(default_factory=dict)
     filled: dict[int, tuple[Box, Box]] = dataclasses.field(default_factory=dict)
+    flags: dict[int, tuple[Tensor, bool]] = dataclasses.field(default_factory=dict)
+    unused: list[tuple[str, Tensor]] = dataclasses.field(default_factory=list)
     fault: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.written or self.assigned or self.filled or self.fault)
+        return bool(self.written or self.assigned or self.filled or self.flags or self.fault)
 
     def copy(self) -> "State":
-        return State(dict(self.written), dict(self.assigned), dict(self.filled), self.fault)
-
-    def of_tensors(self) -> "State":
-        """Without what is Python's alone."""
-        assigned = {key: new for key, new in self.assigned.items() if new.buffer is not Absent.ABSENT}
-        return State(dict(self.written), assigned)
+        return State(*map(copy.copy, vars(self).values()))
 
     def equals(self, other: "State") -> bool:
         ours, theirs = (pytree.tree_flatten(state._values()) for state in (self, other))

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
@@ -50,6 +50,8 @@ class Tensors:
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._ours: set[int] = set()
         self._allocations: set[int] = set()
+        self._before_freezing: dict[int, Tensor] = {}
+        self.thawed: list[Tensor] = []
 
     def begin_at(self, inputs: Sequence[Tensor]) -> None:
         """Note the critic's inputs, from which its activations descend."""
@@ -68,6 +70,26 @@ class Tensors:
         before = {number: self._stand_ins.pop(number, None) for number in stand_ins}
         self._stand_ins.update((number, tensor) for number, tensor in stand_ins.items() if tensor is not None)
         return before
+
+    def set_flag(self, parameter: Tensor, requires_grad: bool) -> bool:
+        """For this pass and later ones, if it is a parameter from before the pass. Says whether it was."""
+        if not isinstance(parameter, nn.Parameter) or self._is_new(parameter):
+            return False
+        is_frozen = id(parameter) in self._before_freezing or not parameter.requires_grad
+        if requires_grad == is_frozen or id(parameter) in self._state.flags:
+            self._state.flags[id(parameter)] = parameter, requires_grad
+            self.freeze(parameter, not requires_grad)
+        if requires_grad and not parameter.requires_grad:
+            self.thawed.append(parameter)
+        return True
+
+    def freeze(self, parameter: Tensor, frozen: bool) -> None:
+        number = id(parameter)
+        if frozen and number not in self._before_freezing:
+            (self._before_freezing[number],) = self.operands([parameter])
+            self._stand_ins[number] = self._before_freezing[number].detach()
+        elif not frozen and number in self._before_freezing:
+            self._stand_ins[number] = self._before_freezing.pop(number)
 
     def guard(self, tensors: Iterable[Tensor]) -> None:
         """Let no write reach these."""

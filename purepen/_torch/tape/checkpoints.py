@@ -7,8 +7,10 @@ from torch import Tensor
 
 from purepen._core.arrays import Tree
 from purepen._torch import arrays as xp
+from purepen._torch import zeros
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
+from purepen._torch.sandbox.seen import Seen
 from purepen._torch.tape.recomputed import PurepenRecomputed, Recipe, Results
 from purepen._torch.tape.recorder import Input, Recorder, Span, fault_of
 from purepen._torch.tape.tape import Nested, Tape
@@ -20,8 +22,8 @@ class Checkpoints:
     So does a tensor that leaves a block by another way than its result, such as a hook.
     """
 
-    def __init__(self, recorder: Recorder, *, are_honoured: bool) -> None:
-        self._recorder, self._are_honoured = recorder, are_honoured
+    def __init__(self, recorder: Recorder, seen: Seen, *, are_honoured: bool) -> None:
+        self._recorder, self._seen, self._are_honoured = recorder, seen, are_honoured
         self._relied_on: list[Input] = []
 
     def begin(self) -> Span | None:
@@ -41,7 +43,10 @@ class Checkpoints:
             return result
         recorder.erase(span)
         self._relied_on += [*span.inputs.values(), *_sharing_memory(outputs)]
+        reached = [] if is_transformed or not self._seen.pruned else _reached_by_zeros(outputs, span.tensors)
         found = recorder.call(Replay(tape, None if is_transformed else _cut(outputs)), *span.tensors)
+        if reached:
+            zeros.mark(found[0], reached)
         new = {id(old): tensor for old, tensor in zip(outputs, found, strict=True) if tensor is not old}
         leaves = [new.get(id(leaf), leaf) for leaf in leaves]
         return pytree.tree_unflatten(leaves, structure) if new else result
@@ -64,6 +69,12 @@ class Replay(Nested):
 
     def __call__(self, *inputs: Tensor) -> Results:
         return PurepenRecomputed.apply(self._recipe, *inputs)
+
+
+def _reached_by_zeros(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[private.Node]:
+    """The inputs that marks within the block lead to."""
+    edges = zeros.edges(inputs)
+    return list(zeros.behind_gradient(outputs, inputs, zeros.marked, edges).intersection(edges))
 
 
 def _cut(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from purepen._core.arrays import Tree
 from purepen._core.difference import shifted
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch import arrays as xp
-from purepen._torch import graph
+from purepen._torch import graph, zeros
 from purepen._torch.compat import private
 from purepen._torch.compat.features import find
 from purepen._torch.compat.private import pytree
@@ -52,7 +52,11 @@ def differenced(recorder: Recorder, span: Span, data: Tree, result: Tree) -> tup
         return result, None
     ops = [getattr(op, "__name__", "") for op in tape.ops_after(is_data)]
     known = None if private.in_transform() else [tensor.detach() for tensor in outputs]
-    found = PurepenRecomputed.apply(_Scores(tape, known, _epsilon(recorder, ops)), *span.tensors)
+    reached = [True] * len(span.tensors)
+    if known is not None:
+        spared = set(graph.nodes_behind(outputs)) - zeros.behind_gradient(outputs, x, zeros.by_formula)
+        reached = [spared.isdisjoint(zeros.edges([tensor])) for tensor in span.tensors]
+    found = PurepenRecomputed.apply(_Scores(tape, known, _epsilon(recorder, ops), reached), *span.tensors)
     new = dict(zip(map(id, outputs), found, strict=True))
     scores = pytree.tree_unflatten([new.get(id(leaf), leaf) for leaf in leaves], structure)
     return scores, next(filter(_KINKS.fullmatch, ops), None)
@@ -77,9 +81,11 @@ def _allows_tf32(kind: str) -> bool:
 
 
 class _Scores(Recipe):
-    def __init__(self, tape: Tape, known: Results | None, epsilon: float) -> None:
+    """`reached` tells the inputs on which the input gradient may depend."""
+
+    def __init__(self, tape: Tape, known: Results | None, epsilon: float, reached: list[bool]) -> None:
         super().__init__(tape, known)
-        self._epsilon = epsilon
+        self._epsilon, self._reached = epsilon, reached
 
     def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
         if not torch.is_grad_enabled():
@@ -90,7 +96,7 @@ class _Scores(Recipe):
         known = {at: g.detach() for at, g in zip(positions, found, strict=True) if g is not None}
         weights = [cotangent for cotangent in cotangents if cotangent is not None]
         total = functools.partial(_total, self.fn, [cotangent is not None for cotangent in cotangents])
-        recipe = _InputGradient(total, list(known), self._epsilon)
+        recipe = _InputGradient(total, list(known), self._epsilon, self._reached)
         results = iter(PurepenRecomputed.apply(recipe, *tensors, *weights, *known.values()))
         return [None if g is None else next(results) for g in found]
 
@@ -105,9 +111,9 @@ def _total(tape: Pure, given: list[bool], *tensors: Tensor) -> list[Tensor]:
 class _InputGradient(Recipe):
     """Its inputs are `total`'s arguments, then the gradients of those at `positions`, which it passes on."""
 
-    def __init__(self, total: Pure, positions: list[int], epsilon: float) -> None:
+    def __init__(self, total: Pure, positions: list[int], epsilon: float, reached: list[bool]) -> None:
         super().__init__(lambda *tensors: [g.clone() for g in tensors[len(tensors) - len(positions) :]])
-        self._total, self._positions, self._epsilon = total, positions, epsilon
+        self._total, self._positions, self._epsilon, self._reached = total, positions, epsilon, reached
 
     def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
         count = len(tensors) - len(self._positions)
@@ -127,7 +133,9 @@ class _InputGradient(Recipe):
         x = [arguments[at] for at in positions]
         *points, weight = shifted(xp, x, g, v, lambda point: gradients_at(point, by_data, one), self._epsilon)
         # Weighted from the start, since sharded parameters' gradients are summed over the ranks.
-        ahead, behind = (
-            gradients_at(p, wanted[:count], w) for p, w in zip(points, (weight, -weight), strict=True)
-        )
-        return [None if a is None else a + b for a, b in zip(ahead, behind, strict=True)]
+        reached = [*self._reached, *[True] * (count - len(self._reached))]
+        asked = [is_wanted and is_reached for is_wanted, is_reached in zip(wanted, reached, strict=False)]
+        ends = zip(points, (weight, -weight), strict=True) if any(asked) else ()
+        sides = [gradients_at(point, asked, factor) for point, factor in ends]
+        sums = (None if ahead is None else ahead + behind for ahead, behind in zip(*sides, strict=True))
+        return [next(sums) if is_asked else None for is_asked in itertools.compress(asked, wanted)]

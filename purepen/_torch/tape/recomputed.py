@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic
-from purepen._torch import derivatives, graph
+from purepen._torch import derivatives, graph, zeros
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
 
@@ -65,14 +65,19 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
     arguments, cotangents = list(tensors[: len(wanted)]), tensors[len(wanted) :]
     positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
 
+    reached: set[int] = set()
+
     def of_wanted(*chosen: Tensor) -> Argument:
         for position, tensor in zip(positions, chosen, strict=True):
             arguments[position] = tensor
+        if private.in_transform():
+            zeros.note_gradients(dict(enumerate(chosen)), reached)
         return [result for result, is_given in zip(fn(*arguments), given, strict=True) if is_given]
 
     chosen = [arguments[position] for position in positions]
     if private.in_transform():
-        return torch.func.vjp(of_wanted, *chosen)[1](list(cotangents))
+        found = torch.func.vjp(of_wanted, *chosen)[1](list(cotangents))
+        return [gradient if number in reached else None for number, gradient in enumerate(found)]
     again = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     with torch.enable_grad():
         chosen = list(map(graph.tracked, chosen))

@@ -58,7 +58,7 @@ def test_no_derivative_of_jaxs_takes_part():
     def square(x):
         return x**2
 
-    square.defjvp(lambda *_: pytest.fail("JAX differentiated"))
+    square.defjvp(lambda x, v: (square(*x), 2 * jax.lax.stop_gradient(*x) * v[0]))  # wrong to second order
 
     def r1(w):
         def critic(_, x):
@@ -178,3 +178,18 @@ class TestRefusals:
     def test_a_branch_on_a_value(self, around):
         with pytest.raises(purepen.UnsupportedCritic, match="needs an array's value"):
             self.refuse(around, lambda w, x: x @ w if x.sum() > 0 else x)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.grad], ids=["value", "gradient"])
+def test_a_gradient_reversal_is_refused(wrap):
+    @jax.custom_vjp
+    def reversal(x):
+        return x
+
+    reversal.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+
+    def r1(w):
+        return purepen.penalty(lambda w, x: reversal(w * x), w, jnp.ones((2, 1)), kind="r1", backend="torch")
+
+    with pytest.raises(purepen.UnsupportedCritic, match=r'reversal .*backend="jax"'):
+        wrap(r1)(2.0)

@@ -32,6 +32,14 @@ class Forgetful(Tanh):
         return g * (1 - ctx.saved_tensors[0].detach().tanh() ** 2)
 
 
+class SlightlyForgetful(Tanh):
+    """By too little for the torch backend to notice."""
+
+    @staticmethod
+    def backward(ctx, g):
+        return torch.lerp(Tanh.backward(ctx, g), Forgetful.backward(ctx, g), 1e-3)
+
+
 class OnlyOnce(Tanh):
     backward = staticmethod(torch.autograd.function.once_differentiable(Tanh.backward))
 
@@ -79,7 +87,7 @@ def test_a_correct_critic_passes_and_is_left_as_it_was(data, options):
     assert torch.get_default_dtype() == torch.float32
 
 
-@pytest.mark.parametrize("function", [SlightlyOff, Forgetful, OnlyOnce, StraightThrough])
+@pytest.mark.parametrize("function", [SlightlyOff, Forgetful, SlightlyForgetful, OnlyOnce, StraightThrough])
 def test_a_wrong_backward_fails_and_only_it_is_named(data, function):
     report = purepen.crosscheck(Critic(function), None, *data)
     assert not report.ok
@@ -89,7 +97,7 @@ def test_a_wrong_backward_fails_and_only_it_is_named(data, function):
 
 
 def test_a_lost_second_derivative_shows_in_the_parameters_alone(data):
-    report = purepen.crosscheck(Critic(Forgetful), None, *data)
+    report = purepen.crosscheck(Critic(SlightlyForgetful), None, *data)
     assert [row.ok for row in report.rows[:2]] == [True, True]
     assert report.worst.name.startswith("first.")
     assert f"{report.worst.name}{list(report.worst.position)}" in str(report)
@@ -97,7 +105,7 @@ def test_a_lost_second_derivative_shows_in_the_parameters_alone(data):
 
 def test_a_closed_over_tensor_is_compared_too(data):
     scale = torch.randn(3, requires_grad=True)
-    for function, ok in ((Tanh, True), (Forgetful, False)):
+    for function, ok in ((Tanh, True), (SlightlyForgetful, False)):
         report = purepen.crosscheck(lambda _, x, f=function: f.apply(x * scale).sum(1), None, *data)
         assert (report.rows[-1].name, report.ok) == ("other tensor 0", ok)
 

@@ -24,7 +24,7 @@ def images(batch=5):
 
 
 def gradients(value, module):
-    return torch.autograd.grad(value, list(module.parameters()))
+    return torch.autograd.grad(value, list(module.parameters()), materialize_grads=True)
 
 
 def expected(critic, real, fake, **options):

@@ -51,7 +51,9 @@ def test_vmap_over_an_ensemble(options):
     wanted = torch.stack(values), tuple(map(torch.stack, zip(*grads, strict=True)))
 
     found = torch.vmap(lambda p: purepen.penalty(members[0], p, real, fake, key=1, **options))(stacked)
-    assert_close((found, torch.autograd.grad(found.sum(), list(stacked.values()))), wanted)
+    assert_close(
+        (found, torch.autograd.grad(found.sum(), list(stacked.values()), materialize_grads=True)), wanted
+    )
     value, by_name = torch.vmap(
         lambda p: purepen.value_and_grad(members[0], p, real, fake, key=1, **options)
     )(stacked)

@@ -70,14 +70,13 @@ def test_the_gradient_is_that_of_the_time_of_the_call(backend, reduction):
 
 
 @BACKENDS
-def test_every_trainable_parameter_gets_a_gradient_and_no_frozen_one(backend):
+def test_no_frozen_or_unused_parameter_gets_a_gradient(backend):
     critic, (real, fake) = conv_critic(), images()
     critic.unused = nn.Parameter(torch.ones(3, dtype=torch.float64))
     critic[0].requires_grad_(False)
     purepen.penalty(critic, None, real, fake, backend=backend).backward()
-    assert [p.grad is not None for p in critic.parameters()] == [p.requires_grad for p in critic.parameters()]
-    assert not critic.unused.grad.any()
-    assert not critic[-1].bias.grad.any()
+    without = {id(p) for p in (critic.unused, critic[-1].bias, *critic[0].parameters())}
+    assert [p.grad is None for p in critic.parameters()] == [id(p) in without for p in critic.parameters()]
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"backend": "jax"}], ids=str)
@@ -100,7 +99,7 @@ def test_backward_twice_needs_retain_graph_as_usual():
     value = purepen.penalty(critic, None, real, fake, key=1)
     (2 * value).backward(retain_graph=True)
     value.backward()
-    assert_close([p.grad for p in critic.parameters()], [3 * grad for grad in grads])
+    assert_close([p.grad for p in critic.parameters()], [*(3 * grad for grad in grads[:-1]), None])
     with pytest.raises(RuntimeError, match="released by an earlier backward"):
         value.backward()
 

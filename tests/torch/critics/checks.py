@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import purepen
-from tests.torch.critics.harness import reference, result
+from tests.torch.critics.harness import copies, quietly, reference, result, textbook
 
 PASSINGS = {
     "as critic_fn": lambda critic: (critic, None),
@@ -28,7 +28,18 @@ def check(case, outcome, passing="as critic_fn", method="batch", **options):
         with case.expected_warnings():
             value = purepen.penalty(*PASSINGS[passing](critic), real, fake, **options)
     assert_same(result(value.mean(), critic.parameters()), expected)
-    assert all(parameter.grad is not None for parameter in critic.parameters() if parameter.requires_grad)
+    assert left_out(critic) == left_out_by_hand(case)
+
+
+def left_out(critic):
+    return [parameter.grad is None for parameter in critic.parameters()]
+
+
+def left_out_by_hand(case):
+    critic = case.critic(plain=True)
+    with quietly():
+        textbook(critic, *case.data(), copies(case.args), case.score).backward()
+    return left_out(critic)
 
 
 def assert_same(actual, expected):

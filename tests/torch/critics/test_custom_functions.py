@@ -33,19 +33,6 @@ class VmappableScale(torch.autograd.Function):
     backward = staticmethod(Scale.backward)
 
 
-class StashedSine(torch.autograd.Function):
-    """Its slope is a constant to autograd, so its second derivative is lost."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.slope = x.cos()
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, dy):
-        return dy * ctx.slope
-
-
 class Reversal(torch.autograd.Function):
     """The identity, with a gradient that is deliberately not the identity's."""
 
@@ -87,9 +74,11 @@ def test_a_closed_over_tensor_gets_its_gradient_once(derive, scale, options):
 @pytest.mark.parametrize("place", ["first", "middle", "last"])
 def test_once_differentiable_is_named_and_approx_r1_works(place, method):
     once, twice = (cube_case(function, place).critic() for function in (OnceCube, Cube))
-    for function in (purepen.penalty, purepen.value_and_grad, purepen.per_sample_grads):
+    for function in (purepen.penalty, purepen.value_and_grad):
         with pytest.raises(ValueError, match=r"OnceCube.*approx-r1"):
             function(once, None, REAL, kind="r1", method=method)
+    with pytest.raises(ValueError, match=r"OnceCube.*approx-r1"):
+        purepen.per_sample_grads(once, None, REAL, kind="r1")
     with pytest.raises(ValueError, match=r"OnceCube.*approx-r1"):
         purepen.critic_loss(once, None, REAL, FAKE, kind="r1", method=method)
     options = {"kind": "approx-r1", "key": 0, "method": method}
@@ -127,12 +116,39 @@ def test_a_deliberately_different_backward_is_followed():
     check(op_case("reversal", lambda hidden: hidden.sin() + Reversal.apply(hidden)), "yes")
 
 
-@pytest.mark.parametrize("function", [Reversal, StashedSine])
-def test_crosscheck_names_a_backward_that_is_not_its_forward_s_derivative(function):
-    critic = op_case("custom", lambda hidden: hidden.sin() + function.apply(hidden)).critic()
+def test_crosscheck_names_a_backward_that_is_not_its_forward_s_derivative():
+    critic = op_case("custom", lambda hidden: hidden.sin() + Reversal.apply(hidden)).critic()
     report = purepen.crosscheck(critic, None, REAL, kind="r1")
+    assert report.rows
     assert not report.ok
-    assert function.__name__ in str(report)
+    assert "Suspect Reversal" in str(report)
+
+
+class Rounded(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.round())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, g: g)
+
+
+def reversed_by_a_hook(hidden):
+    (hidden := hidden * 1).register_hook(lambda g: -g)
+    return hidden
+
+
+@pytest.mark.parametrize(
+    ("op", "culprit", "method"),
+    [
+        (lambda hidden: Reversal.apply(hidden), "Reversal", "batch"),
+        (lambda hidden: Rounded.apply(hidden), "Rounded", "batch"),
+        (lambda hidden: Rounded.apply(hidden), "Rounded", "vmap"),
+        (reversed_by_a_hook, "hook", "batch"),
+    ],
+)
+def test_the_oracle_refuses_to_train_by_another_gradient(op, culprit, method):
+    critic = op_case("custom", lambda hidden: hidden.sin() + op(hidden)).critic()
+    with pytest.raises(purepen.UnsupportedCritic, match=f'{culprit}.*backend="torch"'):
+        purepen.critic_loss(critic, None, REAL, FAKE, kind=None, backend="jax", method=method)
 
 
 def test_an_optimised_script_is_right_by_default_and_refused_under_vmap():

@@ -30,12 +30,13 @@ def test_complex_weights(route):
     options = {"kind": "r1", **{"vmap": {"method": "vmap"}, "oracle": {"backend": "jax"}}.get(route, {})}
     if route == "jax":  # whose gradient is by convention the conjugate of torch's
         w, expected = jnp.asarray(w.numpy(force=True)), expected.conj()
-    whole, each = (f(critic, w, x, **options) for f in (purepen.value_and_grad, purepen.per_sample_grads))
+    whole = purepen.value_and_grad(critic, w, x, **options)
+    each = purepen.per_sample_grads(critic, w, x, kind="r1", backend=options.get("backend", "auto"))
     for found in (whole[1], each.mean(0)):
         np.testing.assert_allclose(found.tolist(), expected.tolist(), rtol=1e-10)
     if route != "jax":
         assert_same(torch.func.grad(lambda w: purepen.penalty(critic, w, x, **options))(w), expected)
-        assert purepen.crosscheck(critic, w, x, **options).ok
+        assert purepen.crosscheck(critic, w, x, kind="r1", method=options.get("method", "batch")).ok
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

@@ -3,6 +3,7 @@
 Tests with the `graphs` fixture leave Inductor out. The `test_inductor`s and the property suite run it.
 """
 
+import copy
 import dataclasses
 import gc
 import os
@@ -52,7 +53,10 @@ class Critic(nn.Module):
 def assert_as_eager(critic_fn, params, trainable, batch=5, function=purepen.penalty, **options):
     real, fake = torch.randn(2, batch, 3)
     results, trainable = [], list(trainable)
+    state = copy.deepcopy(critic_fn.state_dict()) if function is purepen.critic_loss else None
     for compile in (True, False):
+        if state:  # which the first gradient advances
+            critic_fn.load_state_dict(state)
         found = function(critic_fn, params, real, fake, **{"key": 0, "compile": compile, **options})
         value = found[0] if isinstance(found, tuple) else found
         weighted = (value * torch.arange(1, 1 + value.numel())).sum()

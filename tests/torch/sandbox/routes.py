@@ -9,7 +9,7 @@ import purepen
 def by_backward(**options):
     def gradients(critic, x):
         value = purepen.penalty(critic, None, x, kind="r1", **options).mean()
-        return torch.autograd.grad(value, list(critic.parameters()))
+        return torch.autograd.grad(value, list(critic.parameters()), materialize_grads=True)
 
     return gradients
 

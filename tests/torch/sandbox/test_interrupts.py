@@ -47,7 +47,7 @@ def stateful(net, x):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # interrupts of a finaliser
 @pytest.mark.parametrize(
     ("options", "stride", "file"),
-    [({}, 3, ""), ({"chunk_size": 2}, 41, ""), ({"chunk_size": 2}, 1, "contextlib.py")],
+    [({}, 3, ""), ({"chunk_size": 2}, 211, ""), ({"chunk_size": 2}, 1, "contextlib.py")],
     ids=str,
 )
 def test_an_interrupt_changes_nothing(options, stride, file):

@@ -73,7 +73,7 @@ def test_asking_for_the_gradients_of_a_closed_over_module_raises(function):
 
 @pytest.mark.parametrize("bag", [False, True])
 @pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"chunk_size": 4}, {"backend": "jax"}], ids=str)
-@pytest.mark.parametrize("use", [torch.mul, torch.add], ids=["projection", "bias"])
+@pytest.mark.parametrize("use", [torch.mul, lambda x, bias: (x + bias).relu()], ids=["projection", "bias"])
 def test_a_sparse_embedding_gets_a_sparse_gradient(use, options, bag):
     def run(net, x, labels):
         return use(x.sin(), net.table(labels[:, None] if bag else labels)).sum(1)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import purepen
 from purepen._cli.measure import peak_bytes
 from purepen._torch.compat import fsdp
-from tests.torch.scale.two_ranks import loss, penalty, run_rank, sharded, whole
+from tests.torch.scale.two_ranks import gradient, loss, penalty, run_rank, sharded, whole
 
 WIDTH = 130
 
@@ -174,7 +174,7 @@ def error(rank, step, make, shard, factor, dtype):
         step(single, *data).backward()
         step(critic, *(array.chunk(2)[rank] for array in data)).backward()
         expected, found = (
-            torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.requires_grad])
+            torch.cat([gradient(p).flatten() for p in model.parameters() if p.requires_grad])
             for model in (single, critic)
         )
         errors.append(float((found / factor - expected).norm() / expected.norm()))

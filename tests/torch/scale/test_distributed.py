@@ -51,6 +51,10 @@ def test_gradients_equal_one_process(ranks, wrapper, step):
     assert all(results[f"{wrapper}, {step}"] < 1e-12 for results in ranks)
 
 
+def test_the_first_ranks_new_state_is_broadcast(ranks):
+    assert all(results["buffers"] < 1e-12 for results in ranks)
+
+
 def test_uneven_ranks_can_join(ranks):
     assert all(results["joined"] < 1e-12 for results in ranks)
 

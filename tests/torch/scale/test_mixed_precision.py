@@ -26,7 +26,7 @@ def critic_with_norm(norm, x):
 
 
 def flat(gradients):
-    return torch.cat([gradient.flatten() for gradient in gradients])
+    return torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])
 
 
 CALLS = {
@@ -44,7 +44,8 @@ CALLS = {
 def test_autocast_gradients_stay_close_to_float32(dtype, call, norm, device):
     real, fake = torch.randn(2, 8, 3, 32, 32)
     critic = critic_with_norm(norm, real)
-    expected = flat(torch.autograd.grad(CALLS[call](critic, None, real, fake), list(critic.parameters())))
+    value = CALLS[call](critic, None, real, fake)
+    expected = flat(torch.autograd.grad(value, list(critic.parameters()), allow_unused=True))
 
     scaler, optimiser = torch.amp.GradScaler(device.type), torch.optim.SGD(critic.parameters(), 0.0)
     with torch.autocast(device.type, dtype):

@@ -94,6 +94,11 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def gradient(parameter):
+    """Ranks must agree, so they have zeros where one process has None."""
+    return whole(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+
+
 def error(wrapper, step, rank):
     """Over three optimiser steps, since DDP reports a missed gradient only at the next one."""
     torch.manual_seed(0)
@@ -106,7 +111,8 @@ def error(wrapper, step, rank):
         step(single, *data).backward()
         step(critic, *(array.chunk(2)[rank] for array in data)).backward()
         pairs = zip(single.parameters(), critic.parameters(), strict=True)
-        errors += [(one.grad - whole(other.grad)).abs().max() for one, other in pairs]
+        errors += [(gradient(one) - gradient(other)).abs().max() for one, other in pairs]
+        assert "unused" not in wrapper or critic.module.spare.weight.grad is None
         for optimiser in optimisers:
             optimiser.step()
             optimiser.zero_grad()
@@ -159,6 +165,16 @@ def join_error(rank):
     return (found - expected).abs().max().item()
 
 
+def buffer_error(rank):
+    """After a step, every rank has the state that rank 0's own samples gave."""
+    torch.manual_seed(0)
+    single = nn.Sequential(nn.Conv1d(2, 1, 1), nn.InstanceNorm1d(1, track_running_stats=True)).double()
+    critic, data = DistributedDataParallel(copy.deepcopy(single)), torch.randn(2, 2, 4, 2, 5).double()
+    purepen.critic_loss(critic, None, *data[rank], kind="r1")[0].backward()
+    single(data[0, 0]), single(data[0, 1])
+    return (critic.module[1].running_mean - single[1].running_mean).abs().item()
+
+
 def findings(rank):
     results = {
         f"{wrapper}, {name}": error(wrapper, STEPS[name], rank)
@@ -168,6 +184,7 @@ def findings(rank):
     results |= {f"{wrapper}, value_and_grad": own_gradient_error(wrapper, rank) for wrapper in WRAPPERS}
     mesh = init_device_mesh("cpu", (2,))
     results |= {
+        "buffers": buffer_error(rank),
         "joined": join_error(rank),
         "broadcast_buffers=False": refusal(
             None, lambda *_: joined(rank, lambda *given: penalty(*given, None))

@@ -10,6 +10,7 @@ from torch import Tensor
 from purepen._core.arrays import Tree
 from purepen._core.trees import Hole, Skeleton
 from purepen._torch import arrays as xp
+from purepen._torch.sandbox.stashes import spent
 from purepen._torch.sandbox.state import State, Write
 
 _PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
@@ -22,9 +23,11 @@ class Changes(NamedTuple):
     assigned: list[tuple[int, str, Skeleton]]
     filled: list[tuple[int, Skeleton]]
     fault: str | None
+    had_graph: list[bool]
 
     def state(self, objects: Sequence[Tree], tensors: Iterator[Tensor]) -> State:
         state = State(fault=self.fault)
+        tensors = (spent(t) if flag else t for flag, t in zip(self.had_graph, tensors, strict=False))
         for number, is_counted in self.written:
             state.written[id(objects[number])] = Write(objects[number], next(tensors), is_counted)
         for number, name, skeleton in self.assigned:
@@ -60,4 +63,6 @@ def split(state: State, objects: Sequence[object]) -> tuple[Changes, list[Tensor
         (numbers[id(box)], found) for box, new in state.filled.values() if (found := skeleton(box, new))
     ]
     written = [(numbers[id(write.target)], write.is_counted) for write in writes]
-    return Changes(written, assigned, filled, next(iter(faults), None)), tensors
+    had_graph = [number >= len(writes) and not tensor.is_leaf for number, tensor in enumerate(tensors)]
+    faults += ["compile=True does not repeat a change of requires_grad"] if state.flags else []
+    return Changes(written, assigned, filled, next(iter(faults), None), had_graph), tensors

@@ -101,6 +101,8 @@ class Call:
     def __init__(self, sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool) -> None:
         if Need.PARAMETER_COPIES in sandbox.needs:
             raise refused("it overwrites its parameters")
+        if sandbox.thawed:
+            raise refused("it unfreezes its parameters")
         self.sandbox, self.leaves, self.differentiates = sandbox, leaves, differentiates
         self.deferred = differentiates and problem.objective.reduction == "none"
         self.device = problem.data.device
@@ -142,7 +144,7 @@ class Call:
             problem.is_split,
             self.sandbox.parameters.structure,
             tuple((layout(tensor), first.setdefault(id(tensor), len(first))) for tensor in self.given),
-            repr(xp.tree_map(lambda _: 0, problem.batches)),
+            repr(xp.tree_map(lambda _: 0, (problem.batches, problem.scalars))),
             xp.autocast_dtype(self.device.type),
             torch.get_default_dtype(),
         )

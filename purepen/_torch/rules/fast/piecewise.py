@@ -146,3 +146,4 @@ RULES = [
     Rule([torch.abs_, Tensor.abs_], _in_place(absolute), "speed"),
     Rule([torch.prelu, Tensor.prelu], prelu, "speed"),
 ]
+RULES = [rule._replace(is_flat=True) for rule in RULES]

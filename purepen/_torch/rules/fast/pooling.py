@@ -135,4 +135,7 @@ def _rules(axes: int) -> list[Rule]:
 
 
 _PADS = [f"{name}_pad{axes}d_backward" for name in ("reflection", "replication") for axes in "123"]
-RULES = [Rule([F.pad], pad, "speed", kernels=_PADS), *_rules(1), *_rules(2), *_rules(3)]
+RULES = [
+    rule._replace(is_flat=True)
+    for rule in (Rule([F.pad], pad, "speed", kernels=_PADS), *_rules(1), *_rules(2), *_rules(3))
+]
