@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -82,7 +82,10 @@ class Probe:
     ) -> bool:
         """`parts` says whether to spoil the data, and the other arrays."""
         inputs = self._first(count)
-        for spoiled in _patterns(count):
+        patterns: Iterable[np.ndarray] = _patterns(count)
+        if count > 2 and not self.drew() and self._turns_with_batch(before, count):
+            patterns = [np.array([n.bit_count() % 2 == 1 for n in range(count)])]  # which has no period
+        for spoiled in patterns:
             after = self._spoiled_scores(inputs, spoiled, parts)
             if after is None:
                 continue
@@ -93,6 +96,19 @@ class Probe:
             if any(self._differs(*pair) for pair in pairs) and self._repeats(before, count):
                 return True
         return False
+
+    def _turns_with_batch(self, before: list[Array], count: int) -> bool:
+        """Whether moving each sample up by one moves the scores so, to the bit. No place is then special."""
+
+        def turned(array: Array) -> Array:
+            return self.xp.concatenate([array[len(array) // count :], array[: len(array) // count]])
+
+        try:
+            after = self._scores(self.xp.tree_map(turned, self._first(count)), count)
+        except REJECTIONS:
+            return False
+        pairs = zip(before, after, strict=True)
+        return not any(old.shape != new.shape or self.xp.anywhere(turned(old) != new) for old, new in pairs)
 
     def _changed_by_size(self, before: list[Array], count: int, chunk_size: int | None) -> bool:
         fewer = min(chunk_size or 1, 2, count - 1)
