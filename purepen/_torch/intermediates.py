@@ -146,10 +146,7 @@ def _verdict(function: type[Function], args: Arguments) -> Verdict:
     tensors = [arg for arg in args if _is_tracked(arg)]
     if not tensors or tensors[0].is_meta:
         return Verdict.SOUND
-    setting = (
-        private.in_transform(),
-        *(a if isinstance(a, bool | str | None) else _is_tracked(a) for a in args),
-    )
+    setting = private.in_transform(), *map(_as_setting, args)
     known = _verdicts.setdefault(function, {})
     if setting not in known:
         if private.is_tracing() or xp.is_capturing(tensors[0].device):
@@ -157,6 +154,12 @@ def _verdict(function: type[Function], args: Arguments) -> Verdict:
         with private.temporarily_clear_interpreter_stack(), autocast_off(tensors[0].device):
             known[setting] = _tried(function, args, tensors[0])
     return known[setting]
+
+
+def _as_setting(arg: object) -> Hashable:
+    """What may choose another way through a Function: a flag, a name or a small number, but not a size."""
+    is_choice = isinstance(arg, str | enum.Enum | None) or (isinstance(arg, int) and abs(arg) < 16)
+    return (arg,) if is_choice else _is_tracked(arg)
 
 
 def _is_tracked(arg: object) -> bool:
@@ -210,15 +213,14 @@ def _judged(function: type[Function], args: Arguments, device: torch.device) -> 
         x = [
             (point + sign * step).requires_grad_() for point, step in zip(points.values(), steps, strict=True)
         ]
+        moved = dict(zip(points, x, strict=True))
         with rewound(device):
-            found = function.apply(
-                *_copied(list((dict(enumerate(args)) | dict(zip(points, x, strict=True))).values()))
-            )
-            output = next(filter(_is_tracked, pytree.tree_leaves(found)))
-            is_repaired = hasattr(output.grad_fn, "is_repaired")
-            weights[:] = weights or [noise(output).requires_grad_()]
+            found = function.apply(*_copied([moved.get(n, arg) for n, arg in enumerate(args)]))
+            outputs = list(filter(_is_tracked, pytree.tree_leaves(found)))
+            is_repaired = hasattr(outputs[0].grad_fn, "is_repaired")
+            weights[:] = weights or [noise(output).requires_grad_() for output in outputs]
             gradients = torch.autograd.grad(
-                [output], x, weights, create_graph=not sign, materialize_grads=True
+                outputs, x, weights, create_graph=not sign, materialize_grads=True
             )
         return x, gradients, is_repaired
 

@@ -76,7 +76,7 @@ def refusal(reason: str) -> Update:
     def refuse(in_backward: bool = False) -> None:
         raise ValueError(
             f"purepen cannot give the critic its new state, since {reason}. Compute the loss from the "
-            "critic's own forward passes, and add penalty() to it."
+            "critic's own forward passes and add penalty() to it; or, inside a transform, load stats.buffers."
         )
 
     return refuse

@@ -217,3 +217,13 @@ class Held(torch.autograd.Function):
 def test_an_apply_that_is_held_by_name_is_repaired_or_refused():
     case = op_case("", Held.apply, torch.sin, culprit="Held.*afresh")
     check(case, "raises" if patches.APPLY_IS_NATIVE else "yes")
+
+
+def test_each_mode_and_each_output_of_a_function_is_tried():
+    def forward(ctx, x, mode):
+        ctx.slope = x.new_tensor(in_numpy(x)) if mode else 1
+        return 2 * x, x.sin() if mode else x * 1
+
+    modal = function("Modal", forward, lambda ctx, g, h: (2 * g + h * ctx.slope, None))
+    check(op_case("", lambda x: modal.apply(x, 0)[1], torch.clone), "yes")
+    check(op_case("", lambda x: modal.apply(x, 1)[1], torch.sin, culprit="Modal"), "raises")
