@@ -17,11 +17,9 @@ Sweep = Callable[[Callable[[Batch], PerSample], Batch], PerSample]
 """Applies a function to a batch. JAX's does so chunk by chunk, in a loop that it can compile."""
 
 
-def evaluate(
-    xp: Arrays, critics: Sequence[Critic], problem: Problem, sweep: Sweep | None = None
-) -> tuple[Array, Tree]:
+def evaluate(xp: Arrays, critics: Sequence[Critic], problem: Problem) -> tuple[Array, Tree]:
     """The objective's value, and what is returned beside it."""
-    return problem.objective.reduce(xp, measure(xp, critics, problem, sweep), problem.scalars)
+    return problem.objective.reduce(xp, measure(xp, critics, problem), problem.scalars)
 
 
 def measure(xp: Arrays, critics: Sequence[Critic], problem: Problem, sweep: Sweep | None = None) -> Results:

@@ -14,6 +14,11 @@ def tracked(tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
+def fresh(tensor: Tensor) -> Tensor:
+    """A copy with no history, which requires a gradient if `tensor` does."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def nodes_behind(tensors: Iterable[Tensor], besides: Iterable[Node] = ()) -> list[Node]:
     return behind((tensor.grad_fn for tensor in tensors), besides)
 

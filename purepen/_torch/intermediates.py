@@ -24,10 +24,9 @@ from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import pytree
 from purepen._torch.derivatives import RefusedByVmap
 from purepen._torch.positions import Position, rewound
+from purepen._torch.sandbox.draws import Arguments
 from purepen._torch.sandbox.witness import Witness
 from purepen._torch.settings import autocast_off
-
-Arguments = Sequence[Argument]
 
 
 class Verdict(enum.Enum):

@@ -10,6 +10,7 @@ from torch.autograd.function import Function
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.report import TOLERANCE
 from purepen._torch import arrays as xp
+from purepen._torch import graph
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.intermediates import forward_of, spare_context
@@ -71,7 +72,7 @@ def _is_consistent(
 
 def _derivatives(fn: Callable[..., Argument], args: Sequence[Argument], orders: int) -> list[Tensor]:
     """Of a fixed function of `fn`'s outputs that is curved, so that every term takes part."""
-    args = tuple(map(_fresh, args))
+    args = tuple(graph.fresh(arg) if isinstance(arg, Tensor) else arg for arg in args)
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     if not inputs:
         return []
@@ -91,10 +92,6 @@ def _derivatives(fn: Callable[..., Argument], args: Sequence[Argument], orders: 
         outputs = tuple(private.gradients([total], inputs, [torch.ones_like(total)], keep=True, record=True))
         found += outputs
     return found
-
-
-def _fresh(arg: Argument) -> Argument:
-    return arg.detach().clone().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg
 
 
 def _place(function: type[Function]) -> str:

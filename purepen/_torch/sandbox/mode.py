@@ -178,7 +178,7 @@ class Mode(TorchFunctionMode):
         if isinstance(function := getattr(fn, "__self__", None), type):
             if self.seen.custom_calls is not None:
                 with private.unobserved():
-                    copies = private.pytree.tree_map_only(Tensor, _copy, args)
+                    copies = private.pytree.tree_map_only(Tensor, graph.fresh, args)
                 self.seen.custom_calls.append((function, copies))
             if self.rules.order > 1 and torch.is_grad_enabled():
                 better = self.aside(intermediates.twice_differentiable, function, args)
@@ -329,10 +329,6 @@ def _as_held(
     if result is used[1].get("out"):
         return held[1]["out"]
     return held[0][0] if held[0] and result is used[0][0] else result
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _may_be_activation(value: object) -> bool:
