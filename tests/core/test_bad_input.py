@@ -239,6 +239,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 def test_without_torch_a_jax_critic_is_told_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "torch._dynamo", raising=False)  # an earlier test may have loaded it
     with pytest.raises(ValueError, match="pip install torch"):
         purepen.crosscheck(lambda w, x: x @ w, jnp.ones(2), jnp.ones((3, 2)), kind="r1")
 
