@@ -3,9 +3,8 @@
 import contextlib
 from unittest import mock
 
-from purepen._torch import repeats
 from purepen._torch.compat import private
-from purepen._torch.engines.compiled import engine, tracing
+from purepen._torch.compiled import engine, repeats, tracing
 
 
 @contextlib.contextmanager

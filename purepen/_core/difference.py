@@ -1,76 +1,105 @@
-"""`second_derivative="difference"`: the step of the central difference, and its warning.
+"""`second_derivative="difference"`: one kernel's second derivative, as a central difference of its first.
 
-With `g` the scores' input gradient and `v` its cotangent, the parameter gradient of `<v, g>` is the
-derivative along `v` of the scores' parameter gradient. Two first derivatives, at `x ± ε v`, stand in for it.
+Say that a kernel has outputs `y` with cotangents `w`, and so gives its inputs `x` the gradients `g`. For a
+cotangent `v` of `g`, those of `x` and `w` are the derivatives of `g` and of `y` along `v`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from purepen._core.arrays import Array, Arrays
-from purepen._core.errors import warn
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.terms import add_up
 
-# Rounding and curvature balance near the cube root of the rounding error. These are multiples of that root.
-_TRIAL = 0.5
-"""The trial step, for data of unit scale: 0.0025 in float32 and 0.1 in bfloat16."""
-_CHANGE = 1.5
-"""How much a step should change `g`, relative to its size..."""
-_MOST_CHANGE, _MOST_GROWTH = 0.08, 4.0
-"""...but no more than this; and how many times longer a trial may make the step."""
+_TRIALS, _MOST_GROWTH = 3, 1e3
+"""How often the step may be corrected, and by what factor."""
+_TOLERANCE = 0.005
+"""How far two steps may disagree. Half precision is allowed the cube root of its rounding error."""
 
 
-def shifted(
+class Reading(NamedTuple):
+    """Of the kernel at one point."""
+
+    gradients: list[Array]
+    outputs: list[Array]
+
+
+def along(
     xp: Arrays,
+    at: Callable[[list[Array]], Reading],
     x: list[Array],
-    g: list[Array],
     v: list[Array],
-    gradient_at: Callable[[list[Array]], list[Array]],
+    own: Sequence[int],
+    w: Sequence[Array],
     epsilon: float,
-) -> tuple[list[Array], list[Array], Array]:
-    """`x + ε v`, `x - ε v` and `1 / (2 ε)`.
+    name: str,
+) -> list[Array]:
+    """The derivatives along `v` of the gradients, and then of the outputs. `own` numbers the gradients of `x`.
 
-    The data's scale gives a trial step, which is then corrected by how far it moved `g`. A pretrained
-    network bends a hundred times more sharply along its own gradient than a new one does.
+    They are refused, or NaN where the host cannot read them, unless half the step gives the same.
     """
+    length = _norm(xp, v)
+    unit = [xp.widen(part) / xp.where(length == 0, 1.0, length) for part in v]
 
-    def size(arrays: list[Array]) -> list[Array]:
-        return [_largest(xp, xp.widen(xp.constant(array))) for array in arrays]
+    def moved(step: Array) -> list[Array]:
+        found = at([xp.cast(xp.widen(a) + step * way, a.dtype) for a, way in zip(x, unit, strict=True)])
+        return [xp.widen(array) for array in (*found.gradients, *found.outputs)]
 
-    def greatest(numbers: list[Array]) -> Array:
-        return xp.amax(xp.concatenate([number[None] for number in numbers]))
+    def minus(first: list[Array], second: list[Array], factor: Array = 1) -> list[Array]:
+        return [(a - b) * factor for a, b in zip(first, second, strict=True)]
 
-    def point(inverse: Array) -> list[Array]:
-        return [xp.cast(leaf + xp.widen(way) / inverse, leaf.dtype) for leaf, way in zip(x, v, strict=True)]
+    start = at(x)
+    count, here = len(start.gradients), [xp.widen(array) for array in (*start.gradients, *start.outputs)]
 
-    steps = [_trial_step(xp, xp.widen(xp.constant(leaf)), epsilon) for leaf in x]
-    inverse = greatest([length / step for length, step in zip(size(v), steps, strict=True)])
-    inverse = xp.where(inverse == 0, 1.0, inverse)
+    # The step should change the gradient by much more than its rounding, and by much less than its size.
+    least, most = min(2 * epsilon**0.5, 0.08), min(4 * epsilon ** (1 / 3), 0.16)
+    size, scale, unity = _norm(xp, here[:count]), _norm(xp, x), math.sqrt(sum(math.prod(a.shape) for a in x))
+    step = xp.where(scale == 0, unity, scale) * epsilon ** (1 / 3)
+    ahead = moved(step)
+    for _ in range(_TRIALS):
+        change = _norm(xp, minus(ahead[:count], here[:count])) / xp.where(size == 0, 1.0, size)
+        change = xp.where(change == change, change, 1.0)  # the step left the kernel's domain
+        factor = (change.clip(1.2 * least, 0.8 * most) / change.clip(least / _MOST_GROWTH)).clip(
+            1 / _MOST_GROWTH
+        )
+        longest = scale.clip(unity) / 8
+        if xp.is_known_to_hold((change <= most) & ((change >= least) | (step >= longest))):
+            break
+        step = xp.where(step * factor < longest, step * factor, longest)
+        ahead = moved(step)
 
-    wanted = greatest(size(g)) * min(_CHANGE * epsilon ** (1 / 3), _MOST_CHANGE)
-    # Half precision's first trial can go so far that the change no longer grows with the step.
-    for _ in range(2 if epsilon > 1e-5 else 1):
-        moved = gradient_at(point(inverse))
-        change = greatest(size([xp.widen(new) - old for new, old in zip(moved, g, strict=True)]))
-        excess = xp.where(wanted == 0, 1.0, change / xp.where(wanted == 0, 1.0, wanted))
-        inverse = inverse * excess.clip(1 / _MOST_GROWTH)
-    return point(inverse), point(-inverse), inverse / 2
+    whole = minus(ahead, moved(-step), 0.5)
+    half = minus(moved(step / 2), moved(-step / 2))
+    tolerance, is_off = max(_TOLERANCE, epsilon ** (1 / 3)), size != size
+    for group in slice(count), slice(count, None):
+        signal = _norm(xp, minus(ahead[group], here[group])).clip(least * _norm(xp, here[group]))
+        is_off = is_off | ~(_norm(xp, minus(whole[group], half[group])) <= tolerance * signal)
 
-
-def _largest(xp: Arrays, direction: Array) -> Array:
-    """Of the samples' root mean squares."""
-    return xp.sqrt(xp.amax((direction.reshape((direction.shape[0], -1)) ** 2).mean(1)))
-
-
-def _trial_step(xp: Arrays, x: Array, epsilon: float) -> Array:
-    """Curvature goes by the data's spread, and rounding by its size."""
-    size, spread = xp.sqrt((x**2).mean()), xp.sqrt(((x - x.mean()) ** 2).mean())
-    size = xp.where(size == 0, 1.0, size)
-    spread = xp.where(spread > 1e-4 * size, spread, size)
-    return _TRIAL * spread * (epsilon * size / spread) ** (1 / 3)
-
-
-def warn_of_kink(op: str) -> None:
-    warn(
-        f'second_derivative="difference" needs a smooth critic, but this one has a kink in {op}. Each unit '
-        "that the step carries across it adds an error, which can be as large as the gradient. The value is "
-        'exact. Use a smooth op such as SiLU or GELU, or second_derivative="exact".'
+    # Nor do the outputs' differences serve if the backward is not their derivative, as a reversal's is not.
+    by_outputs = [change * xp.widen(weight) for change, weight in zip(whole[count:], w, strict=True)]
+    by_inputs = [here[number] * way * step for number, way in zip(own, unit, strict=True)]
+    first, second = (add_up([terms.sum() for terms in side]) for side in (by_outputs, by_inputs))
+    noise = _norm(xp, by_outputs + by_inputs) + least * _norm(
+        xp, minus([y * c for y, c in zip(here[count:], w, strict=True)], [0] * len(w))
     )
+    is_off = is_off | (abs(first - second) > 4 * tolerance * (abs(first) + abs(second) + noise))
+
+    is_off = is_off & (size + length == size + length)  # NaN from the data is not the step's fault
+    if xp.is_known_to_hold(is_off):
+        raise UnsupportedCritic(
+            f'second_derivative="difference" found no step that gives the second derivative of {name} to 1%. '
+            "It has a kink or noise, or its backward is not its forward's derivative. Write it in ops that "
+            'have a second derivative, or use kind="approx-r1".'
+        )
+    factor = xp.where(is_off, math.nan, length / step)
+    like = (*start.gradients, *start.outputs)
+    return [xp.cast(change * factor, array.dtype) for change, array in zip(whole, like, strict=True)]
+
+
+def _norm(xp: Arrays, arrays: Sequence[Array]) -> Array:
+    """Scaled first, since the squares of tiny gradients would vanish."""
+    arrays = [abs(xp.widen(array)) for array in arrays if math.prod(array.shape)]
+    largest = xp.amax(xp.concatenate([xp.amax(array)[None] for array in arrays]))
+    largest = xp.where(largest == 0, 1.0, largest)
+    return largest * xp.sqrt(add_up([((array / largest) ** 2).sum() for array in arrays]))

@@ -1,8 +1,8 @@
-"""The loop over a problem's evaluations, and the loop over its chunks."""
+"""The loop over a problem's evaluations, and what chunks of it need."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from purepen._core.arrays import Array, Arrays, Tree
@@ -29,18 +29,6 @@ def measure(xp: Arrays, critics: Sequence[Critic], problem: Problem, sweep: Swee
         fn = functools.partial(problem.objective.measure, xp, critic, place, scalars=problem.scalars)
         results[place] = fn(batch) if sweep is None else sweep(fn, batch)
     return results
-
-
-def chunks(xp: Arrays, problem: Problem, size: int | None) -> Iterator[Problem]:
-    """The problem, `size` samples at a time. An evaluation drops out once its batch is used up."""
-    counts = problem.samples
-    for start in range(0, max(counts), size or max(counts)):
-        left = [index for index, count in enumerate(counts) if start < count]
-        batches = [problem.batches[index] for index in left]
-        if size is not None:
-            batches = [take(xp, problem.batches[i], counts[i], start, start + size) for i in left]
-        evaluations = [problem.evaluations[index] for index in left]
-        yield problem._replace(evaluations=evaluations, batches=batches, chunk_size=None)
 
 
 def joined(xp: Arrays, parts: Sequence[Results]) -> Results:

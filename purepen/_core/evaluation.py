@@ -109,7 +109,7 @@ class Evaluation:
         """`critic` must return what `picked` makes of its output."""
         args, kwargs, rows = (), {}, x[0].shape[0]
         if self.arguments is not None:
-            # A trainable 0-d tensor is left to the sandbox, as if the critic closed over it.
+            # A trainable 0-d tensor is passed as it is, as if the critic closed over it.
             args, kwargs = self.arguments.filled(
                 map(xp.copy, arrays), lambda leaf: leaf if xp.is_trainable(leaf) else xp.copy(leaf)
             )

@@ -205,5 +205,9 @@ def epsilon(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
+def is_known_to_hold(flag: Array) -> bool:
+    return not isinstance(flag, jax.core.Tracer) and bool(flag)
+
+
 def anywhere(flags: Array) -> bool:
     return bool(flags.any())

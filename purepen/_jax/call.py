@@ -18,11 +18,11 @@ from purepen._core.points import points
 from purepen._core.problem import Problem, make_problem
 from purepen._core.stats import Outcome
 from purepen._jax import arrays as xp
-from purepen._jax import compiled, definition, difference, meshes, probe
+from purepen._jax import compiled, definition, meshes, probe
 from purepen._jax.chunks import in_chunks
 from purepen._jax.critics import Forward, JaxCritic
-from purepen._jax.jaxprs import equations, has_batch_norm
-from purepen._jax.memory import in_bounded_memory
+from purepen._jax.jaxprs import has_batch_norm, has_cudnn_attention
+from purepen._jax.memory import rewritten
 from purepen._jax.parameters import Parameters
 
 
@@ -84,10 +84,15 @@ class JaxCall:
 
     def critic(self, forward: Forward, evaluation: Evaluation) -> Critic:
         objective = self.problem.objective
-        twice = objective.has_gradient and objective.takes_input_gradient and not self._differences
-        twice = twice and evaluation.place in objective.penalised
-        forward = in_bounded_memory(forward, self._notice_twice_differentiated if twice else self.notice)
-        return JaxCritic(forward, evaluation, self.problem.method, differences=self._differences)
+        twice = (
+            objective.has_gradient
+            and objective.takes_input_gradient
+            and evaluation.place in objective.penalised
+        )
+        show = self._notice_twice_differentiated if twice and not self._differences else self.notice
+        return JaxCritic(
+            rewritten(forward, show, differences=twice and self._differences), evaluation, self.problem.method
+        )
 
     def execute(self, fn: Callable[..., Tree], *inputs: Tree) -> Tree:
         return compiled.run(fn, *inputs) if self.options.compile else fn(*inputs)
@@ -100,7 +105,7 @@ class JaxCall:
 
     def _notice_twice_differentiated(self, jaxpr: Jaxpr) -> None:
         self.notice(jaxpr)
-        if any(e.primitive.name.startswith("dot_product_attention_") for e in equations(jaxpr)):
+        if has_cudnn_attention(jaxpr):
             raise UnsupportedCritic(
                 "critic_fn must be twice differentiable, but cuDNN's attention has no second derivative. "
                 'Pass implementation="xla" to dot_product_attention, which purepen runs in linear memory. '
@@ -109,9 +114,6 @@ class JaxCall:
 
     def _perform(self, fn: Callable[..., Tree], *, per_sample: bool = False) -> Tree:
         problem, parameters = self.problem, self.parameters
-        if self._differences:
-            forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
-            difference.warn_of_kinks(forward, problem.batches[0].x, problem.batches[0].arrays)
         if per_sample or problem.is_split:
             problem = self._ready_to_split(problem, per_sample=per_sample)
         result = self.execute(fn, parameters.arrays, problem.batches, problem.scalars)

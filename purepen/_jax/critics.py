@@ -1,6 +1,5 @@
 """A JAX critic, as the objectives see it."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -16,7 +15,7 @@ from purepen._core.evaluation import Cotangent, Evaluation, Output, Scores, Term
 from purepen._core.options import Method
 from purepen._core.trees import inexact_in, with_inexact
 from purepen._jax import arrays as xp
-from purepen._jax import definition, difference, float16
+from purepen._jax import definition, float16
 
 T = TypeVar("T")
 Forward = Callable[[list[Array], list[Array]], Output]
@@ -28,11 +27,8 @@ Summands = Callable[[list[Array], list[Array]], tuple[Scores, Tree]]
 class JaxCritic:
     """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`."""
 
-    def __init__(
-        self, forward: Forward, evaluation: Evaluation, method: Method, *, differences: bool
-    ) -> None:
+    def __init__(self, forward: Forward, evaluation: Evaluation, method: Method) -> None:
         self.forward, self.evaluation, self.method = forward, evaluation, method
-        self.differences = differences
 
     def output(self, x: list[Array], arrays: list[Array]) -> Output:
         if self.method == "batch":
@@ -69,14 +65,12 @@ class JaxCritic:
 
     def _apply(self, term: Callable[..., T], forward: Summands, x: list[Array], arrays: list[Array]) -> T:
         if self.method == "batch":
-            return term(*(difference if self.differences else definition).input_gradient(forward, x, arrays))
+            return term(*definition.input_gradient(forward, x, arrays))
 
         def of_batch(*found: Tree) -> T:
             return term(*self._joined(found, x, arrays))
 
         alone = each_alone(xp, x, arrays, self.evaluation.pack)
-        if self.differences:
-            return of_batch(*jax.vmap(functools.partial(difference.input_gradient, forward))(*alone))
         return definition.penalties(forward, of_batch, *alone)
 
     def _joined(self, results: Tree, x: list[Array], arrays: list[Array]) -> Tree:

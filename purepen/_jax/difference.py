@@ -1,4 +1,4 @@
-"""`second_derivative="difference"`, as `purepen._core.difference` describes it, in JAX."""
+"""`second_derivative="difference"` in JAX: `purepen._core.difference`, for each rule that has one derivative."""
 
 import functools
 import re
@@ -9,56 +9,81 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr
 
+from purepen._core import difference
 from purepen._core.arrays import DType, Tree
-from purepen._core.difference import shifted, warn_of_kink
 from purepen._jax import arrays as xp
-from purepen._jax import definition
-from purepen._jax.closure import opened
+from purepen._jax import jaxprs
 from purepen._jax.jaxprs import Equation, equations
 
-# Primitives, and functions of `jax.nn`. A bare maximum is no evidence: softmax and the norms take one.
-_KINKS = re.compile(r"(leaky_)?relu6?|selu|hard_\w+|reduce_window_(max|min)")
 _FULL_PRECISION = re.compile(r"HIGHEST|^FLOAT32|^F32_|^F64_|_X[369]$")
 
 
-def input_gradient(critic: Callable[..., Tree], x: list[Array], *args: Tree) -> tuple[list[Array], Tree]:
-    """`definition.input_gradient`, whose own derivative needs only the critic's first."""
-    fn, floats, others, jaxpr = opened(lambda x: critic(x, *args), x)
-    epsilon = _epsilon(jaxpr)
+def lacks_second_derivative(equation: Equation) -> bool:
+    """Whether it is a custom rule whose derivative JAX cannot differentiate. cuDNN's attention only seems able."""
+    if equation.primitive.name not in jaxprs.CUSTOM_RULES or not any(map(jaxprs.is_inexact, equation.invars)):
+        return False
+    if jaxprs.has_cudnn_attention(*jaxprs.inner_jaxprs(equation)):
+        return True
+
+    def twice(*operands: Array) -> Tree:
+        kernel, floats, others = _of_floats(equation, operands)
+
+        def first(floats: list[Array]) -> Tree:
+            outputs, pullback = jax.vjp(lambda floats: kernel(floats, others)[0], floats)
+            return pullback(outputs)
+
+        gradients, pullback = jax.vjp(first, floats)
+        return pullback(gradients)
+
+    try:
+        jax.make_jaxpr(twice)(*(variable.aval for variable in equation.invars))
+    except (ValueError, TypeError, NotImplementedError):
+        return True
+    return False
+
+
+def differenced(equation: Equation, *operands: Array) -> list[Array]:
+    kernel, floats, others = _of_floats(equation, operands)
+    (inner, *_), name = jaxprs.inner_jaxprs(equation), f"the custom rule at {jaxprs.user_line(equation)}"
+
+    def read(floats: list[Array], others: list[Array], w: list[Array]) -> difference.Reading:
+        outputs, pullback = jax.vjp(lambda floats: kernel(floats, others)[0], floats)
+        return difference.Reading(pullback(w)[0], outputs)
 
     @jax.custom_vjp
-    def gradient(x: list[Array], floats: list[Array], others: list[Array]) -> list[Array]:
-        return definition.input_gradient(functools.partial(fn, floats, others), x)[0]
+    def gradients(floats: list[Array], others: list[Array], w: list[Array]) -> list[Array]:
+        return read(floats, others, w).gradients
 
-    def forward(*inputs: Tree) -> Tree:
-        g = gradient(*inputs)
-        return g, (*inputs, g)
+    def second(kept: Tree, v: list[Array]) -> Tree:
+        x, others, w = kept
+        at = functools.partial(read, others=others, w=w)
+        found = difference.along(xp, at, x, v, range(len(x)), w, _epsilon(inner), name)
+        return found[: len(x)], None, found[len(x) :]
 
-    def backward(kept: Tree, v: list[Array]) -> Tree:
-        x, floats, others, g = kept
-        *points, weight = shifted(xp, x, g, v, lambda point: gradient(point, floats, others), epsilon)
-
-        def side(point: list[Array]) -> Tree:
-            return definition.input_gradient(lambda both: fn(both[1], others, both[0]), (point, floats))[0]
-
-        def difference(ahead: Array, behind: Array) -> Array:
-            return ((xp.widen(ahead) - xp.widen(behind)) * weight).astype(ahead.dtype)
-
-        return *jax.tree.map(difference, *map(side, points)), None
-
-    gradient.defvjp(forward, backward)
-    return gradient(x, floats, others), fn(floats, others, x)[1]
+    gradients.defvjp(lambda *inputs: (gradients(*inputs), inputs), second)
+    whole = jax.custom_vjp(kernel)
+    whole.defvjp(lambda *inputs: (whole(*inputs), inputs), lambda inputs, w: (gradients(*inputs, w[0]), None))
+    parts = [iter(part) for part in whole(floats, others)]
+    return [next(parts[not jaxprs.is_inexact(variable)]) for variable in equation.outvars]
 
 
-def warn_of_kinks(critic: Callable[..., Tree], *args: Tree) -> None:
-    found = equations(jax.make_jaxpr(lambda: critic(*args))().jaxpr)
-    names = (str(equation.params.get("name", equation.primitive.name)) for equation in found)
-    if kink := next(filter(_KINKS.fullmatch, names), None):
-        warn_of_kink(kink)
+def _of_floats(
+    equation: Equation, operands: tuple[Array, ...]
+) -> tuple[Callable[..., Tree], list[Array], list[Array]]:
+    """The equation as a function from its inexact operands and its others, to its results likewise; and those."""
+
+    def apart(arrays: Tree) -> tuple[list[Array], list[Array]]:
+        return [a for a in arrays if xp.is_inexact(a)], [a for a in arrays if not xp.is_inexact(a)]
+
+    def kernel(floats: list[Array], others: list[Array]) -> Tree:
+        parts = iter(floats), iter(others)
+        return apart(jaxprs.bind(equation, *(next(parts[not jaxprs.is_inexact(v)]) for v in equation.invars)))
+
+    return kernel, *apart(list(map(jnp.asarray, operands)))
 
 
 def _epsilon(jaxpr: Jaxpr) -> float:
-    """Of the coarsest arithmetic in the critic."""
+    """Of the coarsest arithmetic in the kernel."""
     made = [variable.aval for equation in equations(jaxpr) for variable in equation.outvars]
     dtypes = {aval.dtype for aval in made if aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)}
     dtypes.update(map(_digits_of, filter(_is_float32_product, equations(jaxpr))))

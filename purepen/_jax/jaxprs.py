@@ -92,3 +92,9 @@ def has_batch_norm(jaxpr: Jaxpr) -> bool:
     )
     tracebacks = filter(None, (equation.source_info.traceback for equation in sums))
     return any(batch_norm.is_on_stack(traceback.raw_frames()[0]) for traceback in tracebacks)
+
+
+def has_cudnn_attention(*jaxprs: Jaxpr) -> bool:
+    return any(
+        e.primitive.name.startswith("dot_product_attention_") for jaxpr in jaxprs for e in equations(jaxpr)
+    )

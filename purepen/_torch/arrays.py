@@ -19,6 +19,8 @@ from purepen._torch.compat.private import pytree
 
 Argument: TypeAlias = Any
 """Whatever a torch op takes or gives."""
+Arguments: TypeAlias = Sequence[Argument]
+Keywords: TypeAlias = dict[str, Argument]
 Context: TypeAlias = Any
 """An `autograd.Function`'s `ctx`, which takes any attribute."""
 
@@ -40,6 +42,10 @@ wrap = masked
 zeros_like = torch.zeros_like
 
 private.register_static(Skeleton)
+
+
+def given(args: Arguments, kwargs: Keywords, position: int, name: str) -> Argument:
+    return args[position] if len(args) > position else kwargs.get(name)
 
 
 def flatten(tree: Tree) -> tuple[list[Tree], Structure]:
@@ -104,6 +110,15 @@ def address(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr() or -id(tensor)
     except (RuntimeError, NotImplementedError, ValueError):
         return -id(tensor)
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """`address` of each, in a quarter of the time."""
+    with contextlib.suppress(RuntimeError, NotImplementedError, ValueError):
+        found = list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors)))
+        if all(found):
+            return found
+    return list(map(address, tensors))
 
 
 def is_own(value: object) -> bool:
@@ -253,6 +268,13 @@ def softplus(array: Tensor) -> Tensor:
 
 def epsilon(array: Tensor) -> float:
     return torch.finfo(autocast_dtype(array.device.type) or array.dtype).eps
+
+
+def is_known_to_hold(flag: Tensor) -> bool:
+    plain = torch.func.debug_unwrap(flag)
+    return not (plain.ndim or flag.is_meta or private.is_tracing() or is_capturing(flag.device)) and bool(
+        plain
+    )
 
 
 def anywhere(flags: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Protocol
 
 import torch
@@ -62,6 +62,9 @@ def may_have_gradients(pullback: Pullback, count: int) -> list[bool]:
 
 def owning_memory(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The backward of a sum gives its operands one tensor, and a `.grad` is changed in place."""
+    addresses = xp.addresses([gradient for gradient in gradients if gradient is not None])
+    if len(set(addresses)) == len(addresses):
+        return list(gradients)
     taken, found = set(), []
     for gradient in gradients:
         at = None if gradient is None else xp.address(gradient)
@@ -88,7 +91,7 @@ def after(action: Callable[[], object], pullback: Pullback) -> Pullback:
     return pulled
 
 
-def thaw_during_backward(parameters: Sequence[Tensor]) -> None:
+def thaw_during_backward(parameters: Iterable[Tensor]) -> None:
     """Autograd gives no gradient to a parameter that is frozen by the time of `backward()`."""
     for parameter in parameters:
         if not parameter.requires_grad:
@@ -96,14 +99,14 @@ def thaw_during_backward(parameters: Sequence[Tensor]) -> None:
 
 
 def sparse(
-    pullback: Pullback, originals: Sequence[Tensor], weights: Set[int], *, is_native: bool
+    pullback: Pullback, originals: Sequence[Tensor], weights: Set[Tensor], *, is_native: bool
 ) -> Pullback:
-    """With sparse gradients for `weights`, by id. Where it `is_native`, a dense one is so for a reason."""
+    """With sparse gradients for `weights`. Where it `is_native`, a dense one is so for a reason."""
 
     def with_sparse(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         found = []
         for original, gradient in itertools.zip_longest(originals, pullback(cotangent, again=again)):
-            if id(original) in weights and gradient is not None and not (is_native or gradient.is_sparse):
+            if original in weights and gradient is not None and not (is_native or gradient.is_sparse):
                 gradient = gradient.to_sparse(1)
             found.append(gradient)
         return found

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -13,15 +13,19 @@ from purepen._core.errors import UnsupportedCritic, no_path
 from purepen._core.evaluate import each_alone, rejoined
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Scores, Term, each
 from purepen._core.options import Method
+from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import definition, derivatives, graph
+from purepen._torch import definition, graph
 from purepen._torch.compat import messages, private
-from purepen._torch.derivatives import RefusedByVmap
+from purepen._torch.functions import checks
+from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
-from purepen._torch.sandbox.draws import Transcript
-from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.state import State
-from purepen._torch.sandbox.witness import Witness
+from purepen._torch.restore import stashes
+from purepen._torch.restore.state import State
+from purepen._torch.restore.witness import Witness
+from purepen._torch.run import Run
+from purepen._torch.settings import NO_CHANGE
+from purepen._torch.transcript import Transcript
 
 T = TypeVar("T")
 
@@ -29,40 +33,54 @@ T = TypeVar("T")
 class TorchCritic:
     """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`."""
 
-    def __init__(self, sandbox: Sandbox, evaluation: Evaluation, method: Method, state: State) -> None:
-        self.sandbox, self.evaluation, self.method, self.state = sandbox, evaluation, method, state
+    def __init__(self, run: Run, evaluation: Evaluation, method: Method) -> None:
+        self.run, self.evaluation, self.method = run, evaluation, method
         self._transcripts: list[Transcript] | None = None
 
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         return self.by_method(self.forward, x, arrays)
 
+    def untracked(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
+        """With no graph, unless the critic needs one for a gradient of its own."""
+        if not self.run.plan.inner_gradient:
+            with torch.no_grad():
+                return TorchCritic.output(self, x, arrays)
+        with torch.enable_grad():
+            return xp.tree_map(Tensor.detach, TorchCritic.output(self, list(map(graph.tracked, x)), arrays))
+
     def output_pair(
         self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor]
     ) -> tuple[Output, Output]:
-        start, transcripts = self.state.copy(), list[Transcript]()
+        transcripts = list[Transcript]()
 
         def aside(point: list[Tensor], output: Callable[..., Output]) -> Output:
+            """A pass after which the critic's state and the generators are as before."""
             twin = copy.copy(self)
-            twin.state = start.copy()
-            with self.sandbox.generators.forked():
-                return output(twin, point, arrays)
+            with self.run.generators.forked(), self.run.restored() as twin.run:
+                found = output(twin, point, arrays)
+                twin.before_rewinding(found)
+            return found
 
         self._transcripts = None if private.is_tracing() else transcripts
         moved, output = aside(other, type(self).output), self.output(x, arrays)
         if transcripts and not transcripts[0].matches(transcripts[1]):
             # They may differ just because the points do. Then each point must repeat itself.
             transcripts.clear()
-            with torch.no_grad():
-                for point in (x, x, x, other, other):
-                    aside(point, TorchCritic.output)
+            for point in (x, x, x, other, other):
+                aside(point, TorchCritic.untracked)
             if not all(transcripts[a].matches(transcripts[b]) for a, b in ((0, 1), (0, 2), (3, 4))):
                 raise UnsupportedCritic(
                     'kind="approx-r1" subtracts two evaluations, so they need the same random draws, but '
-                    "critic_fn draws from NumPy, Python or the clock. Draw with torch, or draw before the "
-                    "call and pass the noise in args."
+                    "critic_fn draws from a NumPy generator of its own, or from the clock. Draw with torch, or "
+                    "draw before the call and pass the noise in args."
                 )
         self._transcripts = None
         return output, moved
+
+    def before_rewinding(self, output: Output) -> None:
+        """The graph of a pass must keep the state that it saw."""
+        if (written := self.run.snapshot.written()) and not private.in_transform():
+            graph.copy_saved(graph.nodes_behind(inexact_in(xp, output)), set(xp.addresses(written)))
 
     def differentiate(
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
@@ -74,10 +92,10 @@ class TorchCritic:
                 raise no_path()
             if cotangent is not None:
                 scores = xp.tree_map(lambda array: array * cotangent(array), scores)
-            if custom := derivatives.custom_nodes(graph.nodes_behind(each(scores))):
+            if custom := checks.custom_nodes(graph.nodes_behind(each(scores))):
                 if any("DifferentiableGraph" in node.name() for node in custom):
                     raise RuntimeError("An optimised TorchScript function is not safe inside torch.func.")
-                derivatives.CustomFunctions().check_first_pass(custom)
+                checks.CustomFunctions().check_first_pass(custom)
                 scores = xp.tree_map(lambda array: array * one.to(array.dtype), scores)
             return scores, output
 
@@ -96,33 +114,34 @@ class TorchCritic:
 
     def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Output:
         """A pass that will be differentiated `order` times."""
-        sandbox, evaluation = self.sandbox, self.evaluation
-        finds_modules = sandbox.parameters.takes_params or evaluation.score is not None
+        run, evaluation = self.run, self.evaluation
+        finds_modules = run.parameters.takes_params or evaluation.score is not None
 
-        outputs = []
-
-        def scored(data: Tree, args: Sequence[object], kwargs: dict[str, object]) -> Tree:
-            outputs.append(sandbox.parameters.critic_fn(*sandbox.leading, data, *args, **kwargs))
-            return evaluation.picked(xp, data, outputs[0])
+        def scored(data: Tree, args: Tree, kwargs: Tree) -> Tree:
+            with NO_CHANGE if self._transcripts is None else self._transcribed(data):
+                output = run.parameters.critic_fn(*run.stand_ins.leading, data, *args, **kwargs)
+                return evaluation.picked(xp, data, output), output
 
         def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:
-            scores = sandbox.run(
-                *(scored, self.state, data, args, kwargs),
-                order=order,
-                finds_modules=finds_modules,
-                transcripts=self._transcripts,
-            )
-            sandbox.modules.wrappers.note_output(outputs.pop())
+            scores, output = run.call(scored, data, args, kwargs, order=order, finds_modules=finds_modules)
+            run.modules.wrappers.note_output(output)
+            if run.used is not None:
+                run.used += stashes.nodes_of(output if output is scores else (output, scores))
             return scores
 
         try:
             return evaluation(xp, critic, x, arrays)
         except RuntimeError as error:
-            floats = [tensor for tensor in sandbox.tensors if tensor.is_floating_point()]
+            floats = [tensor for tensor in run.stand_ins.tensors if tensor.is_floating_point()]
             foreign = len(x) == 1 and floats and all(tensor.dtype != x[0].dtype for tensor in floats)
             if foreign and messages.is_dtype_mismatch(error):
                 raise dtype_mismatch("The data", x[0], floats[0]) from error
             raise
+
+    def _transcribed(self, data: Tree) -> Transcript:
+        assert self._transcripts is not None
+        self._transcripts.append(Transcript(xp.flatten(data)[0]))
+        return self._transcripts[-1]
 
     def by_method(self, forward: Callable[..., Output], x: list[Tensor], arrays: list[Tensor]) -> Output:
         if self.method == "batch":
@@ -134,29 +153,29 @@ class TorchCritic:
 
     def _joined(self, results: Tree, x: list[Tensor], arrays: list[Tensor]) -> Tree:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:
-            output_aside(self.sandbox, self.evaluation, x, arrays)  # raises if the scores were a mean
+            output_aside(self.run, self.evaluation, x, arrays)  # raises if the scores were a mean
         return rejoined(xp, results)
 
 
-def output_aside(
-    sandbox: Sandbox,
-    evaluation: Evaluation,
-    x: list[Tensor],
-    arrays: list[Tensor],
-    state: State | None = None,
-) -> Output:
-    """An extra pass on the whole of `x`, with no graph and no effect on later draws or outside `state`."""
-    witness, own = Witness([*x, *arrays]), State() if state is None else state
-    try:
-        with torch.no_grad(), sandbox.generators.forked(), witness:
-            output = TorchCritic(sandbox, evaluation, "batch", own).output(x, arrays)
-    finally:
-        witness.undo(besides=[write.values for write in own.written.values()])
-    if state is None:
-        output = xp.tree_map(Tensor.clone, output)
-        del own
-        sandbox.seen.leaked |= witness.leaked
+def output_aside(run: Run, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]) -> Output:
+    """An extra pass on the whole of `x`, which leaves nothing behind."""
+    with run.restored() as run:
+        output, witness = extra_pass(run, evaluation, x, arrays)
+    output, run.state = xp.tree_map(Tensor.clone, output), State()
+    run.seen.leaked |= witness.leaked
     return output
+
+
+def extra_pass(
+    run: Run, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]
+) -> tuple[Output, Witness]:
+    """One with no graph, and no effect on later draws or on any tensor but the critic's own."""
+    witness = Witness([*x, *arrays])
+    try:
+        with run.generators.forked(lambda: witness.drew or run.seen.custom or run.modules.have_scripts), witness:
+            return TorchCritic(run, evaluation, "batch").untracked(x, arrays), witness
+    finally:
+        witness.undo(besides=run.snapshot.written())
 
 
 @contextlib.contextmanager

@@ -1,12 +1,16 @@
 """Walking an autograd graph."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from purepen._core.arrays import Tree
-from purepen._torch.compat.private import Node, pytree
+from purepen._torch import arrays as xp
+from purepen._torch.compat import private
+from purepen._torch.compat.private import LeafNode, Node, pytree
 
 
 def tracked(tensor: Tensor) -> Tensor:
@@ -56,12 +60,17 @@ def after(starts: Iterable[Node], children: dict[Node, list[Node]]) -> set[Node]
 
 
 def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+    return [node.variable for node in nodes if type(node) is LeafNode]  # type: ignore[attr-defined]
 
 
-def reaches(nodes: Sequence[Node], tensors: Sequence[Tensor]) -> bool:
+def edges(tensors: Iterable[Tensor]) -> list[Node]:
+    """The node that each one's gradient goes to."""
+    return [get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad]
+
+
+def reaches(nodes: Iterable[Node], tensors: Sequence[Tensor]) -> bool:
     """Whether any of `tensors` is among what the nodes were computed from."""
-    return not {get_gradient_edge(tensor).node for tensor in tensors}.isdisjoint(nodes)
+    return not set(edges(tensors)).isdisjoint(nodes)
 
 
 def comes_from(results: Tree, operands: Tree) -> bool:
@@ -69,5 +78,80 @@ def comes_from(results: Tree, operands: Tree) -> bool:
     ends, starts = (
         [t for t in pytree.tree_leaves(tree) if isinstance(t, Tensor)] for tree in (results, operands)
     )
-    given = [get_gradient_edge(tensor).node for tensor in starts if tensor.requires_grad]
-    return not leaves_among(nodes_behind(ends, given))
+    return not leaves_among(nodes_behind(ends, edges(starts)))
+
+
+def copy_saved(nodes: Iterable[Node], addresses: Container[int]) -> None:
+    """Give the nodes their own copies of what they saved in that memory, which is about to change."""
+    copies: dict[object, Tensor] = {}
+
+    def copied(tensor: Tensor) -> Tensor:
+        view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        return copies[view] if view in copies else copies.setdefault(view, tensor.detach().clone())
+
+    for node in nodes:
+        with contextlib.suppress(RuntimeError):  # it has its copy, or the user's hooks keep one
+            for handle, tensor in private.saved_tensors(node):
+                if xp.address(tensor) in addresses:
+                    with contextlib.suppress(RuntimeError):
+                        handle.register_hooks(copied, lambda copy: copy)
+    copies.clear()
+
+
+class Part(NamedTuple):
+    """Part of a graph, read once.
+
+    Attributes:
+        nodes: By their numbers, in whose order each follows its parents.
+        parents: Those of each of the nodes.
+        ends: The parents that lie outside it: leaves, and nodes of other numbers.
+    """
+
+    nodes: dict[int, Node]
+    parents: dict[Node, list[Node]]
+    ends: list[Node]
+
+    @staticmethod
+    def behind_tensors(
+        tensors: Iterable[Tensor], numbers: Container[int], besides: Container[Node] = ()
+    ) -> "Part":
+        """The nodes with those `numbers`, less those `besides`. A leaf's number is the largest there is."""
+        nodes, parents, ends = part = Part({}, {}, [])
+        pending: list[Node] = list({tensor.grad_fn for tensor in tensors} - {None})
+        seen = {None, *pending}
+        for node in pending:
+            if node in besides or (number := private.node_number(node)) not in numbers:
+                ends.append(node)
+                continue
+            nodes[number], parents[node] = node, (own := [])
+            for parent, _ in node.next_functions:
+                if parent is not None:
+                    own.append(parent)
+                    if parent not in seen:
+                        seen.add(parent)
+                        pending.append(parent)
+        return part
+
+    def reaches(self, tensors: Sequence[Tensor]) -> bool:
+        return any(node in self.parents or node in self.ends for node in self.edges(tensors))
+
+    def edges(self, tensors: Sequence[Tensor]) -> list[Node]:
+        """`edges`, without the op that it takes to find a leaf's."""
+        leaves = [node for node in self.ends if type(node) is LeafNode]
+        return [t.grad_fn or next((node for node in leaves if node.variable is t), None) for t in tensors]  # type: ignore[attr-defined]
+
+    def after(self, starts: Iterable[Node]) -> set[Node]:
+        """`starts`, and the nodes that were computed from them."""
+        found, parents = set(starts), self.parents
+        for number in sorted(self.nodes):
+            if not found.isdisjoint(parents[node := self.nodes[number]]):
+                found.add(node)
+        return found
+
+    def behind(self, starts: Iterable[Node]) -> set[Node]:
+        """`starts`, and the nodes that they were computed from."""
+        found, parents = set(starts), self.parents
+        for number in sorted(self.nodes, reverse=True):
+            if (node := self.nodes[number]) in found:
+                found.update(parents[node])
+        return found

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from purepen._core.arrays import Structure, Tree
 from purepen._core.frameworks import describe, is_array
 from purepen._core.options import Function
-from purepen._torch import arrays, libraries, sharding
+from purepen._torch import arrays
 from purepen._torch.attach import owning_memory
 from purepen._torch.compat.private import CHILDREN, PARAMETERS, is_lazy, pytree
+from purepen._torch.distributed import sharding
 
 MayShard = Callable[[Sequence[sharding.Unit]], bool]
 """Whether these units can be gathered one at a time, and not all before the call."""
@@ -44,7 +45,6 @@ class Parameters:
     Attributes:
         roots: The modules that the caller passed, as `critic_fn` or inside `params`.
         modules: Those and their descendants.
-        overrides: What other libraries' wrappers among them need during a pass.
         units: Their FSDP2 units.
         left_sharded: The ids of the parameters of which `tensors` holds only this rank's part.
         originals: Like `tensors`, but with FSDP2's own parameters.
@@ -64,7 +64,6 @@ class Parameters:
         self._leaves, self.structure = ([], None) if params is None else pytree.tree_flatten(params)
         self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
         self.modules = submodules(self.roots)
-        self.overrides = libraries.overrides(self.modules)
         self.units = sharding.units_of(self.modules)
 
         self._slots = [slot for slot, leaf in enumerate(self._leaves) if is_array(leaf)]
@@ -117,8 +116,12 @@ class Parameters:
             arrays.is_inexact(tensor) and index not in self._fixed
             for index, tensor in enumerate(self.tensors[: self.given])
         ]
-        whole_modules = self.takes_params or not self.given
-        return given + [whole_modules and tensor.requires_grad for tensor in self.own]
+        return given + [self.asks_for_modules and tensor.requires_grad for tensor in self.own]
+
+    @property
+    def asks_for_modules(self) -> bool:
+        """A dict of `params` asks for its own entries alone."""
+        return self.takes_params or not self.given
 
     def names(self) -> list[str]:
         """A name for each of `tensors`, for reports."""
@@ -142,24 +145,17 @@ class Parameters:
         ]
         return named if self.owner is None else [("critic_fn.", self.owner), *named]
 
-    def bind(self, tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], dict[int, Tensor]]:
-        """With `tensors` in place of ours: what precedes `x` in the call, and the modules' stand-ins."""
-        stand_ins = dict(zip(map(id, self.own), tensors[self.given :], strict=True))
-        if not self.takes_params:
-            stand_ins.update(zip(self.replaced, tensors, strict=False))
-            return (), stand_ins
-        stand_ins.update((id(tensor), tensor) for tensor in tensors[: self.given])
-        return (self._tree(list(self._leaves), tensors),), stand_ins
+    def leading(self, tensors: Sequence[Tensor]) -> tuple[object, ...]:
+        """What precedes `x` in the critic's call, with `tensors` in place of ours."""
+        return (self._tree(list(self._leaves), tensors),) if self.takes_params else ()
 
-    def held(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors that the critic itself gets hold of, when it is bound to `tensors`."""
-        return [*(tensors[: self.given] if self.takes_params else self._named_tensors), *self.own]
+    def held(self) -> list[Tensor | None]:
+        """For each of `tensors`, the modules' own that it stands for, if any."""
+        return [*([None] * self.given if self.takes_params else self._named_tensors), *self.own]
 
-    @property
-    def overruled(self) -> set[int]:
-        """The ids of the modules' tensors whose own values must not be used."""
-        pairs = zip(self.held(self.tensors), self.tensors, strict=True)
-        return {id(own) for own, tensor in pairs if own is not tensor}
+    def in_place_of_own(self) -> dict[Tensor, Tensor]:
+        """What a dict of `params` gives for each of the module's tensors that it names."""
+        return dict(zip(self._named_tensors, self.tensors, strict=False))
 
     def gradient_tree(self, gradients: Sequence[Tensor | None], batch: tuple[int, ...] = ()) -> Tree:
         """`gradients`, one for each of `tensors`, with the structure of `params`. Constants get zeros."""
@@ -170,12 +166,11 @@ class Parameters:
             )
             for wanted in [index < self.given or tensor.requires_grad]
         ]
-        own = dict(zip(map(id, self.own), filled[self.given :], strict=True))
+        own = dict(zip(self.own, filled[self.given :], strict=True))
 
         def by_name(module: nn.Module) -> dict[str, Tensor | None]:
-            named = module.named_parameters()
             return {
-                name: own[id(tensor)] for name, tensor in named if tensor.requires_grad and id(tensor) in own
+                name: own[tensor] for name, tensor in module.named_parameters() if own.get(tensor) is not None
             }
 
         if self.owner is not None and self.structure is None:

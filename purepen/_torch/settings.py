@@ -2,16 +2,22 @@
 
 import contextlib
 import gc
+import importlib
+import re
+import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TypeVar
 
 import torch
+from torch import nn
 from torch.nn.attention import SDPBackend
 
 from purepen._torch.arrays import autocast_dtype
-from purepen._torch.compat import private
+from purepen._torch.compat import patches, private
 
 T = TypeVar("T")
 NO_CHANGE = contextlib.nullcontext()
@@ -40,9 +46,10 @@ def run_settled(fn: Callable[[], T]) -> T:
     """
     grad_enabled, caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     modes, transforms = private.function_modes(), private.count_transforms()
-    threaded = private.is_multithreading_enabled()
+    threaded, call = private.is_multithreading_enabled(), object()
 
     def settled() -> T:
+        _begin(call)
         torch.set_autocast_cache_enabled(False)
         torch.autograd.set_multithreading_enabled(False)
         try:
@@ -61,8 +68,67 @@ def run_settled(fn: Callable[[], T]) -> T:
         torch.set_autocast_cache_enabled(caching)
         torch.autograd.set_multithreading_enabled(threaded)
         torch.set_grad_enabled(grad_enabled)
+        _end(call)
 
     return ensuring(settled, restore)
+
+
+_calls: set[object] = set()
+"""Those under way, on any thread."""
+_stances: list[object] = []
+"""The user's stance of `torch.compile`, while ours is in its place."""
+_lock = threading.RLock()
+
+
+def _begin(call: object) -> None:
+    """What `torch.compile` makes has no second derivative, so compiled code runs as it is written."""
+    if "torch.nn.attention.flex_attention" in sys.modules:  # which would load Dynamo in the middle of a pass
+        importlib.import_module("torch._dynamo")
+    with _lock:
+        _calls.add(call)
+        patches.wrap_native_apply(wrapped=True)
+        if "torch._dynamo" in sys.modules and private.stance() is not private.eager_stance():
+            _stances[:] = [private.stance()]
+            private.set_stance(private.eager_stance())
+
+
+def _end(call: object) -> None:
+    with _lock:
+        _calls.discard(call)
+        patches.wrap_native_apply(wrapped=bool(_calls))
+        if _stances and not _calls and private.stance() is private.eager_stance():
+            private.set_stance(_stances[0])
+
+
+_HOOK_WARNING = (
+    "ignore",
+    re.compile(r"Using `torch\.compile\(module\)` when there are global hooks"),
+    UserWarning,
+    None,
+    0,
+)
+
+
+def finding_modules(fn: Callable[[], T]) -> T:
+    """`fn()`, with a global hook by which a pass meets the modules that a function closes over."""
+    handle, filters = torch.utils.hooks.RemovableHandle(hooks := private.global_pre_hooks()), warnings.filters
+
+    def hooked() -> T:
+        hooks[handle.id] = _before_call
+        filters.insert(0, _HOOK_WARNING)  # type: ignore[attr-defined]
+        return fn()
+
+    def unhook() -> None:
+        if handle.id in hooks and _HOOK_WARNING in filters:
+            filters.remove(_HOOK_WARNING)  # type: ignore[attr-defined]
+        hooks.pop(handle.id, None)
+
+    return ensuring(hooked, unhook)
+
+
+def _before_call(module: nn.Module, args: object) -> None:
+    if (mode := patches.listener()) is not None:
+        mode.before_call(module)
 
 
 def _close_half_entered_blocks(traceback: TracebackType | None) -> None:

@@ -6,16 +6,13 @@ only with zeros, and on to every parameter behind it. The fast rules save that p
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
-from purepen._torch import graph
+from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
-
-References = Callable[[Node, set[Node]], Iterable[Node]]
-"""From a node and those that depend on the data, the parents that the node's backward refers to."""
+from purepen._torch.graph import Part
 
 _MARK = "purepen.zeros"
 _LINEAR = re.compile(
@@ -30,19 +27,30 @@ _BIASES = {
 }
 
 
-def mark(result: Tensor, parents: Sequence[Node]) -> None:
-    """Say that torch's own backward of `result` would have referred to these."""
+def mark(flat: set[int], result: Tensor, parents: Sequence[Node] | None = None) -> None:
+    """Note in `flat` that torch's own backward of `result` would have referred to its inputs, or to these."""
     node: Node = result.grad_fn
     if node is not None:
-        node.metadata[_MARK] = parents
+        flat.add(private.node_number(node))
+        if parents is not None:
+            node.metadata[_MARK] = parents
 
 
-def marked(node: Node, live: set[Node]) -> Iterable[Node]:
-    return node.metadata.get(_MARK, ())
+def behind_marks(part: Part, inputs: Iterable[Node], flat: set[int]) -> set[Node]:
+    """The nodes to which torch's own ops would have sent zeros, from the gradient by `inputs`."""
+    live = part.after(inputs)
+    marked = [node for number in flat.intersection(part.nodes) if (node := part.nodes[number]) in live]
+    return part.behind(parent for node in marked for parent in node.metadata.get(_MARK) or part.parents[node])
 
 
-def by_formula(node: Node, live: set[Node]) -> Iterable[Node]:
-    """For torch's own nodes, where autograd does not take the second derivative. In doubt, all of them."""
+def behind_gradient(part: Part, inputs: Iterable[Node]) -> set[Node]:
+    """The nodes that a backward pass from the gradient by `inputs` would reach, were autograd to take it."""
+    live = part.after(inputs)
+    return part.behind(p for node in live.intersection(part.parents) for p in _referred_to(node, live) if p)
+
+
+def _referred_to(node: Node, live: set[Node]) -> Iterable[Node]:
+    """The parents that its backward refers to. In doubt, all of them."""
     name = node.name()
     if _LINEAR.fullmatch(name):
         return ()
@@ -51,24 +59,6 @@ def by_formula(node: Node, live: set[Node]) -> Iterable[Node]:
     if _PRODUCT.fullmatch(name):
         return [p for n, p in enumerate(parents) if not live.isdisjoint(parents[:n] + parents[n + 1 :])]
     return parents
-
-
-def behind_gradient(
-    scores: Iterable[Tensor], x: Iterable[Tensor], references: References, besides: Iterable[Node] = ()
-) -> set[Node]:
-    """The nodes that a backward pass from the scores' gradient by `x` reaches, by those `references`."""
-    starts, besides = edges(x), list(besides)
-    children = graph.children(graph.nodes_behind(scores, besides))
-    live = graph.after(starts, children)
-    moving = live | set(starts)
-    referred = {parent for node in live for parent in references(node, moving)} - {None}
-    return referred | {
-        parent for node in graph.behind(referred, besides) for parent, _ in node.next_functions
-    } - {None}
-
-
-def edges(tensors: Iterable[Tensor]) -> list[Node]:
-    return [get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad]
 
 
 def note_gradients(tensors: Mapping[int, Tensor], reached: set[int]) -> None:

@@ -82,7 +82,7 @@ def test_data_parallel(replicas):
 
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard], ids=["ddp", "fsdp"])
 def test_one_rank_under_nccl(wrap, monkeypatch):
-    """Two ranks would need two GPUs; `tests/torch/scale` has them on the CPU."""
+    """Two ranks would need two GPUs; `tests/torch/distributed` has them on the CPU."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     critic, (real, fake, alpha) = convolutional().double(), batch(4, 3, 8, 8, dtype=torch.float64)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=real.device)

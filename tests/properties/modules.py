@@ -85,7 +85,7 @@ class Checkpointed(nn.Module):
         self.body, self.reentrant = body, reentrant
 
     def forward(self, x):
-        if not patches.listeners:
+        if not patches.listener():
             return self.body(x)
         return checkpoint(self.body, x, use_reentrant=self.reentrant)
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from purepen._torch import ops
 from torch import nn
 
 import purepen
 from purepen._torch.rules import table
 from purepen._torch.rules.fast import kernels, piecewise
-from purepen._torch.sandbox import mode
 from tests.properties.checks import assert_agree, examples
 from tests.properties.critics import PLAIN
 from tests.properties.layers import names_of
@@ -98,6 +98,6 @@ def _noting_rules(reached):
 
     with (
         mock.patch.object(table, "rules_for", noted_rules),
-        mock.patch.object(mode, "_known_ops", functools.cache(lambda *_: {})),
+        mock.patch.object(ops, "known", functools.cache(ops.Known)),
     ):
         yield

@@ -10,7 +10,6 @@ from torch.func import functional_call
 import purepen
 from purepen._jax import definition as in_jax
 from purepen._torch import arrays, definition
-from purepen._torch.engines import autograd
 from tests.torch.critics.checks import assert_same
 
 KIND = purepen.Kind(points="real")

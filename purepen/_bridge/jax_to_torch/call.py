@@ -22,7 +22,7 @@ class MarkedCritic(JaxCritic):
     """Under `method="vmap"` it differentiates the vmapped critic, whose sum gives each sample's gradient."""
 
     def __init__(self, forward: Forward, evaluation: Evaluation, method: Method, *, needs_path: bool) -> None:
-        super().__init__(forward, evaluation, method, differences=False)
+        super().__init__(forward, evaluation, method)
         self.needs_path = needs_path
 
     def require_path(self, x: list[Array], arrays: list[Array]) -> None:

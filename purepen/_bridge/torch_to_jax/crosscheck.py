@@ -20,8 +20,9 @@ from purepen._core.report import Report
 from purepen._core.trees import arrays_in
 from purepen._torch import arrays as xp
 from purepen._torch.attempts import in_precision, perform
-from purepen._torch.call import TorchCall
-from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.call import TorchCall, by_tensor
+from purepen._torch.run import Run
+from purepen._torch.stand_ins import StandIns
 
 
 class _Reporting(OracleCall):
@@ -31,34 +32,34 @@ class _Reporting(OracleCall):
 def compare(objective: Objective, options: Options) -> Report:
     key = 0 if options.key is None else xp.key_as_int(options.key)
     options = dataclasses.replace(options, key=key)
-    dtypes = rehearse(TorchCall(objective, options))
+    dtypes, others = rehearse(TorchCall(objective, options))
     if options.score is not None:
         options = dataclasses.replace(options, score=functools.partial(dtypes.show_to, options.score))
     by_torch, by_jax = TorchCall(objective, options), _Reporting(objective, options)
 
-    def compared(sandbox: Sandbox, problem: Problem) -> Report:
+    def compared(run: Run, problem: Problem) -> Report:
         try:
-            ours = _quantities(by_torch, sandbox, problem)
+            ours = _quantities(by_torch, run, problem, others)
         except UnsupportedCritic as error:
             return Report((), (str(error),))
         except (AssertionError, RuntimeError, TypeError) as error:
             return Report((), (_needs_its_precision(error),))
 
         def explain() -> tuple[str, ...]:
-            calls = sandbox.seen.custom_calls = []
-            _quantities(by_torch, sandbox, problem._replace(method="batch"))
+            calls = run.seen.custom_calls = []
+            _quantities(by_torch, run, problem._replace(method="batch"), others)
             return suspects.notes(calls)
 
         assert objective.kind is not None
         weight = xp.as_tensor(problem.scalars.weight, torch.device("cpu")).item()
-        theirs = _quantities(by_jax, sandbox, problem)
+        theirs = _quantities(by_jax, run, problem, others)
         return report(ours, theirs, cancelled=objective.kind.target * abs(weight), explain=explain)
 
-    def task(sandbox: Sandbox, problem: Problem) -> Report:
-        sandbox.parameters.critic_fn = dtypes.labelling(options.critic_fn)
+    def task(run: Run, problem: Problem) -> Report:
+        run.parameters.critic_fn = dtypes.labelling(options.critic_fn)
         problem = in_precision(problem, torch.float64)
         with everything_float64(problem.data.device), dtypes.shown(), torch.enable_grad():
-            return compared(sandbox, problem)
+            return compared(run, problem)
 
     return perform(objective, options, task, any_dtype=True)
 
@@ -71,36 +72,42 @@ def _needs_its_precision(error: Exception) -> str:
     )
 
 
-def _quantities(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Quantities:
-    tensors, wanted = sandbox.parameters.tensors, sandbox.parameters.asked_for()
-    bound, leaves = call.bind(sandbox, problem, tensors, wanted, tracks=True, dtype=torch.float64)
-    with sandbox.generators.forked():
-        (value, *_), pullback = call.solve(bound, leaves, problem, differentiates=True)
-    # Unequal weights, so that errors in two samples' gradients cannot cancel.
-    cotangent = torch.linspace(1, 2, len(value), device=value.device) if value.ndim else None
-    gradients = pullback(cotangent, again=False)
-    with sandbox.generators.forked():
-        found = {"value": value, "input gradients": _input_gradients(call, sandbox, problem)}
+def _in_float64(call: TorchCall, run: Run, problem: Problem, others: list[Tensor], *, tracks: bool) -> Run:
+    parameters = run.parameters
+    stand_ins = StandIns.as_leaves(parameters, parameters.tensors, parameters.asked_for(), torch.float64)
+    stand_ins = stand_ins.widened(parameters.modules, others, torch.float64)
+    return call.bind(run, problem, stand_ins._replace(asked=None if tracks else set()))
 
-    own = leaves.by_tensor(gradients, tensors, bound.tensors)
+
+def _quantities(call: TorchCall, run: Run, problem: Problem, others: list[Tensor]) -> Quantities:
+    """`others` are the critic's buffers, and the trainable tensors that it closes over."""
+    parameters, bound = run.parameters, _in_float64(call, run, problem, others, tracks=True)
+    with run.generators.forked():
+        result = call.solve(bound, problem, differentiates=True)
+    # Unequal weights, so that errors in two samples' gradients cannot cancel.
+    value, tensors = result.value, bound.stand_ins.tensors
+    cotangent = torch.linspace(1, 2, len(value), device=value.device) if value.ndim else None
+    own = set(tensors)
+    rest = [leaf for leaf in bound.stand_ins.origins if leaf.requires_grad and leaf not in own]
+    gradients = by_tensor(result, cotangent, [*tensors, *rest])
+    with run.generators.forked():
+        found = {"value": value, "input gradients": _input_gradients(call, run, problem, others)}
+
     for name, want, gradient, like in zip(
-        sandbox.parameters.names(), wanted, own, bound.tensors, strict=True
+        parameters.names(), parameters.asked_for(), gradients, tensors, strict=False
     ):
         if want:
             found[name] = torch.zeros_like(like) if gradient is None else gradient
-    pairs = zip(leaves.originals, gradients, strict=False)
-    others = [gradient for original, gradient in pairs if not any(original is tensor for tensor in tensors)]
-    found |= {f"other tensor {n}": gradient for n, gradient in enumerate(others) if gradient is not None}
+    for number, (gradient, like) in enumerate(zip(gradients[len(tensors) :], rest, strict=True)):
+        found[f"other tensor {number}"] = torch.zeros_like(like) if gradient is None else gradient
     return {name: tensor.clone().numpy(force=True) for name, tensor in found.items()}
 
 
-def _input_gradients(call: TorchCall, sandbox: Sandbox, problem: Problem) -> Tensor:
+def _input_gradients(call: TorchCall, run: Run, problem: Problem, others: list[Tensor]) -> Tensor:
     """At the kind's own points: shaped like the data if that is one array, else flattened."""
-    kind, tensors = problem.objective.kind, sandbox.parameters.tensors
+    kind = problem.objective.kind
     assert kind is not None
     problem = problem._replace(objective=InputGradients(dataclasses.replace(kind, term="two-sided")))
-    bound, leaves = call.bind(
-        sandbox, problem, tensors, [False] * len(tensors), tracks=False, dtype=torch.float64
-    )
-    found = arrays_in(xp, call.solve(bound, leaves, problem, differentiates=False)[0].aux)
+    result = call.solve(_in_float64(call, run, problem, others, tracks=False), problem, differentiates=False)
+    found = arrays_in(xp, result.aux)
     return found[0] if len(found) == 1 else torch.cat([gradient.flatten() for gradient in found])

@@ -17,7 +17,7 @@ from purepen._bridge.torch_to_jax.functions import PlainAttention
 from purepen._bridge.torch_to_jax.record import record
 from purepen._bridge.torch_to_jax.solver import Recorded, Replayed, input_gradients, solver, structure_of
 from purepen._core.arrays import Tree
-from purepen._core.errors import no_path
+from purepen._core.errors import UnsupportedCritic, no_path
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
 from purepen._core.objectives import Objective
 from purepen._core.options import Function, Method
@@ -25,54 +25,59 @@ from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
 from purepen._torch import graph, zeros
-from purepen._torch.attach import Pullback
+from purepen._torch.attach import Pullback, Stored
+from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engines.engine import Result, run_objective
-from purepen._torch.sandbox.leaves import Gradients, Leaves
-from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.state import State
+from purepen._torch.engine import Result, restored, run_objective
+from purepen._torch.leaves import Leaves, Seal
+from purepen._torch.run import Run
 
 T = TypeVar("T")
 
 
 class Inputs:
-    """The tensors that JAX is given, each once, and the recordings that read them.
+    """The tensors that JAX is given, and the recordings that read them.
 
-    `reached` holds the ids of the leaves to which autograd would give a gradient, even if it is zero.
+    Attributes:
+        values: Those of each of `tensors`. One that changes is given once for each recording, as a copy.
+        reached: The nodes to which autograd would give a gradient, even if it is zero.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, run: Run, *, copies: bool) -> None:
+        self._run, self._copies, self.device = run, copies, run.generators.device
         self.tensors: list[Tensor] = []
+        self.values: list[Tensor] = []
         self.runs: list[list[Replayed]] = []
         self.functions: list[Replayed] = []
-        self.reached: set[int] = set()
+        self.leaves, self.reached = Leaves(run.first_node), set[private.Node]()
         self._numbers: dict[int, int] = {}
 
-    def number(self, tensor: Tensor) -> int:
-        if id(tensor) not in self._numbers:
+    def number(self, tensor: Tensor, run: Run | None = None) -> int:
+        changes = (run or self._run).snapshot.is_written(tensor)
+        if changes or id(tensor) not in self._numbers:
             self._numbers[id(tensor)] = len(self.tensors)
             self.tensors.append(tensor)
+            self.values.append(tensor.detach().clone() if changes or self._copies else tensor)
         return self._numbers[id(tensor)]
 
     def in_jax(self) -> list[jax.Array]:
         """torch lets an op mix in CPU scalars and indices; one jitted function takes one device."""
-        return [to_jax(tensor.to(self.device)) for tensor in self.tensors]
+        return [to_jax(tensor.to(self.device)) for tensor in self.values]
 
     def recorded(
-        self, fn: Callable[[list[Tensor]], Tree], x: Sequence[Tensor]
+        self, run: Run, fn: Callable[[list[Tensor]], Tree], x: Sequence[Tensor]
     ) -> tuple[Replayed, Tree, bool]:
         """How to replay `fn`, its result at `x`, and whether that depends on `x`."""
         tracked = [tensor.detach().requires_grad_() for tensor in x]
         results = []
 
-        def run() -> list[Tensor]:
+        def once() -> list[Tensor]:
             results.append(fn(tracked))
             return arrays_in(xp, results[0])
 
         with torch.enable_grad():
-            recording = record(run, tracked)
-        captured = tuple(map(self.number, recording.captured))
+            recording = record(once, tracked)
+        captured = tuple(self.number(tensor, run) for tensor in recording.captured)
         result = with_arrays(xp, results[0], iter(recording.outputs))
         return Replayed(recording.program, captured, structure_of(result)), result, recording.connected
 
@@ -81,31 +86,22 @@ class RecordingCritic(TorchCritic):
     """Under `method="vmap"` it records the vmapped critic, whose sum gives each sample's gradient."""
 
     def __init__(
-        self,
-        inputs: Inputs,
-        objective: Objective,
-        sandbox: Sandbox,
-        evaluation: Evaluation,
-        method: Method,
-        state: State,
+        self, inputs: Inputs, objective: Objective, run: Run, evaluation: Evaluation, method: Method
     ) -> None:
-        super().__init__(sandbox, evaluation, method, state)
+        super().__init__(run, evaluation, method)
         self.inputs, self.objective, self.runs = inputs, objective, list[Replayed]()
         inputs.runs.append(self.runs)
 
     def output(self, x: list[Tensor], arrays: list[Tensor], *, only_gradient: bool = False) -> Output:
         def forward(x: list[Tensor]) -> Output:
             output = self.by_method(self.forward, x, arrays)
-            scores = each(output.scores)
-            nodes = (
-                zeros.behind_gradient(scores, x, zeros.by_formula)
-                if only_gradient
-                else graph.nodes_behind(scores)
+            part = self.inputs.leaves.read(each(output.scores))
+            self.inputs.reached.update(
+                zeros.behind_gradient(part, part.edges(x)) if only_gradient else part.ends
             )
-            self.inputs.reached.update(map(id, graph.leaves_among(nodes)))
             return output
 
-        replayed, output, connected = self.inputs.recorded(forward, x)
+        replayed, output, connected = self.inputs.recorded(self.run, forward, x)
         if not connected:
             raise no_path()
         self.runs.append(replayed)
@@ -122,16 +118,51 @@ class RecordingCritic(TorchCritic):
         return term(x, output)
 
 
-def solve(
-    sandbox: Sandbox, leaves: Leaves, problem: Problem, *, differentiates: bool
-) -> tuple[Result, Pullback]:
+def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
     start_jax()
-    inputs = Inputs(device := problem.data.device)
+    with restored(run, problem) as run:
+        inputs = Inputs(run, copies=differentiates and problem.objective.reduction == "none")
+        by_torch, recorded = _recorded(run, problem, inputs, differentiates=differentiates)
+    if run.modules.have_hooks or run.stand_ins.origins:
+        Seal(inputs.leaves.nodes)
+    arrays, wanted = inputs.in_jax(), [inputs.tensors[number] for number in recorded.wanted]
+    reached = [not inputs.reached.isdisjoint(graph.edges([tensor])) for tensor in wanted]
+    at_once = bool(wanted) and problem.objective.reduction == "mean"
+    found, known = _run(solver(recorded, differentiates=at_once), arrays, None)
+    value, aux = with_arrays(xp, by_torch, iter(jax.tree.leaves(found)))
+    leaves = list(dict.fromkeys(wanted))
+
+    def pullback(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+        found = (
+            known
+            if cotangent is None
+            else _run(solver(recorded, differentiates=True), arrays, to_jax(cotangent))[1]
+        )
+        totals: dict[Tensor, Tensor | None] = dict.fromkeys(leaves)
+        for leaf, is_reached, gradient in zip(wanted, reached, found, strict=True):
+            if is_reached or gradient.any():  # JAX has only zeros, where autograd has None as well
+                old = totals[leaf]
+                totals[leaf] = gradient.to(leaf.device) if old is None else old + gradient.to(leaf.device)
+        return list(totals.values())
+
+    later: Pullback = pullback
+    return Result(
+        value,
+        aux,
+        run.state,
+        leaves,
+        later if wanted and not at_once else Stored(pullback(None, again=False)),
+    )
+
+
+def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: bool) -> tuple[Tree, Recorded]:
+    """The objective's result by torch, which has only the right structure, and all that JAX needs."""
+    device = problem.data.device
 
     def recording(function: Function) -> Function:
         def recorded(*args: Tree) -> Tree:
             replayed, result, _ = inputs.recorded(
-                lambda floats: function(*with_inexact(xp, args, floats)), inexact_in(xp, args)
+                run, lambda floats: function(*with_inexact(xp, args, floats)), inexact_in(xp, args)
             )
             inputs.functions.append(replayed)
             return result
@@ -140,40 +171,28 @@ def solve(
 
     critic = functools.partial(RecordingCritic, inputs, problem.objective)
     with torch.no_grad(), PlainAttention():
-        by_torch = run_objective(sandbox, problem, critic, recording)
+        by_torch = run_objective(run, problem, critic, recording)
 
     numbers, structure = jax.tree.flatten((problem.batches, problem.scalars))
-    recorded = Recorded(
+    arrays = tuple(inputs.number(xp.as_tensor(number, device)) for number in numbers)
+    trainable, asked = [n for n, t in enumerate(inputs.tensors) if t.requires_grad], run.stand_ins.asked
+    wanted = [n for n in trainable if differentiates and (asked is None or inputs.tensors[n] in asked)]
+    run.seen.others |= len(wanted) < len(trainable)
+    older = [inputs.tensors[n] for n in trainable if n not in wanted and not inputs.tensors[n].is_leaf]
+    if asked and not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(older))):
+        raise UnsupportedCritic(
+            'backend="jax" cannot follow a tensor that was computed from params before the call. Compute it '
+            'in critic_fn, or use backend="torch".'
+        )
+    return by_torch, Recorded(
         objective=problem.objective.with_functions(lambda function: id),
         places=tuple(evaluation.place for evaluation in problem.evaluations),
         runs=tuple(map(tuple, inputs.runs)),
         functions=tuple(inputs.functions),
         structure=structure,
-        arrays=tuple(inputs.number(xp.as_tensor(number, device)) for number in numbers),
-        wanted=tuple(n for n, tensor in enumerate(inputs.tensors) if differentiates and tensor.requires_grad),
+        arrays=arrays,
+        wanted=tuple(wanted),
     )
-    arrays = inputs.in_jax()
-    wanted = [inputs.tensors[number] for number in recorded.wanted]
-    leaves.adopt(wanted)
-
-    at_once = bool(wanted) and problem.objective.reduction == "mean"
-    found, known = _run(solver(recorded, differentiates=at_once), arrays, None)
-    value, aux = with_arrays(xp, by_torch[:2], iter(jax.tree.leaves(found)))
-
-    def pullback(cotangent: Tensor | None, *, again: bool) -> Gradients:
-        if not wanted:
-            return []
-        found = known
-        if cotangent is not None:
-            found = _run(solver(recorded, differentiates=True), arrays, to_jax(cotangent))[1]
-        # JAX has only zeros, where autograd has None as well.
-        pairs = [
-            (leaf, g) for leaf, g in zip(wanted, found, strict=True) if id(leaf) in inputs.reached or g.any()
-        ]
-        by_leaf = {id(leaf): gradient.to(leaf.device) for leaf, gradient in pairs}
-        return [by_leaf.get(id(leaf)) for leaf in leaves.tensors]
-
-    return Result(value, aux, by_torch.state), pullback
 
 
 def _run(fn: Function, *args: Tree) -> Tree:

@@ -9,11 +9,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
-from purepen._torch.arrays import Argument
+from purepen._torch.arrays import Argument, given
 from purepen._torch.compat.features import find
 from purepen._torch.rules.common import builtin
 from purepen._torch.rules.rewrites.norms import weight_norm
-from purepen._torch.sandbox.draws import given
 from purepen._torch.settings import autocast_off
 
 _NARROW = {

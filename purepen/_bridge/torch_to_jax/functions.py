@@ -16,9 +16,9 @@ from purepen._bridge.torch_to_jax import private, refusals
 from purepen._bridge.torch_to_jax.tracker import Tracker
 from purepen._core.attention import is_long
 from purepen._core.errors import UnsupportedCritic
+from purepen._torch.arrays import given
 from purepen._torch.compat.private import set_grad_enabled
 from purepen._torch.rules.attention.scaled import attention
-from purepen._torch.sandbox.draws import given
 
 _CHECKPOINT = CheckpointFunction.forward.__code__
 _NATIVE_FUNCTION = object()

@@ -63,7 +63,7 @@ class Dtypes:
         return label
 
     def show_to(self, function: Function, /, *args: Tree, **kwargs: Tree) -> Tree:
-        """Call it under a mode that is above the sandbox's, and so sees the critic's own tensors and ops."""
+        """Call it under a mode that is above the runtime's, and so sees the critic's own tensors and ops."""
         with _Nominal(self):
             return function(*args, **kwargs)
 

@@ -12,12 +12,13 @@ from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.attach import final
-from purepen._torch.call import TorchCall
+from purepen._torch.call import TorchCall, by_tensor, outcome_of
 from purepen._torch.compat import private
-from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.run import Run
+from purepen._torch.stand_ins import StandIns
 
 
-def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
+def evaluate(call: TorchCall, run: Run, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
     objective = problem.objective
     if private.in_forward_mode() or (objective.reduction == "none" and "Grad" in private.transforms()):
         raise UnsupportedCritic(
@@ -33,13 +34,19 @@ def evaluate(call: TorchCall, sandbox: Sandbox, problem: Problem, tensors: Seque
         plain = [item.detach().requires_grad_() if xp.is_inexact(item) else item for item in inputs]
         tensors, batches, scalars = private.pytree.tree_unflatten(plain, layout)
         inner = problem._replace(batches=batches, scalars=scalars)
-        wanted = [scalar and xp.is_inexact(tensor) for tensor in tensors]
-        bound, leaves = call.bind(sandbox, inner, tensors, wanted, tracks=scalar)
-        (value, aux, buffers, _), pullback = call.solve(bound, leaves, inner, differentiates=scalar)
-        if not all(_among(original, plain) for original in leaves.originals):
+        stand_ins = StandIns.of(run.parameters, tensors)
+        bound = call.bind(run, inner, stand_ins._replace(asked=None if scalar else set()))
+        result = call.solve(bound, inner, differentiates=scalar)
+        value, aux, buffers, _ = outcome_of(bound, inner, result)
+        result = result._replace(
+            leaves=[
+                leaf if _among(leaf, plain) else stand_ins.origins.get(leaf, leaf) for leaf in result.leaves
+            ]
+        )
+        if not all(_among(leaf, plain) for leaf in result.leaves):
             raise _closed_over()
         floats = [item for item in plain if xp.is_inexact(item)]
-        found = leaves.by_tensor(pullback(None, again=False), floats, floats)
+        found = by_tensor(result, None, floats)
         gradients = [
             torch.zeros_like(item) if g is None else g for item, g in zip(floats, found, strict=True)
         ]

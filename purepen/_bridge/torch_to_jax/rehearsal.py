@@ -13,14 +13,18 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._core.problem import Problem
 from purepen._torch.attempts import in_precision, perform
 from purepen._torch.call import TorchCall
-from purepen._torch.sandbox.sandbox import Sandbox
+from purepen._torch.run import Run
+from purepen._torch.stand_ins import StandIns
 
 
-def rehearse(call: TorchCall) -> Dtypes:
-    """If the critic takes the data in no precision, this raises what it raised in the likeliest."""
+def rehearse(call: TorchCall) -> tuple[Dtypes, list[Tensor]]:
+    """Its dtypes; and its buffers and the trainable tensors that it used, which are to be widened too.
 
-    def task(sandbox: Sandbox, problem: Problem) -> Dtypes:
-        parameters, errors = sandbox.parameters, []
+    If the critic takes the data in no precision, this raises what it raised in the likeliest.
+    """
+
+    def task(run: Run, problem: Problem) -> tuple[Dtypes, list[Tensor]]:
+        parameters, errors = run.parameters, []
         critic_fn = parameters.critic_fn
         own = [tensor.dtype for tensor in parameters.tensors if tensor.is_floating_point()]
         for dtype in _precisions(own, problem.data):
@@ -28,8 +32,8 @@ def rehearse(call: TorchCall) -> Dtypes:
             dtypes.usual = max(own, key=own.count, default=tried.data.dtype)
             parameters.critic_fn = dtypes.learning(critic_fn)
             try:
-                _differentiate(call, sandbox, tried)
-                return dtypes
+                used = _differentiate(call, run, tried)
+                return dtypes, used + [b for m in run.modules.all.values() for b in m.buffers(recurse=False)]
             except Exception as error:
                 errors.append(error)
             finally:
@@ -46,10 +50,14 @@ def _precisions(own: list[torch.dtype], data: Tensor) -> list[torch.dtype | None
     return [None, own[0]] if data.dtype in own else [own[0], None]
 
 
-def _differentiate(call: TorchCall, sandbox: Sandbox, problem: Problem) -> None:
-    """A critic that torch cannot differentiate twice is the comparison's to report."""
-    parameters = sandbox.parameters
-    with contextlib.suppress(UnsupportedCritic), torch.enable_grad(), sandbox.generators.forked():
-        bound, leaves = call.bind(sandbox, problem, parameters.tensors, parameters.asked_for(), tracks=True)
-        outcome, pullback = call.solve(bound, leaves, problem, differentiates=True)
-        pullback(torch.ones_like(outcome.value) if outcome.value.ndim else None, again=False)
+def _differentiate(call: TorchCall, run: Run, problem: Problem) -> list[Tensor]:
+    """The tensors that it closes over. One that torch cannot differentiate twice is the comparison's to report."""
+    parameters = run.parameters
+    with contextlib.suppress(UnsupportedCritic), torch.enable_grad(), run.generators.forked():
+        stand_ins = StandIns.as_leaves(parameters, parameters.tensors, parameters.asked_for())._replace(
+            asked=None
+        )
+        result = call.solve(call.bind(run, problem, stand_ins), problem, differentiates=True)
+        result.pullback(torch.ones_like(result.value) if result.value.ndim else None, again=False)
+        return [leaf for leaf in result.leaves if leaf not in stand_ins.origins]
+    return []

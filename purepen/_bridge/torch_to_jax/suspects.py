@@ -13,8 +13,9 @@ from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
-from purepen._torch.intermediates import forward_of, spare_context
-from purepen._torch.positions import rewound
+from purepen._torch.functions.checks import NoAccumulation
+from purepen._torch.functions.intermediates import forward_of, spare_context
+from purepen._torch.generators import rewound
 
 Calls = Sequence[tuple[type[Function], Sequence[Argument]]]
 
@@ -64,7 +65,8 @@ def _is_consistent(
         return forward_of(function, spare_context(args), args)
 
     try:
-        claimed, true = (_derivatives(fn, args, orders) for fn in (function.apply, forward))
+        with NoAccumulation():
+            claimed, true = (_derivatives(fn, args, orders) for fn in (function.apply, forward))
     except RuntimeError:
         return None
     return not any((a - b).norm() > tolerance * b.norm() for a, b in zip(claimed, true, strict=True))

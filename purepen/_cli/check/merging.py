@@ -14,11 +14,11 @@ from purepen._core.objectives import CriticLoss
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
+from purepen._torch import merge
 from purepen._torch.call import TorchCall
-from purepen._torch.engines import merge
-from purepen._torch.sandbox.mode import Rules
-from purepen._torch.sandbox.sandbox import Sandbox
-from purepen._torch.sandbox.seen import Obstacle
+from purepen._torch.plan import Rules
+from purepen._torch.run import Run
+from purepen._torch.seen import Obstacle
 
 _TORCH, _OURS = (Path(package.__file__ or "").parent for package in (torch, purepen))
 
@@ -28,12 +28,12 @@ class _Inquiry(TorchCall):
 
     obstacle: Obstacle | None = None
 
-    def rules(self) -> Rules:
-        return super().rules()._replace(merging=True)
+    def rules(self, *, fills_grad: bool = False) -> Rules:
+        return super().rules(fills_grad=fills_grad)._replace(merging=True)
 
-    def _value(self, sandbox: Sandbox, problem: Problem) -> Outcome:
-        outcome = super()._value(sandbox, problem)
-        self.obstacle = sandbox.seen.obstacle
+    def _value(self, run: Run, problem: Problem) -> Outcome:
+        outcome = super()._value(run, problem)
+        self.obstacle = run.seen.obstacle
         return outcome
 
 

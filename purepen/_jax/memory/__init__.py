@@ -1,5 +1,5 @@
 """Bound a JAX critic's memory through both derivatives, by rewriting its jaxpr. JAX is not patched."""
 
-from purepen._jax.memory.rewrite import in_bounded_memory
+from purepen._jax.memory.rewrite import rewritten
 
-__all__ = ["in_bounded_memory"]
+__all__ = ["rewritten"]

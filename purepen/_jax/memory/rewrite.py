@@ -1,4 +1,7 @@
-"""Run a jaxpr with its long attention by blocks, and its checkpoints good for two derivatives."""
+"""Run a jaxpr with its long attention by blocks, and its checkpoints good for two derivatives.
+
+With `differences`, a custom rule that has only one derivative gets a second from `difference.py`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +11,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from purepen._core.arrays import Tree
-from purepen._jax import jaxprs
+from purepen._core.options import Function
+from purepen._jax import difference, jaxprs
 from purepen._jax.jaxprs import CHECKPOINTS, Equation, equations, inner_jaxprs
 from purepen._jax.memory.attention import Blocked, holds_a_matrix, is_long_softmax
 from purepen._jax.memory.nodes import Node, given, nodes
@@ -16,28 +20,37 @@ from purepen._jax.memory.nodes import Node, given, nodes
 _WITH_BODY = (*CHECKPOINTS, "scan", "cond")
 
 
-def in_bounded_memory(forward: Callable[..., Tree], show: Callable[[Jaxpr], None]) -> Callable[..., Tree]:
+def rewritten(
+    forward: Callable[..., Tree], show: Callable[[Jaxpr], None], *, differences: bool = False
+) -> Callable[..., Tree]:
     """`show` sees each trace. One that cannot be traced, as it branches on a value, is run as it is."""
 
-    def rewritten(*args: Tree) -> Tree:
+    def anew(*args: Tree) -> Tree:
         try:
             traced, shapes = jaxprs.trace(lambda x: forward(x, *args[1:]), args[0])
         except jaxprs.NEEDS_VALUES:
             return forward(*args)
         show(traced.jaxpr)
-        run = _run if _needs_rewriting(traced.jaxpr) else jax.core.eval_jaxpr
+        run: Function = (
+            functools.partial(_run, differences)
+            if _needs_rewriting(differences, traced.jaxpr)
+            else jax.core.eval_jaxpr
+        )
         return jax.tree.unflatten(jax.tree.structure(shapes), run(traced.jaxpr, traced.consts, *args[0]))
 
-    return rewritten
+    return anew
 
 
-def _needs_rewriting(jaxpr: Jaxpr) -> bool:
-    return any(e.primitive.name in CHECKPOINTS or is_long_softmax(e) for e in equations(jaxpr))
+def _needs_rewriting(differences: bool, jaxpr: Jaxpr) -> bool:
+    names = (*CHECKPOINTS, *(jaxprs.CUSTOM_RULES if differences else ()))
+    return any(e.primitive.name in names or is_long_softmax(e) for e in equations(jaxpr))
 
 
-def _run(jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]:
+def _run(differences: bool, jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]:
     order: list[Node] = []
-    outputs = nodes(jaxpr, given([*consts, *args]), order, lambda f: holds_a_matrix(f) or _needs_rewriting(f))
+    outputs = nodes(
+        jaxpr, given([*consts, *args]), order, lambda f: holds_a_matrix(f) or _needs_rewriting(differences, f)
+    )
     blocked = {node: found for node in order if (found := Blocked.at(node))}
     needed = {*outputs, *(node for node in order if node.equation.effects)}
     for node in reversed(order):
@@ -47,15 +60,20 @@ def _run(jaxpr: Jaxpr, consts: Sequence[Array], *args: Array) -> list[Array]:
         if node in blocked and node in needed:
             node.results += blocked[node](*(operand.value for operand in blocked[node].inputs))
         elif node in needed and not node.results:
-            node.results += _bind(node.equation, *(operand.value for operand in node.operands))
+            node.results += _bind(differences, node.equation, *(operand.value for operand in node.operands))
     return [node.value for node in outputs]
 
 
-def _bind(equation: Equation, *operands: Array) -> list[Array]:
+def _bind(differences: bool, equation: Equation, *operands: Array) -> list[Array]:
     name, params = equation.primitive.name, equation.params
-    if name in _WITH_BODY and any(map(_needs_rewriting, inner_jaxprs(equation))):
+    if differences and difference.lacks_second_derivative(equation):
+        return difference.differenced(equation, *operands)
+    if name in _WITH_BODY and any(_needs_rewriting(differences, body) for body in inner_jaxprs(equation)):
         equation = equation.replace(
-            params={key: jax.tree.map(_rewritten, part) for key, part in params.items()}
+            params={
+                key: jax.tree.map(functools.partial(_rewritten, differences), part)
+                for key, part in params.items()
+            }
         )
     run: Callable[..., list[Array]] = functools.partial(jaxprs.bind, equation)
     if name in CHECKPOINTS:  # each derivative uses up one checkpoint
@@ -63,11 +81,11 @@ def _bind(equation: Equation, *operands: Array) -> list[Array]:
     return run(*operands)
 
 
-def _rewritten(body: Tree) -> Tree:
+def _rewritten(differences: bool, body: Tree) -> Tree:
     if not isinstance(body, ClosedJaxpr | Jaxpr):
         return body
     jaxpr = jaxprs.plain(body)
-    run = functools.partial(_run, jaxpr, getattr(body, "consts", ()))
+    run = functools.partial(_run, differences, jaxpr, getattr(body, "consts", ()))
     traced = jax.make_jaxpr(run)(*(variable.aval for variable in jaxpr.invars))
     if isinstance(body, ClosedJaxpr):
         return traced

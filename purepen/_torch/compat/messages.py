@@ -20,6 +20,10 @@ def op_without_derivative(error: Exception) -> str | None:
     return (found[1] or found[2]) if found else None
 
 
+def is_of_custom_op(error: Exception) -> bool:
+    return "no autograd formula" in str(error)
+
+
 def is_dtype_mismatch(error: Exception) -> bool:
     return bool(_DTYPES.search(str(error)))
 

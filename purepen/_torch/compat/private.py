@@ -7,11 +7,12 @@ fallback are those that torch's own `Function.apply`, `Module` and `torch.func` 
 import contextlib
 import functools
 import inspect
-import math
+import operator
+import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.utils._pytree as pytree  # the registry that torch.func itself uses
@@ -26,10 +27,9 @@ from purepen._torch.compat.features import find
 
 __all__ = ["HigherOrderOperator", "pytree", "temporarily_clear_interpreter_stack"]
 
+T = TypeVar("T")
 Node: TypeAlias = Any
 """A node of an autograd graph."""
-ScriptModule: TypeAlias = Any
-"""The C++ half of a TorchScript module."""
 
 # Whether the caller is inside torch.func.
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -43,14 +43,20 @@ set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 # What autograd calls as it gives a view a new node. It holds the view's lock, so a mode must not look.
 reset_hooks = vars(Tensor.__base__)["_backward_hooks"].__set__
 
+# The two ways to set `requires_grad`, as a function mode sees them.
+SETTING_FLAG = (Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__)
+
+# The node whose backward is running, to name it in an error.
+running_node: Callable[[], Node] = find("_C._current_autograd_node", lambda: None)
+
 # Whether a tensor belongs to a torch.func transform.
 is_wrapped: Callable[[Tensor], bool] = find(
     "_C._functorch.is_functorch_wrapped_tensor",
     lambda tensor: torch.func.debug_unwrap(tensor, recurse=False) is not tensor,
 )
 
-# Each thread numbers its nodes in order of creation, which tells most activations from older tensors.
-next_node_number: Callable[[], float] = find("_C._autograd._get_sequence_nr", lambda: math.inf)
+# Each thread numbers its nodes in order of creation, which tells a call's graph from older ones.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 # Whether the running backward pass has retain_graph=True.
 keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
@@ -60,6 +66,19 @@ mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
 
 # One kernel launch for a whole list of gradients.
 multiply_all = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
+
+copy_all = find("_foreach_copy_", lambda targets, sources: list(map(Tensor.copy_, targets, sources)))
+
+# The node at which a leaf's gradient ends.
+LeafNode: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+# This thread's stack of function modes.
+count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+
+push_function_mode: Callable[[TorchFunctionMode], None] = torch._C._push_on_torch_function_stack
+
+# It moves an RNN's weights on a GPU, which its forward pass may ask for.
+flatten_rnn_weights = find("_cudnn_rnn_flatten_weight")
 
 # Whether autograd may run a backward pass on an accelerator's own thread.
 is_multithreading_enabled: Callable[[], bool] = find("_C._is_multithreading_enabled", lambda: True)
@@ -94,6 +113,21 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def unseen(fn: Callable[..., T], *args: object) -> T:
+    """`fn(*args)`, `unobserved`. This is the quicker, outside `torch.func`."""
+    if in_transform():
+        with unobserved():
+            return fn(*args)
+    with function_modes_off(), _dispatch_modes_off():
+        return fn(*args)
+
+
+def overriding_subclass(types: Sequence[Any]) -> Any:
+    """The first of an op's `types` that has a say in it, if any. A mode is given the others too."""
+    overriding = (kind for kind in types if kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl)
+    return next(overriding, None) if torch._C._is_torch_function_enabled() else None
+
+
 def in_custom_function() -> bool:
     """Whether an `autograd.Function`'s forward may be running: unlike `no_grad`, it stops forward mode."""
     return not torch.is_grad_enabled() and not _is_forward_grad_enabled()
@@ -118,11 +152,6 @@ def without_dispatch(function: Function) -> Function:
     return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
-def is_view_made_without_grad(tensor: Tensor) -> bool:
-    """Such a view of a parameter claims to require a gradient, though none flows through it."""
-    return tensor.grad_fn is None and tensor._base is not None and tensor._base.requires_grad
-
-
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -133,8 +162,30 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
+    """What `torch.autograd._unsafe_preserve_version_counter` does as it ends."""
+    pairs = [pair for pair in zip(tensors, versions, strict=True) if not pair[0].is_inference()]
+    torch._C._autograd._unsafe_set_version_counter(tuple(t for t, _ in pairs), tuple(v for _, v in pairs))
+
+
+def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor]]:
+    """Each that it keeps for its backward, with the handle by which hooks are put on it."""
+    for name in _saved_names(type(node)):
+        handles = getattr(node, name)
+        tensors = getattr(
+            node,
+            "saved_tensors" if name == "_raw_saved_tensors" and hasattr(node, "saved_tensors") else name[4:],
+        )
+        pairs = zip(handles, tensors, strict=True) if isinstance(tensors, tuple) else [(handles, tensors)]
+        yield from ((handle, tensor) for handle, tensor in pairs if tensor is not None)
+
+
+@functools.lru_cache(1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+node_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 def gradients(
@@ -218,17 +269,29 @@ def in_forward_mode() -> bool:
         return True
 
 
-@contextlib.contextmanager
-def hooks_muted(leaves: list[Tensor]) -> Iterator[None]:
-    """Keep tensor hooks from firing on a gradient that `backward()` will deliver again."""
-    hooks = [(leaf._backward_hooks, dict(leaf._backward_hooks)) for leaf in leaves if leaf._backward_hooks]
-    for live, _ in hooks:
-        live.clear()
-    try:
-        yield
-    finally:
-        for live, kept in hooks:
-            live.update(kept)
+def hooks_of(tensor: Tensor) -> dict[int, Function]:
+    """The live table of its gradient hooks, if it has one."""
+    return tensor._backward_hooks or {}  # type: ignore[return-value]
+
+
+def have_hooks(tensors: Sequence[Tensor]) -> bool:
+    """`autograd.grad` would fire them, and then `backward()` again."""
+    return any(map(_hooks, tensors)) or any(map(_retains_grad, tensors))
+
+
+_hooks, _retains_grad = operator.attrgetter("_backward_hooks"), operator.attrgetter("retains_grad")
+
+
+def hook_keys(tensor: Tensor) -> set[int] | None:
+    return None if tensor._backward_hooks is None else set(tensor._backward_hooks)
+
+
+def keep_hooks(tensor: Tensor, keys: set[int] | None) -> None:
+    """Remove all but those that it had when `hook_keys` gave these."""
+    for key in hooks_of(tensor).keys() - (keys or ()):
+        del hooks_of(tensor)[key]
+    if keys is None:
+        tensor._backward_hooks = None
 
 
 # A module's tensors, children and hooks are entries of its __dict__.
@@ -240,6 +303,9 @@ PARAMETERS, BUFFERS, CHILDREN, TRANSIENT = (
 )
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
+# What an RNN notes of its weights, whenever they are other tensors than before.
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 # What DistributedDataParallel does around its module's forward pass.
 DDP_BEFORE, DDP_AFTER = "_pre_forward", "_post_forward"
@@ -261,20 +327,37 @@ def after_backward(fn: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(fn)  # type: ignore[arg-type]
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    """`autograd.grad` would fire them, and then `backward()` again."""
-    return bool(tensor._backward_hooks)
-
-
 def parametrize_cache() -> dict[object, Tensor]:
     """The weights that `parametrize.cached()` keeps for later forward passes."""
     return getattr(torch.nn.utils.parametrize, "_cache", {})
 
 
 def global_hooks() -> list[Function]:
-    """The hooks that run for every module."""
-    tables = (find(f"nn.modules.module._global{name}", {}) for name in CALL_HOOKS)
-    return [hook for table in tables for hook in table.values()]
+    """The user's hooks that run for every module."""
+    hooks = [hook for table in _global_hooks for hook in table.values()]
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("purepen.")]
+
+
+_global_hooks = [find(f"nn.modules.module._global{name}", {}) for name in CALL_HOOKS]
+
+
+def global_pre_hooks() -> Any:
+    """What `register_module_forward_pre_hook` adds to. An interrupt there would lose the hook's handle."""
+    return _global_hooks[0]
+
+
+def stance() -> Any:
+    """What `torch.compiler.set_stance` last set. That can only be had by setting another."""
+    return sys.modules["torch._dynamo.eval_frame"]._stance
+
+
+def set_stance(new: Any) -> None:
+    sys.modules["torch._dynamo.eval_frame"]._set_stance(new)
+
+
+@functools.cache
+def eager_stance() -> Any:
+    return type(stance())("force_eager")
 
 
 def broadcasts_buffers(wrapper: Any) -> bool:
@@ -312,33 +395,22 @@ def inductor_compile(
     return compile(graph, examples, options)  # type: ignore[arg-type]
 
 
-def forget_optimised_script(script: Function) -> None:
-    """After a few runs TorchScript switches to derivatives of its own, which are wrong under torch.func."""
-    getattr(script, "_debug_flush_compilation_cache", lambda: None)()
-
-
-def with_tensors(module: ScriptModule, swap: Callable[[Tensor], Tensor]) -> ScriptModule:
-    """A twin of a TorchScript module, which keeps its tensors in C++, with each of them swapped."""
-    twin = module.__copy__()
-    for table in (torch._C.ParameterDict, torch._C.BufferDict):
-        for name, tensor in table(module).items():  # type: ignore[union-attr]
-            if tensor is not None:
-                twin.setattr(name, swap(tensor))
-    for name, child in torch._C.ModuleDict(module).items():
-        twin.setattr(name, with_tensors(child, swap))
-    return twin
+def forget_optimised_script(module: Any) -> None:
+    """After a few runs TorchScript switches to derivatives of its own, which have no second."""
+    for name in module._c._method_names():
+        getattr(module._c._get_method(name), "_debug_flush_compilation_cache", lambda: None)()
 
 
 def function_modes() -> list[TorchFunctionMode]:
-    return [torch._C._get_function_stack_at(depth) for depth in range(torch._C._len_torch_function_stack())]
+    return list(map(torch._C._get_function_stack_at, range(count_function_modes())))
 
 
 def set_function_modes(modes: list[TorchFunctionMode]) -> None:
     """A `with` block will not do: interrupted while torch has taken its mode off, it takes off another."""
-    while torch._C._len_torch_function_stack():
+    while count_function_modes():
         torch._C._pop_torch_function_stack()
     for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+        push_function_mode(mode)
 
 
 def leave_transforms(depth: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from purepen._core.options import Function
 from purepen._torch.compat.features import find
-from purepen._torch.rules.attention import flex, multi_head, scaled
+from purepen._torch.rules.attention import multi_head, scaled
 from purepen._torch.rules.fast import layers, piecewise, smooth
 from purepen._torch.rules.fast import norms as fast_norms
 from purepen._torch.rules.fast import pooling as fast_pooling
@@ -36,7 +36,7 @@ from purepen._torch.rules.rule import Rule
 _FAMILIES = (
     *(activations, cells, ctc, determinants, distances, embeddings, margins, normalisation, norms, packing),
     *(pooling, products, quantization, recurrent, resampling, sampling, segments, singularities, spread),
-    *(flex, scaled, multi_head, layers, fast_norms, piecewise, fast_pooling, fast_sampling, smooth),
+    *(scaled, multi_head, layers, fast_norms, piecewise, fast_pooling, fast_sampling, smooth),
 )
 RULES: list[Rule] = [
     rule

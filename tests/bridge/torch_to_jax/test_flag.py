@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from purepen._torch import ops
 from torch import nn
 from torch.testing import assert_close
 
@@ -9,7 +10,6 @@ import purepen
 from purepen._bridge.torch_to_jax.solver import solver
 from purepen._torch import definition
 from purepen._torch.rules import table
-from purepen._torch.sandbox import mode
 
 
 class Fading(nn.Module):
@@ -33,7 +33,7 @@ def test_no_torch_derivative_or_rule_takes_part(monkeypatch):
     critic, x = Fading().double(), torch.randn(4, 3, dtype=torch.float64)
     options = {"kind": "r1", "key": 0, "detach": False, "chunk_size": 3}
     expected = purepen.value_and_grad(critic, None, x, **options)
-    mode._known_ops.cache_clear()
+    ops.known.cache_clear()
     for owner, name in [
         (torch.autograd, "grad"),
         (torch.autograd, "backward"),

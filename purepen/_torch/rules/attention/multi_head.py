@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from purepen._core.attention import is_long
 from purepen._torch.arrays import Argument
-from purepen._torch.rules.attention.scaled import attention
+from purepen._torch.rules.attention.scaled import attention, fused_softmax
+from purepen._torch.rules.attention.spelled_out import bias_of
 from purepen._torch.rules.rule import Rule
 
 
@@ -47,9 +48,10 @@ def multi_head(
     (length, batch, _), sources = query.shape, len(key)
     if not (key.shape[:2] == value.shape[:2] == (sources, batch) and length * batch * sources):
         return NotImplemented
-    # Returned weights would have to show the dropout; and without them, torch heeds the causal hint.
-    long = is_long(length, sources)
-    if (dropout_p or not long) if need_weights else is_causal:
+    # Returned weights need torch's own ops, unless a mask may hide a whole row, for which those give NaN.
+    long, is_masked = is_long(length, sources), attn_mask is not None or key_padding_mask is not None
+    shows_weights = need_weights and bool(dropout_p or not long)
+    if (shows_weights and not is_masked) or (is_causal and not need_weights):  # torch heeds the causal hint
         return NotImplemented
     bias = None
     shapes: Argument
@@ -69,7 +71,7 @@ def multi_head(
     matrices = separate if rare["use_separate_proj_weight"] or in_weight is None else in_weight.chunk(3)
     rows = query.flatten(0, 1)
     # With tokens outermost, batch and heads merge into one axis that the products take without a copy.
-    axes = (batch, heads) if long else (batch * heads,)
+    axes = (batch, heads) if long or need_weights else (batch * heads,)
     q, k, v = (
         F.linear(rows if tensor is query else tensor.flatten(0, 1), matrix, offset)
         .view(len(tensor), *axes, -1)
@@ -78,16 +80,21 @@ def multi_head(
             (query, key, value), matrices, [None] * 3 if in_bias is None else in_bias.chunk(3), strict=True
         )
     )
-    if bias is not None and not long:
+    if bias is not None and len(axes) == 1:
         bias = (bias if bias.shape[:2] == (1, 1) else bias.expand(batch, heads, -1, -1)).flatten(0, 1)
-    mixed = attention(q, k, v, bias, dropout_p).movedim(-2, 0).reshape(-1, width)
-    output = F.linear(mixed, out_weight, out_bias).view(length, batch, -1)
-    if not need_weights:
-        return output, None
-    # Apart from the output, so that they are freed as soon as the critic drops them.
+    # If they can be, the weights are apart from the output, and so freed as soon as the critic drops them.
+    weights = F.dropout(_weights(q, k, bias), dropout_p) if shows_weights else None
+    mixed = attention(q, k, v, bias, dropout_p) if weights is None else weights @ v
+    output = F.linear(mixed.movedim(-2, 0).reshape(-1, width), out_weight, out_bias).view(length, batch, -1)
+    weights = _weights(q, k, bias) if need_weights and weights is None else weights
+    return output, weights.mean(1) if weights is not None and average_attn_weights else weights
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     logits = (q / math.sqrt(q.shape[-1])) @ k.mT
-    weights = (logits if bias is None else logits + bias).softmax(-1)
-    return output, weights.mean(1) if average_attn_weights else weights
+    bias, unseeing = bias_of(mask, logits, first_query=None)
+    weights = fused_softmax(logits if bias is None else logits + bias, -1)
+    return weights if unseeing is None else weights.masked_fill(unseeing, 0)
 
 
 RULES = [Rule([F.multi_head_attention_forward], multi_head, "speed")]

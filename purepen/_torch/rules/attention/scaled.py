@@ -85,8 +85,9 @@ def fused_softmax(logits: Tensor, dim: int) -> Tensor:
     return logits.softmax(dim) if weights is NotImplemented else weights
 
 
+_SPELLINGS = [F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default]
 RULES = [
-    Rule([F.scaled_dot_product_attention], unless_fused, "speed", order=1),
-    Rule([F.scaled_dot_product_attention], functools.partial(attention, fast=False), "missing"),
-    Rule([F.scaled_dot_product_attention], attention, "speed"),
+    Rule(_SPELLINGS, unless_fused, "speed", order=1),
+    Rule(_SPELLINGS, functools.partial(attention, fast=False), "missing"),
+    Rule(_SPELLINGS, attention, "speed"),
 ]

@@ -1,7 +1,7 @@
 """Convolutions, with a second derivative made of their first-order kernels.
 
 torch's own double backward takes a slow route for the weights. Linear layers need no such help, and come
-here only to share a weight gradient with the adversarial loss (see `purepen._torch.engines.merge`).
+here only to share a weight gradient with the adversarial loss (see `purepen._torch.merge`).
 """
 
 import functools
@@ -39,6 +39,10 @@ class PurepenLayer(torch.autograd.Function):
     def setup_context(ctx: Context, inputs: tuple[Argument, ...], output: Tensor) -> None:
         *tensors, ctx.kernels = inputs
         ctx.shares = None
+        if (
+            isinstance(ctx.kernels, Dense) and not ctx.needs_input_grad[1]
+        ):  # torch lets it be overwritten then
+            tensors[0] = tensors[0].new_zeros(()).expand(tensors[0].shape)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
 

@@ -1,0 +1,139 @@
+"""The second backward pass of `eager.py`: from the objective's value to the leaves."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.evaluation import Place
+from purepen._core.problem import Problem
+from purepen._core.trees import inexact_in
+from purepen._torch import arrays as xp
+from purepen._torch import float16, graph, merge, zeros
+from purepen._torch.attach import Pullback, Stored
+from purepen._torch.compat import private
+from purepen._torch.compat.private import Node
+from purepen._torch.functions import checks
+from purepen._torch.leaves import Leaves, Seal, hooks_muted
+from purepen._torch.run import Run
+from purepen._torch.settings import NO_CHANGE, autocast_off
+
+
+class Backward:
+    """It gathers what the passes leave. Their graph may have been cut for float16, or to merge two passes."""
+
+    def __init__(self, run: Run, problem: Problem, *, differentiates: bool) -> None:
+        self._run, self._problem, self.differentiates = run, problem, differentiates
+        self.leaves = Leaves(run.first_node)
+        self.scaled: list[float16.Scaled] = []
+        self.merges: list[merge.Merge] = []
+        self._zeros: set[Node] = set()
+
+    def tracked(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each as it is if it requires a gradient, else as a leaf of our own."""
+        tracked = list(map(graph.tracked, tensors))
+        self.leaves.own += [new for new, old in zip(tracked, tensors, strict=True) if new is not old]
+        return tracked
+
+    def guarded(self) -> AbstractContextManager[object]:
+        """For a backward pass."""
+        return checks.NoAccumulation() if self._run.seen.custom else NO_CHANGE
+
+    def read(self, scores: list[Tensor], x: list[Tensor], place: Place) -> graph.Part:
+        """The graph of a pass, in which the fast rules may have left out zeros."""
+        run, objective, part = self._run, self._problem.objective, self.leaves.read(scores)
+        if run.seen.flat and run.rules.fills_grad and not (objective.has_loss and place in objective.scored):
+            self._zeros |= zeros.behind_marks(part, part.edges(x), run.seen.flat)
+        return part
+
+    def of(self, value: Tensor | None) -> tuple[list[Tensor], Pullback]:
+        """The leaves, and their gradients. For one value a sample those must wait for the caller's weights."""
+        run, problem, graph_so_far = self._run, self._problem, self.leaves
+        leaves = self._leaves(value) if self.differentiates and value is not None else []
+        may_escape = run.modules.have_hooks or run.stand_ins.origins or run.seen.written
+        if not leaves or value is None or not value.requires_grad:
+            pullback: Pullback = Stored([])
+        else:
+            pullback = _Pullback(value, leaves, self)
+            if value.ndim == 0:
+                pullback = Stored(pullback(None, again=False))
+            else:
+                changing = [*leaves, *inexact_in(xp, (problem.batches, problem.scalars))]
+                graph_so_far.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
+                graph.copy_saved(graph_so_far.nodes, {*run.snapshot.guarded(), *xp.addresses(changing)})
+        if may_escape:
+            seal = Seal(graph_so_far.nodes)
+            pullback = pullback if isinstance(pullback, Stored) else seal.opened_for(pullback)
+        return leaves, pullback
+
+    def _leaves(self, value: Tensor) -> list[Tensor]:
+        run, problem, found = self._run, self._problem, self.leaves
+        if problem.objective.kept or problem.objective.functions:  # which may use any tensor
+            found.own += [
+                *(m.scores for m in self.merges),
+                *(leaf for cut in self.scaled for leaf in cut.leaves),
+            ]
+            found.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
+        holders = run.parameters.critic_fn, run.stand_ins.leading, problem.evaluations, problem.objective
+        leaves, asked = found.owed(holders, cuts=run.stand_ins.asked is None), run.stand_ins.asked
+        if run.stand_ins.by_id and any(id(leaf) in run.stand_ins.by_id for leaf in found.found.values()):
+            raise UnsupportedCritic(
+                "params stands in for a module's tensor, but critic_fn uses that tensor where it cannot be "
+                "replaced: on another thread, in TorchScript or an extension, or through a Function's apply that "
+                "it holds by name. Call Function.apply afresh, or load the values into the module and pass None."
+            )
+        if asked is not None:
+            run.seen.others |= not asked.issuperset(leaves)
+            return [leaf for leaf in leaves if leaf in asked]
+        inputs = [tensor for tensor in run.inputs if tensor.requires_grad]
+        return list(dict.fromkeys(leaves + inputs)) if inputs else leaves
+
+
+class _Pullback:
+    """It holds the graph and nothing of the critic's, since it may outlive the call."""
+
+    def __init__(self, value: Tensor, leaves: Sequence[Tensor], backward: Backward) -> None:
+        run, zeros = backward._run, backward._zeros
+        self._graph: tuple[Tensor, list[float16.Scaled], list[merge.Merge]] | None
+        self._graph, self._leaves = (value, backward.scaled, backward.merges), leaves
+        backward.merges = []
+        self._is_shared, self._guard = backward.leaves.is_shared, backward.guarded()
+        self._hooked = dict(run.snapshot.hooked)
+        self._zeros = set(map(id, graph.leaves_among(zeros))) if zeros else set()
+        self._zeros.update(
+            id(leaf) for leaf in (leaves if backward.leaves.older else ()) if leaf.grad_fn in zeros
+        )
+        self._sparse = run.modules.sparse
+
+    def __call__(self, cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+        leaves = self._leaves
+        muted = hooks_muted(leaves, self._hooked) if private.have_hooks(leaves) else NO_CHANGE
+        try:
+            with muted, self._guard:
+                found = self._gradients(cotangent, again=again)
+        except RuntimeError as error:
+            checks.explain_if_missing(error)
+            raise
+        for index, leaf in enumerate(leaves if self._zeros else ()):
+            if found[index] is None and id(leaf) in self._zeros:
+                nothing = torch.zeros_like(leaf)
+                found[index] = nothing.to_sparse(1) if self._sparse and leaf in self._sparse else nothing
+        return found
+
+    def _gradients(self, cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+        assert self._graph is not None
+        value, scaled, merges = self._graph
+        self._graph = self._graph if again else None
+        start = torch.ones_like(value) if cotangent is None else cotangent
+        with autocast_off(value.device):
+            if scaled:
+                return float16.pull(value, start, scaled, list(self._leaves))
+            outputs, starts = (
+                zip(*merge.roots(merges, value, start), strict=True) if merges else ([value], [start])
+            )
+            del merges  # so that the pass can free their cotangents as it goes
+            return private.gradients(
+                outputs, self._leaves, starts, keep=again or self._is_shared, record=False
+            )

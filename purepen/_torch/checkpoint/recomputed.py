@@ -1,0 +1,113 @@
+"""A checkpoint that can be differentiated any number of times: its backward is itself such a checkpoint."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from purepen._core.errors import UnsupportedCritic
+from purepen._torch import graph, zeros
+from purepen._torch.arrays import Argument, Context
+from purepen._torch.compat import private
+from purepen._torch.functions import checks
+
+Results: TypeAlias = Sequence[Tensor | None]
+Pure: TypeAlias = Callable[..., Results]
+"""A function of tensors alone. None among its results is zero."""
+
+
+class Recipe:
+    """How to make a `PurepenRecomputed`'s results from its inputs. The first time, they may be `known`."""
+
+    def __init__(self, fn: Pure, known: Results | None = None) -> None:
+        self.fn, self.known = fn, known
+
+    def results(self, *tensors: Tensor) -> Results:
+        known, self.known = self.known, None
+        if known is not None:
+            return known
+        # Detached again, since autograd forbids in-place ops on a view that a Function returns.
+        return [
+            result if result is None else result.detach() for result in self.fn(*map(Tensor.detach, tensors))
+        ]
+
+    def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
+        pullback = functools.partial(pulled, self.fn, wanted, [c is not None for c in cotangents])
+        return PurepenRecomputed.apply(Recipe(pullback), *tensors, *(c for c in cotangents if c is not None))
+
+
+class PurepenRecomputed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(recipe: Recipe, *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(recipe.results(*tensors))
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Argument, ...], output: object) -> None:
+        ctx.recipe, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Context, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        if all(cotangent is None for cotangent in cotangents):
+            return (None,) * (1 + len(tensors))
+        wanted = [private.will_run(node) for node, _ in ctx.next_functions[-len(tensors) :]]
+        found = iter(ctx.recipe.gradients(tensors, wanted, cotangents))
+        return None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Tensor) -> Results:
+    """The gradients of `fn`'s `wanted` arguments. The cotangents of its `given` results follow those."""
+    arguments, cotangents = list(tensors[: len(wanted)]), tensors[len(wanted) :]
+    positions = [position for position, is_wanted in enumerate(wanted) if is_wanted]
+
+    reached: set[int] = set()
+
+    def of_wanted(*chosen: Tensor) -> Argument:
+        for position, tensor in zip(positions, chosen, strict=True):
+            arguments[position] = tensor
+        if private.in_transform():
+            zeros.note_gradients(dict(enumerate(chosen)), reached)
+        return [result for result, is_given in zip(fn(*arguments), given, strict=True) if is_given]
+
+    chosen = [arguments[position] for position in positions]
+    if private.in_transform():
+        found = torch.func.vjp(of_wanted, *chosen)[1](list(cotangents))
+        return [gradient if number in reached else None for number, gradient in enumerate(found)]
+    again = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    with torch.enable_grad():
+        chosen = list(map(graph.tracked, chosen))
+        pairs = [pair for pair in zip(of_wanted(*chosen), cotangents, strict=True) if _is_tracked(pair[0])]
+    if not pairs:
+        return [None] * len(chosen)
+    outputs, starts = map(list, zip(*pairs, strict=True))
+    if again and (custom := checks.custom_nodes(graph.nodes_behind(outputs))):
+        return _checked(custom, outputs, chosen, list(map(graph.tracked, starts)))
+    return private.gradients(outputs, chosen, starts, keep=again, record=again)
+
+
+def _checked(
+    custom: list[private.Node], outputs: list[Tensor], inputs: list[Tensor], starts: list[Tensor]
+) -> Results:
+    """The first derivative through other people's Functions, with the checks that an engine would make."""
+    functions = checks.CustomFunctions()
+    functions.check_first_pass(custom)
+    known = graph.nodes_behind(outputs)
+    found = private.gradients(outputs, inputs, starts, keep=True, record=True)
+    nodes = graph.nodes_behind((gradient for gradient in found if gradient is not None), known)
+    if not set(map(id, graph.leaves_among(nodes))) <= set(map(id, starts)):
+        raise UnsupportedCritic(
+            "critic_fn has a custom Function, in a checkpoint or a fully_shard unit, whose backward reads a "
+            "trainable tensor that its forward was not given. Pass that tensor to apply, and save it there."
+        )
+    functions.check_second_pass(custom)
+    return found
+
+
+def _is_tracked(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad

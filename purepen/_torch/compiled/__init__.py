@@ -1,0 +1,1 @@
+"""`compile=True`: the passes of `eager.py`, traced into one graph and compiled by Inductor."""

@@ -1,0 +1,139 @@
+"""The default engine: both derivatives by `autograd.grad`, on a graph that is local to the call.
+
+For `method="batch"` this is `definition.py`'s gradient of the summed scores by other means. It is faster, and
+takes the critics that `torch.func` refuses.
+"""
+
+import functools
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from purepen._core.errors import no_path
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
+from purepen._core.options import Method
+from purepen._core.problem import Problem
+from purepen._core.trees import inexact_in
+from purepen._torch import arrays as xp
+from purepen._torch import float16, graph, merge
+from purepen._torch.backward import Backward
+from purepen._torch.compat import private
+from purepen._torch.critics import TorchCritic
+from purepen._torch.engine import Result, restored, run_objective
+from purepen._torch.functions import checks
+from purepen._torch.plan import Again
+from purepen._torch.run import Run
+from purepen._torch.settings import NO_CHANGE, autocast_off
+
+T = TypeVar("T")
+
+
+def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
+    with restored(run, problem) as run, torch.set_grad_enabled(differentiates):
+        backward = Backward(run, problem, differentiates=differentiates)
+        value, aux = run_objective(run, problem, functools.partial(EagerCritic, backward))
+        leaves, pullback = backward.of(value)
+    return Result(value, aux, run.state, leaves, pullback)
+
+
+class EagerCritic(TorchCritic):
+    def __init__(self, backward: Backward, run: Run, evaluation: Evaluation, method: Method) -> None:
+        super().__init__(run, evaluation, method)
+        self.backward = backward
+
+    def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
+        backward = self.backward
+        with torch.enable_grad():
+            x = backward.tracked(x)
+            output = super().output(x, arrays)
+        tensors = self._differentiable(output)
+        if not backward.leaves.read(tensors).reaches(x):
+            raise no_path()
+        if not backward.differentiates:
+            return xp.tree_map(Tensor.detach, output)
+        self._keep_what_was_saved(tensors)
+        if self.run.seen.float16:
+            scores = each(output.scores)
+            with backward.guarded():
+                scale = float16.inner_scale(scores, list(map(torch.ones_like, scores)), x)
+            return float16.cut_output(backward.scaled, output, scale)
+        return output
+
+    def differentiate(
+        self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
+    ) -> T:
+        if self.method == "vmap" and not self.run.plan.float16:
+            return super().differentiate(
+                functools.partial(self._after_torch_func, term), x, arrays, cotangent
+            )
+        # Float16 needs a trial pass through the graph, so there the vmapped critic is differentiated.
+        may_merge = self.run.rules.merging and not any(leaf.requires_grad for leaf in x)
+        with torch.enable_grad():
+            x = self.backward.tracked(x)
+            output = self.by_method(functools.partial(self.forward, order=2), x, arrays)
+        with autocast_off(x[0].device), self.backward.guarded():
+            gradients, output = self._input_gradients(output, x, cotangent, may_merge=may_merge)
+        return term(gradients, output)
+
+    def _input_gradients(
+        self, output: Output, x: list[Tensor], cotangent: Cotangent | None, *, may_merge: bool
+    ) -> tuple[list[Tensor], Output]:
+        backward, seen = self.backward, self.run.seen
+        again, scores = (
+            backward.differentiates,
+            [array for array in each(output.scores) if array.requires_grad],
+        )
+        if not scores:
+            raise no_path()
+        weights = [(cotangent or torch.ones_like)(array) for array in scores]
+        if seen.float16:
+            scale = float16.inner_scale(scores, weights, x)
+            weights = [weight * scale.to(weight.dtype) for weight in weights]
+        part = backward.read(scores, x, self.evaluation.place)
+        if custom := checks.custom_nodes(part.parents) if again else []:
+            weights, functions = backward.tracked(weights), checks.CustomFunctions()
+            functions.check_first_pass(custom)
+
+        merged = merge.Merge(output.scores, x, seen) if may_merge and again else None
+        with merged.listening() if merged else NO_CHANGE:
+            found = private.gradients(scores, x, weights, keep=again, record=again)
+        if all(gradient is None for gradient in found):
+            raise no_path()
+        gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]
+
+        if custom:  # a backward may read a tensor that its forward did not
+            functions.check_second_pass(custom + checks.custom_nodes(backward.leaves.read(gradients).parents))
+        if again:
+            self._keep_what_was_saved([*self._differentiable(output), *gradients])
+        if merged and merged.obstacle:
+            seen.obstacle = merged.obstacle
+        elif merged:
+            backward.merges.append(merged)
+            output = output._replace(scores=merged.scores)
+        if seen.float16:
+            output = float16.cut_output(backward.scaled, output, scale)
+            gradients = float16.cut_gradients(backward.scaled, gradients, scale)
+        return gradients, output
+
+    def _after_torch_func(self, term: Term[T], gradients: list[Tensor], output: Output) -> T:
+        if self.run.seen.float16:
+            raise Again("float16")
+        self.backward.leaves.read(tensors := [*self._differentiable(output), *gradients])
+        self._keep_what_was_saved(tensors)
+        return term(gradients, output)
+
+    def _differentiable(self, output: Output) -> list[Tensor]:
+        if not output.whole:
+            return each(output.scores)
+        return inexact_in(xp, output)
+
+    def _keep_what_was_saved(self, tensors: list[Tensor]) -> None:
+        """A later pass may overwrite the weights again. After `vmap`, all state is rewound."""
+        written = self.run.snapshot.written()
+        if written := [
+            t for t in written if isinstance(t, nn.Parameter) or t.requires_grad or self.method == "vmap"
+        ]:
+            graph.copy_saved(
+                graph.nodes_behind(tensors, self.backward.leaves.older), set(xp.addresses(written))
+            )

@@ -1,0 +1,65 @@
+"""What an engine is, and the steps that all of them share."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from purepen._core.arrays import Array, Tree
+from purepen._core.evaluate import Chunk, measure
+from purepen._core.evaluation import Critic, Evaluation
+from purepen._core.objectives import Results
+from purepen._core.options import Function, Method
+from purepen._core.problem import Problem
+from purepen._torch import arrays as xp
+from purepen._torch.attach import Pullback, Stored
+from purepen._torch.interaction import advance_as_whole_batch
+from purepen._torch.restore.state import State
+from purepen._torch.run import Run
+
+
+class Result(NamedTuple):
+    """The objective's value and constants, the state that it leaves, and its gradient by `leaves`."""
+
+    value: Array
+    aux: Tree
+    state: State
+    leaves: Sequence[Tensor] = ()
+    pullback: Pullback = Stored([])
+
+
+class Engine(Protocol):
+    def __call__(self, run: Run, problem: Problem, /, *, differentiates: bool) -> Result:
+        """Solve a problem that has no chunks. A scalar's gradient is taken at once, so no graph is left."""
+
+
+def restored(run: Run, problem: Problem) -> Run:
+    run = run.restored(keeps_state=problem.objective.advances_state)
+    run.is_lone = problem.method == "vmap" or problem.data.shape[0] == 1
+    return run
+
+
+def run_objective(
+    run: Run,
+    problem: Problem,
+    make_critic: Callable[[Run, Evaluation, Method], Critic],
+    wrap: Callable[[Function], Function] | None = None,
+) -> tuple[Array, Tree]:
+    """Within `restored`. `wrap` goes around each of the user's functions but the critic."""
+    critics = [make_critic(run, evaluation, problem.method) for evaluation in problem.evaluations]
+    return reduced(run, problem, measure(xp, critics, problem), wrap)
+
+
+def reduced(
+    run: Run, problem: Problem, results: Results, wrap: Callable[[Function], Function] | None = None
+) -> tuple[Array, Tree]:
+    objective = problem.objective
+    if problem.is_split and objective.advances_state and not isinstance(objective, Chunk):
+        run.rewind()
+        advance_as_whole_batch(run, problem)
+
+    def watched(function: Function) -> Function:
+        function = run.watched(function, guards_scores=not objective.shows_gradients)
+        return function if wrap is None else wrap(function)
+
+    return objective.with_functions(watched).reduce(xp, results, problem.scalars)

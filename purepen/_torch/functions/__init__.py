@@ -1,0 +1,1 @@
+"""Other people's autograd Functions and kernels, whose second derivative may be missing or wrong."""

@@ -1,0 +1,133 @@
+"""`second_derivative="difference"`: a kernel that lacks one is a checkpoint, whose second is a difference."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from purepen._core import difference
+from purepen._core.arrays import Tree
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.options import Function
+from purepen._torch import arrays as xp
+from purepen._torch import graph
+from purepen._torch.arrays import Arguments, Keywords
+from purepen._torch.checkpoint.blocks import Checkpoints
+from purepen._torch.checkpoint.recomputed import PurepenRecomputed, Recipe, Results, pulled
+from purepen._torch.checkpoint.recorder import Span
+from purepen._torch.checkpoint.tape import Tape
+from purepen._torch.compat import private
+from purepen._torch.compat.features import find
+from purepen._torch.compat.private import pytree
+from purepen._torch.generators import rewound
+
+_lacking: dict[Function, bool] = {}
+
+
+def lacks_second_derivative(op: Function, args: Arguments, kwargs: Keywords) -> bool:
+    """Of a custom op. It is tried once, on copies."""
+    operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if xp.is_trainable(leaf)]
+    if not (operands and torch.is_grad_enabled()):
+        return False
+    if op not in _lacking:
+        _lacking[op] = True
+        args, kwargs = pytree.tree_map_only(Tensor, graph.fresh, (args, kwargs))
+        x = list(filter(xp.is_trainable, pytree.tree_leaves((args, kwargs))))
+        with contextlib.suppress(RuntimeError), rewound(x[0].device):
+            outputs = list(filter(xp.is_trainable, pytree.tree_leaves(op(*args, **kwargs))))
+            weights = [torch.ones_like(output, requires_grad=True) for output in outputs]
+            first = [
+                g
+                for g in torch.autograd.grad(outputs, x, weights, True, True, allow_unused=True)
+                if g is not None
+            ]
+            torch.autograd.grad(first, weights, list(map(torch.ones_like, first)))
+            _lacking[op] = False
+    return _lacking[op]
+
+
+def differenced(checkpoints: Checkpoints, span: Span, name: str, operands: Tree, result: Tree) -> Tree:
+    """`result`, of the one kernel that `span` holds."""
+    if private.in_forward_mode():
+        span.fault = "is differentiated in forward mode"
+    elif not (private.in_transform() or graph.comes_from(result, operands)):
+        span.fault = "closes over a trainable tensor"
+    result, fault = checkpoints.replaced(span, result, functools.partial(_Kernel, name))
+    if fault:
+        raise _unrepeatable(name, fault)
+    return result
+
+
+def _unrepeatable(name: str, fault: str) -> UnsupportedCritic:
+    return UnsupportedCritic(
+        f'second_derivative="difference" runs {name} again at other points, but it {fault}. Leave that out, '
+        'or use kind="approx-r1".'
+    )
+
+
+class _Kernel(Recipe):
+    def __init__(self, name: str, tape: Tape, known: Results | None) -> None:
+        super().__init__(tape, known)
+        self._name, self._tape = name, tape
+
+    def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
+        given = [cotangent is not None for cotangent in cotangents]
+        recipe = _Gradient(self._name, self._tape, wanted, given)
+        return PurepenRecomputed.apply(recipe, *tensors, *itertools.compress(cotangents, given))
+
+
+class _Gradient(Recipe):
+    """Its inputs are the kernel's, and then the `given` cotangents. Its results are the `wanted` gradients."""
+
+    def __init__(self, name: str, tape: Tape, wanted: list[bool], given: list[bool]) -> None:
+        super().__init__(functools.partial(pulled, tape, wanted, given))
+        self._name, self._tape, self._wanted, self._given = name, tape, wanted, given
+
+    def results(self, *tensors: Tensor) -> Results:
+        return self._whole(super().results(*tensors))
+
+    def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
+        count, tensors = len(self._wanted), [t if private.in_transform() else t.detach() for t in tensors]
+        directions = zip(itertools.compress(range(count), self._wanted), cotangents, strict=True)
+        moving = {position: v for position, v in directions if v is not None}
+        asked = [position in moving or wanted[position] for position in range(count)]
+
+        def at(point: list[Tensor]) -> difference.Reading:
+            moved, outputs = dict(zip(moving, point, strict=True)), list[Tensor]()
+
+            def kernel(*inputs: Tensor) -> list[Tensor]:
+                outputs[:] = self._tape(*inputs, checks=False)
+                return outputs
+
+            found = pulled(kernel, asked, self._given, *(moved.get(*pair) for pair in enumerate(tensors)))
+            kept = [output.detach() for output in itertools.compress(outputs, self._given)]
+            return difference.Reading(list(self._whole(found)), kept)
+
+        positions = list(itertools.compress(range(count), asked))
+        epsilon = _epsilon(tensors)
+        x, v, own = [tensors[n] for n in moving], list(moving.values()), list(map(positions.index, moving))
+        found = difference.along(xp, at, x, v, own, tensors[count:], epsilon, self._name)
+        by_position = dict(zip([*positions, *range(count, len(tensors))], found, strict=True))
+        return [by_position[position] for position in itertools.compress(range(len(tensors)), wanted)]
+
+    def _whole(self, gradients: Results) -> list[Tensor]:
+        if any(gradient is None for gradient in gradients):
+            raise _unrepeatable(self._name, "gives no gradient to a copy of an input")
+        return [gradient for gradient in gradients if gradient is not None]
+
+
+def _epsilon(tensors: Sequence[Tensor]) -> float:
+    """Of the coarsest arithmetic that the kernel may use. TF32 has float16's digits."""
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    if tensors[0].is_cuda and torch.float32 in dtypes and allows_tf32():
+        dtypes.add(torch.float16)
+    return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def allows_tf32() -> bool:
+    """Where torch has `fp32_precision`, reading `allow_tf32` raises once the two have been mixed."""
+    precision = find("backends.cuda.matmul.fp32_precision")
+    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"

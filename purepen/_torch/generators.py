@@ -1,0 +1,146 @@
+"""The generators that a critic draws from: seeded from a key, and rewound so that code draws the same again."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purepen._core.options import Key
+from purepen._torch import arrays as xp
+from purepen._torch.compat import private
+
+
+class Position:
+    """Where torch's global generators of the host and of `device` are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._states = device, [torch.get_rng_state()]
+        if _has_generator(device):
+            self._states.append(_module(device).get_rng_state(device))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        if _has_generator(self._device):
+            _module(self._device).set_rng_state(self._states[1], self._device)
+
+    def is_current(self) -> bool:
+        with private.unobserved():
+            return all(map(torch.equal, self._states, Position(self._device)._states))
+
+
+class FullPosition(Position):
+    """With Python's and NumPy's too, for running the user's Python again."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        super().restore()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def is_current(self) -> bool:
+        theirs, ours = np.random.get_state(legacy=False)["state"], self._numpy["state"]
+        is_same = all(np.array_equal(theirs[name], ours[name]) for name in ours)
+        return is_same and self._python == random.getstate() and super().is_current()
+
+
+@contextlib.contextmanager
+def rewound(device: torch.device, to: Position | None = None) -> Iterator[None]:
+    """For code that may draw: start it from `to`, and put the generators back afterwards."""
+    start = FullPosition(device) if to is None else type(to)(device)
+    try:
+        (to or start).restore()
+        yield
+    finally:
+        start.restore()
+
+
+_seeded: dict["Generators", Position] = {}
+"""The calls that have seeded the generators, on any thread, and where each is to leave them."""
+_lock = threading.RLock()
+
+
+class Generators:
+    """Those of one call. All threads share them, so without a key none is touched needlessly.
+
+    Attributes:
+        drew: Whether the critic drew in a block that was `forked`.
+    """
+
+    def __init__(self, key: Key, device: torch.device) -> None:
+        # A CUDA graph's replays draw from the generator that was captured.
+        is_captured = xp.is_capturing(device)
+        self._key = None if is_captured or (isinstance(key, Tensor) and key.is_meta) else key
+        self._start = None if is_captured else Position(device)
+        self._forks: list[dict[torch.Generator, Tensor]] = []
+        self.device, self.drew = device, False
+
+    def seed(self) -> None:
+        """`torch.manual_seed` would also touch every other device."""
+        if self._key is None:
+            return
+        seed = xp.key_as_int(self._key) % 2**64
+        seed ^= seed >> 32  # the host's generator reads only the low half
+        with _lock:
+            if self not in _seeded:
+                _seeded[self] = Position(self.device)
+            torch.default_generator.manual_seed(seed)
+            if _has_generator(self.device):
+                defaults = getattr(_module(self.device), "default_generators", None)
+                (defaults[self.device.index] if defaults else _module(self.device)).manual_seed(seed)
+
+    def close(self) -> None:
+        """Take the seed back. If another thread has seeded since, that is left to its call."""
+        self._forks = []
+        if self not in _seeded:
+            return
+        with _lock:
+            calls = [call for call in _seeded if call.device == self.device]
+            if later := calls[calls.index(self) + 1 :]:
+                _seeded[later[0]] = _seeded[self]
+            else:
+                _seeded[self].restore()
+            del _seeded[self]
+
+    def rewind(self) -> None:
+        """Before the call starts again, so that it draws what it would have drawn."""
+        if self._key is None and self._start is not None and not self._start.is_current():
+            self._start.restore()
+
+    def before_draw_from(self, own: torch.Generator) -> None:
+        for states in self._forks:
+            states.setdefault(own, own.get_state())
+
+    @contextlib.contextmanager
+    def forked(self, drew: Callable[[], bool] | None = None) -> Iterator[None]:
+        """What the critic draws in the block, it will draw again after it.
+
+        Where it can be told whether it `drew` from torch, other threads' draws are not rewound for nothing.
+        """
+        start, states = (Position if drew else FullPosition)(self.device), dict[torch.Generator, Tensor]()
+        try:
+            self._forks.append(states)
+            yield
+        finally:
+            if any(other is states for other in self._forks):  # unless an interrupt left it open until now
+                self._forks = [other for other in self._forks if other is not states]
+                if states or (drew() if drew else not start.is_current()):
+                    self.drew = True
+                    start.restore()
+                for generator, state in states.items():
+                    generator.set_state(state)
+
+
+def _has_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def _module(device: torch.device) -> ModuleType:
+    return torch.get_device_module(device.type)

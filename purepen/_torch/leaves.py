@@ -1,0 +1,148 @@
+"""Where a call's graph ends: at the tensors that are owed a gradient. They are read off the graph itself."""
+
+import contextlib
+import gc
+import threading
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from purepen._core.options import Function
+from purepen._torch import graph
+from purepen._torch.attach import Pullback
+from purepen._torch.compat import private
+from purepen._torch.compat.private import LeafNode, Node
+
+
+class Leaves:
+    """The graph that the passes have made since `first_node`, as far as it has been read.
+
+    Attributes:
+        own: The leaves that we made, which are owed nothing.
+        found: The others.
+        older: The nodes of graphs from before the call, such as that of an embedding which the critic closes over.
+    """
+
+    def __init__(self, first_node: int) -> None:
+        self._first_node = first_node
+        self.nodes: dict[Node, list[Node]] = {}
+        self.own: list[Tensor] = []
+        self.found: dict[Node, Tensor] = {}
+        self.older: set[Node] = set()
+        self.is_shared = False
+        """Whether a backward pass may run on into a graph of the caller's, which must not be freed."""
+
+    def read(self, tensors: Sequence[Tensor]) -> graph.Part:
+        """What is new of the graph behind `tensors`."""
+        numbers = range(self._first_node, private.next_node_number())
+        part = graph.Part.behind_tensors(tensors, numbers, self.nodes)
+        others = [node for node in part.ends if type(node) is not LeafNode and node not in self.nodes]
+        if not self.older.issuperset(others) and graph.reaches(graph.behind(others), self.own):
+            # Activations after all, made on a thread that numbers its nodes apart.
+            part, others = graph.Part.behind_tensors(tensors, range(2**64 - 1), self.nodes), []
+            self.is_shared = True
+        self.older.update(others)
+        self.nodes.update(part.parents)
+        self.found.update({node: node.variable for node in part.ends if type(node) is LeafNode})  # type: ignore[attr-defined]
+        return part
+
+    def owed(self, holders: Sequence[object], *, cuts: bool) -> list[Tensor]:
+        """The leaves, and the tensors at which older graphs are entered, which are sought among the `holders`.
+
+        Unless that `cuts` those graphs off cleanly, the gradient goes through them to their own leaves.
+        """
+        own = set(map(id, self.own))
+        leaves = [leaf for leaf in self.found.values() if leaf.requires_grad and id(leaf) not in own]
+        if not self.older:
+            return leaves
+        behind = graph.behind(parent for node in self.older for parent, _ in node.next_functions)
+        if cuts and self.older.isdisjoint(behind) and self.found.keys().isdisjoint(behind):
+            edges = {edge for node in self.nodes for edge in node.next_functions if edge[0] in self.older}
+            if len(entered := _tensors_at(edges, holders)) == len(edges):
+                return leaves + entered
+        self.is_shared = True
+        return list(dict.fromkeys(leaves + graph.leaves_among(behind)))
+
+
+def _tensors_at(edges: Collection[tuple[Node, int]], holders: Sequence[object]) -> list[Tensor]:
+    """A graph does not know its tensors, so this follows references outwards, nearest first."""
+    found: dict[tuple[Node, int], Tensor] = {}
+    seen, ring = set(), list(holders)
+    while ring and len(found) < len(edges) and len(seen) < 100_000:
+        fresh = {id(item): item for item in ring if id(item) not in seen}
+        seen.update(fresh)
+        for item in fresh.values():
+            if isinstance(item, Tensor) and (edge := (item.grad_fn, item.output_nr)) in edges:
+                found[edge] = item
+        ring = gc.get_referents(
+            *(item for item in fresh.values() if not isinstance(item, type | types.ModuleType))
+        )
+    return list(found.values())
+
+
+class _Muted:
+    """A gradient hook that does nothing on the threads whose pass is ours."""
+
+    def __init__(self, hook: Function) -> None:
+        self.hook, self.threads = hook, list[int]()
+
+    def __call__(self, gradient: Tensor) -> Tensor | None:
+        return None if threading.get_ident() in self.threads else self.hook(gradient)
+
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def hooks_muted(tensors: Iterable[Tensor], hooked: Mapping[Tensor, set[int] | None]) -> Iterator[None]:
+    """They would fire on a gradient that `backward()` delivers again. Those that the critic `hooked` on do fire."""
+    muted, thread = list[tuple[dict[int, Function], int, _Muted]](), threading.get_ident()
+    retained = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
+    try:
+        with _lock:
+            for tensor in tensors:
+                hooks = private.hooks_of(tensor)
+                for key in hooks.keys() & (hooked.get(tensor, hooks) or ()):
+                    hook = hooks[key] if isinstance(hooks[key], _Muted) else _Muted(hooks[key])
+                    muted.append((hooks, key, hook))  # type: ignore[arg-type]
+                    hook.threads.append(thread)  # type: ignore[attr-defined]
+                    hooks[key] = hook
+        yield
+    finally:
+        with _lock:
+            for hooks, key, hook in muted:
+                hook.threads[:] = [other for other in hook.threads if other != thread]
+                if not hook.threads and key in hooks:
+                    hooks[key] = hook.hook
+        for tensor, gradient in retained:
+            tensor.grad = gradient
+
+
+class Seal:
+    """Makes `backward()` raise on a tensor that a hook carried out of the call, whose graph is spent."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self._is_open = False
+        for node in nodes:
+            node.register_prehook(self._check)
+
+    def opened_for(self, pullback: Pullback) -> Pullback:
+        """For a gradient of ours that is taken later."""
+
+        def opened(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+            try:
+                self._is_open = True
+                return pullback(cotangent, again=again)
+            finally:
+                self._is_open = False
+
+        return opened
+
+    def _check(self, cotangents: tuple[Tensor | None, ...]) -> None:
+        if not self._is_open:
+            raise RuntimeError(
+                "This tensor escaped from a purepen call, through a hook or an attribute, and the call keeps "
+                "no graph, so backward() cannot pass through it. Detach it, or have critic_fn return it and "
+                "compute its loss in critic_loss's extra=."
+            )

@@ -1,0 +1,179 @@
+"""The function mode under which the critic runs. For most ops it is one look-up, and then the op itself.
+
+The rest have a rule, or overwrite a tensor, which the snapshot must copy first.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from purepen._core.options import Function
+from purepen._torch import graph, ops, zeros
+from purepen._torch.arrays import Argument, Arguments, Keywords
+from purepen._torch.compat import patches, private
+from purepen._torch.compat.patches import APPLY_IS_NATIVE
+from purepen._torch.functions import intermediates, kernels
+from purepen._torch.ops import PLAIN, Op, Surroundings
+from purepen._torch.plan import Rules
+from purepen._torch.restore import writes
+from purepen._torch.rules.rule import Rule
+
+
+class Mode(patches.Listener):
+    """With `finds_modules`, the modules that the pass calls are put back too, and not only those known."""
+
+    def __init__(self, run: Surroundings, rules: Rules, *, finds_modules: bool) -> None:
+        self.run, self.rules, self.seen = run, rules, run.seen
+        self.recorder, self._finds_modules = run.checkpoints.recorder, finds_modules
+        self._ops, self._is_in_function = ops.known(rules.order), False
+
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Argument:
+        op = self._ops[func]
+        if APPLY_IS_NATIVE and not self._is_in_function and private.in_custom_function():
+            self._in_unseen_function()
+        if op is PLAIN and not kwargs and not self.recorder.is_on:
+            return func(*args)
+
+        kwargs = kwargs or {}
+        if (op.writes or kwargs) and (targets := writes.targets(op.writes, args, kwargs)):
+            is_state = sum(map(self.before_write, targets))
+            if is_state and private.in_transform():
+                self.recorder.spoil("overwrites its state inside torch.func")
+                return writes.beneath_transforms(self.run.snapshot, func, args, kwargs, targets)
+        if "generator" in kwargs and kwargs["generator"] is not None:
+            self.run.generators.before_draw_from(kwargs["generator"])
+        if op.before:
+            args, kwargs = op.before(self, func, args, kwargs) or (args, kwargs)
+
+        if op.highest and types and (subclass := private.overriding_subclass(types)):
+            # What the subclass makes of the op comes back here, as ops on plain tensors.
+            result = self.entering(subclass.__torch_function__, func, types, args, kwargs)
+        else:
+            rule = self._rule_for(op, args, kwargs) if op.highest else None
+            result = self._by_rule(rule, func, args, kwargs) if rule else NotImplemented
+        if result is NotImplemented and op.instead:
+            result = op.instead(self, func, args, kwargs)
+        if result is NotImplemented:
+            recorder = self.recorder
+            result = recorder.run([func], args, kwargs) if recorder.is_on else func(*args, **kwargs)
+        if getattr(result, "dtype", None) is torch.float16:
+            self.seen.float16 = True
+        return result
+
+    def _rule_for(self, op: Op, args: Arguments, kwargs: Keywords) -> Rule | None:
+        rules, is_transformed = self.rules, private.in_transform()
+        if private.in_forward_mode():
+            rule = op.forward
+        elif is_transformed:  # where no one knows how many derivatives are to come
+            rule = op.highest
+        else:
+            # An op on parameters alone lies off the path from the input, and is differentiated only once.
+            on_path = _may_be_activation(args) or _may_be_activation([*kwargs.values()])
+            rule = op.rule if on_path or private.is_tracing() else op.lowest
+            if rule is not op.highest:
+                self.seen.only_twice = True
+        if rule is None or "out" in kwargs:
+            return None
+        # `zeros.py` cannot follow a mark through a transform, or a gradient of the user's own.
+        if rule.is_flat and (rules.order > 2 or (rules.fills_grad and is_transformed)):
+            return None
+        is_wanted = rules.merging or (rule.prunes and rules.prunes)
+        return rule if is_wanted or not rule.pays or rule.pays(*args, **kwargs) else None
+
+    def _by_rule(self, rule: Rule, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        if self.recorder.is_on:
+            result = self.recorder.run([rule.replacement, func], args, kwargs)
+        else:
+            result = rule.replacement(*args, **kwargs)
+        if rule.is_flat and isinstance(result, Tensor):
+            zeros.mark(self.seen.flat, result)
+        return result
+
+    def entering(self, fn: Function, *args: Argument, **kwargs: Argument) -> Argument:
+        """Call Python code from within an op, so that the rules apply inside it."""
+        below = private.function_modes()
+        try:
+            private.set_function_modes([*below, self])
+            return fn(*args, **kwargs)
+        finally:
+            private.set_function_modes(below)
+
+    def aside(self, fn: Function, *args: Argument) -> Argument:
+        """Call our own code in the middle of the pass, out of this mode's sight."""
+        modes = private.function_modes()
+        try:
+            private.set_function_modes([mode for mode in modes if mode is not self])
+            return fn(*args)
+        finally:
+            private.set_function_modes(modes)
+
+    def before_write(self, target: Tensor) -> bool:
+        """Whether it lies in a parameter, buffer or attribute. An activation plainly does not."""
+        if not target.is_leaf and torch.is_grad_enabled():
+            return False
+        return self.run.snapshot.before_write(target)
+
+    def returned(self, result: Argument) -> Argument:
+        return result
+
+    # What `patches.py` reports:
+
+    def before_call(self, module: nn.Module) -> None:
+        if self._finds_modules:
+            self.run.meet(module)
+
+    def checkpointed(self, block: Function) -> Function:
+        def recorded(*args: Argument, **kwargs: Argument) -> Argument:
+            span = self.run.checkpoints.begin(self.rules)
+            return self.aside(self.run.checkpoints.end, span, block(*args, **kwargs))
+
+        return recorded
+
+    def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        """An autograd Function's `apply`, which torch shows to no mode."""
+        function, order = apply.__self__, self.rules.order if torch.is_grad_enabled() else 0  # type: ignore[attr-defined]
+        self.aside(ops.before_kernel, self, function, args, kwargs)
+        if self.seen.custom_calls is not None:
+            copies = private.unseen(private.pytree.tree_map_only, Tensor, graph.fresh, args)
+            self.seen.custom_calls.append((function, copies))
+        verdict = self.aside(intermediates.verdict_on, function, args) if order > 1 else None
+        outer = self._is_in_function
+        try:
+            self._is_in_function = True
+            if self.rules.differences and verdict in intermediates.LACKING:
+                return self.differenced(function.__name__, apply, args, kwargs)
+            if (better := intermediates.twice_differentiable(function, verdict)) is not function:
+                apply = better.apply
+            if self.recorder.is_on:
+                return self.recorder.run([apply], args, kwargs, name=function.__name__)
+            return apply(*args, **kwargs)
+        finally:
+            self._is_in_function = outer
+
+    def _in_unseen_function(self) -> None:
+        """On a torch that hides an `apply` which the critic holds by name."""
+        self.seen.custom = True
+        if self.recorder.is_on:
+            self.recorder.spoil("holds a Function's apply by name, which this torch hides")
+        if self.rules.order > 1 and (call := private.running_function()):
+            obstacle = "when the critic holds its apply by name, on this torch. Call Function.apply afresh"
+            intermediates.refuse_unless_sound(*call, obstacle)
+
+    def differenced(self, name: str, kernel: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        span = self.recorder.open()
+        result = self.recorder.run([kernel], args, kwargs, name=name)
+        return self.aside(kernels.differenced, self.run.checkpoints, span, name, (args, kwargs), result)
+
+
+def _may_be_activation(values: Arguments) -> bool:
+    for value in values:
+        if (
+            not value.is_leaf
+            if isinstance(value, Tensor)
+            else type(value) in (list, tuple) and _may_be_activation(value)
+        ):
+            return True
+    return False

@@ -1,0 +1,282 @@
+"""What `mode.py` knows of an op before it is called: its rules, and what must be done before or instead."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from purepen._core.errors import UnsupportedCritic
+from purepen._core.options import Function
+from purepen._torch import graph, statistics
+from purepen._torch.arrays import Argument, Arguments, Keywords, given
+from purepen._torch.checkpoint.blocks import Checkpoints
+from purepen._torch.checkpoint.draws import is_foreign
+from purepen._torch.checkpoint.recorder import Recorder
+from purepen._torch.compat import patches, private
+from purepen._torch.functions import intermediates, kernels
+from purepen._torch.generators import Generators
+from purepen._torch.parameters import Parameters
+from purepen._torch.plan import Again, Plan, Rules
+from purepen._torch.restore.snapshot import Snapshot
+from purepen._torch.restore.writes import writes_first_operand
+from purepen._torch.rules import control, table
+from purepen._torch.rules.attention import flex
+from purepen._torch.rules.rule import Rule
+from purepen._torch.seen import Seen
+
+
+class Surroundings(Protocol):
+    """What a pass needs of its `Run`."""
+
+    parameters: Parameters
+    generators: Generators
+    plan: Plan
+    seen: Seen
+    snapshot: Snapshot
+    checkpoints: Checkpoints
+
+    def meet(self, module: nn.Module) -> None: ...
+
+
+class Pass(Protocol):
+    """`mode.Mode`."""
+
+    run: Surroundings
+    rules: Rules
+    seen: Seen
+    recorder: Recorder
+
+    def before_write(self, target: Tensor) -> bool: ...
+    def entering(self, fn: Function, *args: Argument, **kwargs: Argument) -> Argument: ...
+    def differenced(self, name: str, kernel: Function, args: Arguments, kwargs: Keywords) -> Argument: ...
+
+
+Handler = Callable[[Pass, Function, Arguments, Keywords], Argument]
+
+
+class Op(NamedTuple):
+    """What a pass does about one function.
+
+    Attributes:
+        writes: It overwrites its first operand.
+        lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
+        forward: Its rule in forward mode, which our own Functions do not have.
+        before: Sees its arguments first, and may return others.
+        instead: Runs in its place, unless it returns `NotImplemented`.
+    """
+
+    writes: bool = False
+    lowest: Rule | None = None
+    rule: Rule | None = None
+    highest: Rule | None = None
+    forward: Rule | None = None
+    before: Handler | None = None
+    instead: Handler | None = None
+
+
+PLAIN = Op()
+"""Of an op that needs nothing at all."""
+
+
+def before_kernel(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    """Code that we cannot see may overwrite the buffers that it is given."""
+    mode.seen.custom = True
+    for operand in (*args, *kwargs.values()):
+        if isinstance(operand, Tensor):
+            mode.seen.float16 |= operand.dtype is torch.float16
+            if not (operand.requires_grad or isinstance(operand, nn.Parameter)):
+                mode.before_write(operand)
+
+
+def _leaving_torch(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    mode.recorder.doubt()
+    before_kernel(mode, func, args, kwargs)
+
+
+def _allocating(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    """Code that we cannot see may fill it."""
+    mode.recorder.doubt()
+
+
+def _rebinding(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    mode.recorder.spoil("assigns to a tensor's .data")
+    if private.in_transform():  # torch would crash
+        raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
+    mode.before_write(args[0])
+
+
+def _flagging(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """A parameter's `requires_grad` is state too, which `torch.func` would not let the critic set."""
+    if not isinstance(args[0], nn.Parameter) or private.is_wrapped(args[0]):
+        return NotImplemented
+    mode.run.snapshot.before_flag(args[0])
+    return private.unseen(functools.partial(func, *args, **kwargs))
+
+
+def _hooking(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    mode.seen.hook = True
+    mode.recorder.spoil("puts a hook on its graph")
+    if func is Tensor.register_hook and mode.seen.hooks is not None:
+        mode.seen.hooks.append((given(args, kwargs, 1, "hook"), args[0].detach()))
+    if func is Tensor.register_hook and args[0].is_leaf and not private.is_wrapped(args[0]):
+        mode.run.snapshot.before_hook(args[0])
+
+
+def _differentiating(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    mode.recorder.spoil("takes a gradient in its forward pass")
+    if kwargs.get("create_graph") and not mode.rules.order:
+        raise UnsupportedCritic(
+            'backend="jax" and crosscheck follow a forward pass, but critic_fn calls autograd.grad or '
+            'backward() with create_graph=True inside it. Use backend="torch".'
+        )
+    outputs = [leaf for leaf in private.pytree.tree_leaves(args[0]) if isinstance(leaf, Tensor)]
+    lacks_third = kwargs.get("create_graph") and (mode.seen.only_twice or mode.seen.flat)
+    if not mode.run.plan.inner_gradient and (lacks_third or not all(t.requires_grad for t in outputs)):
+        raise Again("inner_gradient")
+    if func is not torch.autograd.grad:
+        for leaf in graph.leaves_among(graph.nodes_behind(outputs)):
+            mode.run.snapshot.before_accumulation(leaf)
+
+
+def _summing(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    mode.seen.batch_norm |= statistics.is_batch_norms(func, args, kwargs)
+
+
+def _normalising(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    return statistics.guarded(mode.run.snapshot, mode.seen, func, args, kwargs)
+
+
+def _unguarded_alias(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """No tape follows it. Under `torch.func`, `.data` would silently stay differentiable."""
+    mode.recorder.doubt()
+    return args[0].detach() if func == _DATA and private.in_transform() else func(*args)
+
+
+def _entered(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    return mode.entering(private.without_dispatch(func), *args, **kwargs)
+
+
+def _control_flow(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    return mode.entering(control.OPERATORS[func.__name__], *args, **kwargs)
+
+
+def _other_operator(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """One that takes functions, and so may close over tensors."""
+    if not mode.recorder.is_on:
+        return NotImplemented
+    result = mode.recorder.run([func], args, kwargs)
+    if not graph.comes_from(result, (args, kwargs)):
+        mode.recorder.spoil(f"gives {func.__name__} a function that closes over a trainable tensor")
+    return result
+
+
+def _flex_attention(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    if mode.rules.order > 1 and torch.is_grad_enabled():
+        return (
+            mode.differenced("flex_attention", flex.compiled, args, kwargs)
+            if mode.rules.differences
+            else flex.refuse()
+        )
+    return _other_operator(mode, flex.compiled, args, kwargs) if mode.recorder.is_on else flex.compiled(*args)
+
+
+def _custom_op(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    if (
+        mode.rules.differences
+        and mode.rules.order > 1
+        and kernels.lacks_second_derivative(func, args, kwargs)
+    ):
+        return mode.differenced(str(func), func, args, kwargs)
+    return NotImplemented
+
+
+def _transformed_function(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """An autograd Function's `apply`, under `torch.func`."""
+    function, *operands = args
+    if function.__name__.startswith(patches.OURS):
+        return NotImplemented
+    before_kernel(mode, func, operands, kwargs)
+    if mode.rules.order > 1 and mode.rules.differences:
+        if intermediates.verdict_on(function, operands) is not intermediates.Verdict.SOUND:
+            return mode.differenced(function.__name__, function.apply, operands, kwargs)
+    elif mode.rules.order > 1:
+        obstacle = 'inside torch.func. Use method="batch", outside any transform'
+        intermediates.refuse_unless_sound(function, operands, obstacle)
+    return NotImplemented
+
+
+def _in_forward_mode(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    if private.in_forward_mode() and torch.is_grad_enabled():
+        raise UnsupportedCritic(
+            f"critic_fn uses {func.__name__} in forward mode, whose gradient torch gets silently wrong. "
+            "Use torch.autograd.grad in its place, or write the op with torch.linalg.inv, det or lu."
+        )
+
+
+def _nothing(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
+    """Before an op whose result may be float16, which the mode then sees; or in place of one."""
+
+
+_ATTRIBUTES = vars(Tensor.__base__)
+_DATA, REBIND = _ATTRIBUTES["data"].__get__, _ATTRIBUTES["data"].__set__
+_BLANK = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided)?")
+_BEFORE: dict[Function, Handler] = {
+    **dict.fromkeys(statistics.NORMS, _normalising),
+    **dict.fromkeys(statistics.SUMS, _summing),
+    **dict.fromkeys((Tensor.register_hook, _ATTRIBUTES["grad_fn"].__get__), _hooking),
+    **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _differentiating),
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr), _leaving_torch),
+    **dict.fromkeys((Tensor.to, Tensor.half, Tensor.type, Tensor.type_as), _nothing),
+    **dict.fromkeys((torch.einsum, torch.bmm, Tensor.bmm, torch.baddbmm), _nothing),
+    **dict.fromkeys(
+        (torch.slogdet, Tensor.slogdet, torch.linalg.slogdet, torch.logdet, Tensor.logdet), _in_forward_mode
+    ),
+    **dict.fromkeys((torch.linalg.solve, torch.linalg.solve_ex, torch.linalg.tensorsolve), _in_forward_mode),
+    REBIND: _rebinding,
+}
+_INSTEAD: dict[Function, Handler] = {
+    **dict.fromkeys((_DATA, _ATTRIBUTES["grad"].__get__, _ATTRIBUTES["_base"].__get__), _unguarded_alias),
+    **dict.fromkeys(private.SETTING_FLAG, _flagging),
+    F.multi_head_attention_forward: _entered,
+    private.mask_is_left_aligned: lambda *_: False,
+    private.flatten_rnn_weights: _nothing,
+}
+
+
+class Known(dict[Function, Op]):
+    """Each op, for a pass that is differentiated `order` times. It is filled as ops are met."""
+
+    def __init__(self, order: int) -> None:
+        self._order = order
+
+    def __missing__(self, func: Function) -> Op:
+        order, name = self._order, getattr(func, "__name__", "").partition(".")[0]
+        tables = [(1 if order < 3 else 3, True), (order, True), (3, True), (3, False)]
+        rules = [
+            table.rules_for(order, fast=fast).get(func) if self._order else None for order, fast in tables
+        ]
+        before, instead = _BEFORE.get(func), _INSTEAD.get(func)
+        if name == "custom_function_call":
+            instead = _transformed_function
+        elif name == "flex_attention" and order:
+            instead = _flex_attention
+        elif isinstance(func, private.HigherOrderOperator):
+            instead = _control_flow if name in control.OPERATORS else _other_operator
+        elif is_foreign(func) or (name.startswith("_") and "attention" in name):
+            before, instead = before_kernel, _custom_op
+        elif _BLANK.fullmatch(name):
+            before = _allocating
+        op = Op(
+            writes_first_operand(name) and name != "__set__" and instead is not _flagging,
+            *rules,
+            before,
+            instead,
+        )  # type: ignore[call-arg, arg-type]
+        return self.setdefault(func, PLAIN if op == PLAIN else op)
+
+
+known = functools.cache(Known)

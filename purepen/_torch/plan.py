@@ -1,0 +1,45 @@
+"""How a call runs its critic, and what it may learn too late and so start again for."""
+
+from typing import NamedTuple
+
+
+class Rules(NamedTuple):
+    """Which rules a pass takes.
+
+    Attributes:
+        order: How many times it will be differentiated. With 0 it takes none, and runs as it is written.
+        merging: Whether to take those for speed even where they do not pay, as `merge.py` needs.
+        prunes: Whether the second backward pass could stay out of the forward graph, since no loss enters it.
+        differences: Whether a kernel with no second derivative gets a central difference.
+        recomputes: Whether checkpoints are honoured, and not just called.
+        fills_grad: Whether the gradient goes to `.grad`, where None and zeros differ.
+    """
+
+    order: int
+    merging: bool = False
+    prunes: bool = True
+    differences: bool = False
+    recomputes: bool = False
+    fills_grad: bool = False
+
+
+class Plan(NamedTuple):
+    """What a critic needs that costs time or memory, so that no call provides it unasked.
+
+    Attributes:
+        initialises: A lazy module must see data once before it has parameters.
+        inner_gradient: The critic takes a gradient itself, so every pass needs a graph and a third derivative.
+        float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
+        keeps_graph: The critic overwrites a tensor that a checkpoint's replay would need.
+        gathers_all: The critic uses or changes a sharded parameter outside its FSDP2 unit.
+    """
+
+    initialises: bool = False
+    inner_gradient: bool = False
+    float16: bool = False
+    keeps_graph: bool = False
+    gathers_all: bool = False
+
+
+class Again(BaseException):
+    """Start the call again, with this field of its `Plan` set. A critic could catch an `Exception`."""

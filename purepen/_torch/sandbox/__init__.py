@@ -1,1 +1,0 @@
-"""What keeps a call pure. `sandbox.Sandbox` is the way in."""

@@ -1,0 +1,217 @@
+"""The tensors that the critic gets in place of its own. With `params=None` and the default options there are none.
+
+They are for a dict of `params`, for `torch.func`'s parameters, for FSDP2's gathered ones and for `crosscheck`.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from purepen._core.options import Function
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument, Arguments, Keywords
+from purepen._torch.compat import private
+from purepen._torch.mode import Mode
+from purepen._torch.modules import SCRIPTED
+from purepen._torch.parameters import Parameters
+from purepen._torch.plan import Again
+from purepen._torch.restore.snapshot import Snapshot
+from purepen._torch.restore.state import Box
+
+_GETTERS = vars(Tensor.__base__)
+_ASKING = frozenset(
+    [_GETTERS[name].__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_meta")]
+    + [Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point]
+)
+_OF_PLAIN_TENSORS = (Tensor.data_ptr, *private.SETTING_FLAG)
+"""What a tensor of `torch.func`'s cannot be asked. An RNN asks the first on a GPU."""
+
+
+class StandIns(NamedTuple):
+    """What the critic runs on.
+
+    Attributes:
+        tensors: One for each of `Parameters.tensors`.
+        leading: What precedes `x` in the critic's call.
+        origins: The caller's tensor for each that we made, which is owed its gradient and its state.
+        by_id: What ops receive for the modules' tensors. None is for one that stays sharded.
+        shards: This rank's part of each of those.
+        swaps: The modules' entries that are replaced too, for the code that no mode sees.
+        asked: The tensors whose gradients are wanted. None is for every trainable one that the critic uses.
+    """
+
+    tensors: Sequence[Tensor]
+    leading: tuple[object, ...]
+    origins: dict[Tensor, Tensor]
+    by_id: dict[int, Tensor | None]
+    shards: dict[int, Tensor]
+    swaps: list[tuple[Box, str, Tensor]]
+    asked: set[Tensor] | None = None
+
+    @staticmethod
+    def none(parameters: Parameters) -> "StandIns":
+        return StandIns(parameters.tensors, parameters.leading(parameters.tensors), {}, {}, {}, [])
+
+    @staticmethod
+    def of(parameters: Parameters, tensors: Sequence[Tensor]) -> "StandIns":
+        """With `tensors` as they are, in place of the parameters'."""
+        pairs = [
+            (own, t)
+            for own, t in zip(parameters.held(), tensors, strict=True)
+            if own is not None and own is not t
+        ]
+        by_id: dict[int, Tensor | None] = {id(own): tensor for own, tensor in pairs}
+        swaps = _entries(parameters.modules, {key: by_id[key] for key in parameters.replaced if key in by_id})
+        shards = {key: shard for key in parameters.left_sharded if (shard := by_id[key]) is not None}
+        origins = {t: given for t, given in zip(tensors, parameters.tensors, strict=True) if t is not given}
+        return StandIns(
+            tensors, parameters.leading(tensors), origins, by_id | dict.fromkeys(shards), shards, swaps
+        )
+
+    @staticmethod
+    def as_leaves(
+        parameters: Parameters,
+        tensors: Sequence[Tensor],
+        wanted: Sequence[bool] | None,
+        dtype: torch.dtype | None = None,
+    ) -> "StandIns":
+        """With a leaf for each of `tensors` that is none, or does not require the gradient that is `wanted`.
+
+        Where gradients are returned, a function's `params` count apart from its other ways to them.
+        """
+        is_plain = tensors is parameters.tensors and not (parameters.given or parameters.units or dtype)
+        if is_plain and not any(map(Tensor.is_inference, tensors)):
+            found = StandIns.none(parameters)
+        else:
+            leaves = list(tensors)
+            for index, (own, tensor) in enumerate(zip(parameters.held(), tensors, strict=True)):
+                want = tensor.requires_grad if wanted is None else wanted[index]
+                is_own = (own is tensor and index >= parameters.given) or (own is None and wanted is None)
+                serves = (
+                    (is_own or own is tensor)
+                    and tensor.is_leaf
+                    and (is_own or tensor.requires_grad or not want)
+                )
+                if dtype or tensor.is_inference() or not serves:
+                    leaves[index] = leaf_for(tensor, requires_grad=want, dtype=dtype, like=own)
+            found = StandIns.of(parameters, leaves)
+            found.origins.update((leaf, t) for leaf, t in zip(leaves, tensors, strict=True) if leaf is not t)
+        if wanted is None:
+            return found
+        frozen = found.tensors[parameters.given :] if parameters.asks_for_modules and any(wanted) else ()
+        return found._replace(asked={*itertools.compress(found.tensors, wanted), *frozen})  # which may thaw
+
+    def widened(
+        self, modules: Sequence[nn.Module], others: Sequence[Tensor], dtype: torch.dtype
+    ) -> "StandIns":
+        """With leaves of that dtype for the `others` too, and in TorchScript's own tables."""
+        for tensor in others:
+            if id(tensor) not in self.by_id and tensor not in self.origins:
+                self.by_id[id(tensor)] = leaf = leaf_for(
+                    tensor, requires_grad=tensor.requires_grad, dtype=dtype
+                )
+                self.origins[leaf] = tensor
+        scripted = [module for module in modules if isinstance(module, SCRIPTED)]
+        return self._replace(swaps=self.swaps + _entries(scripted, self.by_id))
+
+    @property
+    def guarded(self) -> Sequence[Tensor]:
+        return [*self.tensors, *self.origins] if self.origins else self.tensors
+
+    def swap_in(self, snapshot: Snapshot) -> None:
+        for table, name, tensor in self.swaps:
+            snapshot.override(table, name, tensor)
+            if not (isinstance(table, dict) or tensor.requires_grad):  # TorchScript may overwrite it unseen
+                snapshot.before_write(tensor)
+
+
+def leaf_for(
+    tensor: Tensor, *, requires_grad: bool, dtype: torch.dtype | None = None, like: Tensor | None = None
+) -> Tensor:
+    """A leaf with its values and none of its history or hooks. It has the class and attributes of `like`."""
+    leaf, like = tensor.data, tensor if like is None else like  # `.data` has a version counter of its own
+    if dtype is not None and leaf.is_floating_point():
+        leaf = leaf.to(dtype)
+    if leaf.is_inference():
+        leaf = leaf.clone()
+    if issubclass(type(like), nn.Parameter) and type(leaf) is Tensor:
+        leaf = leaf.as_subclass(type(like))
+    vars(leaf).update(vars(like) | vars(leaf) if type(like) is type(leaf) else {})
+    return leaf.requires_grad_(requires_grad)
+
+
+def _entries(modules: Sequence[nn.Module], by_id: dict[int, Tensor | None]) -> list[tuple[Box, str, Tensor]]:
+    found = []
+    for module in modules if by_id else ():
+        for table in getattr(module, private.PARAMETERS), getattr(module, private.BUFFERS):
+            for name, own in table.items():
+                if (tensor := by_id.get(id(own))) is not None:
+                    if vars(own).keys() - vars(tensor).keys():  # as the critic may have put on its weights
+                        tensor = tensor.view_as(tensor)
+                        vars(tensor).update(vars(own))
+                    found.append((table, name, tensor))
+    return found
+
+
+class Substituting(Mode):
+    """Gives each op `StandIns.by_id`. Swapping entries would miss a weight reached by a second reference."""
+
+    stand_ins: dict[int, Tensor | None]
+
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Argument:
+        if func == private.reset_hooks:
+            return func(*args)
+        if func in _ASKING and not kwargs:
+            stand_in = self.stand_ins.get(id(args[0]))
+            return func(args[0] if stand_in is None else stand_in, *args[1:])
+        kwargs = kwargs or {}
+        operands, keywords = self._operands(args), self._keywords(kwargs)
+        if operands is args and keywords is kwargs:
+            return super().__torch_function__(func, types, args, kwargs)
+        if func in _OF_PLAIN_TENSORS and private.is_wrapped(operands[0]):
+            return super().__torch_function__(func, types, args, kwargs)
+        types = [kind for kind in types if any(type(operand) is kind for operand in operands)]
+        result = super().__torch_function__(func, types, operands, keywords)
+        # An op that returns its operand returns the module's own tensor: `self.n += 1` assigns no stand-in.
+        if "out" in kwargs and result is keywords["out"]:
+            return kwargs["out"]
+        return args[0] if args and result is operands[0] else result
+
+    def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        return super().call_function(apply, self._operands(args), self._keywords(kwargs))
+
+    def before_write(self, target: Tensor) -> bool:
+        if self.run.parameters.left_sharded:
+            gathered = [tensor for tensor in self.stand_ins.values() if tensor is not None]
+            if xp.address(target) in xp.addresses(gathered):
+                raise Again("gathers_all")
+        return super().before_write(target)
+
+    def returned(self, result: Argument) -> Argument:
+        return self._operands([result])[0]
+
+    def _keywords(self, kwargs: Keywords) -> Keywords:
+        values = tuple(kwargs.values())
+        swapped = self._operands(values)
+        return kwargs if swapped is values else dict(zip(kwargs, swapped, strict=True))
+
+    def _operands(self, values: Arguments) -> Argument:
+        """With their stand-ins, also inside lists and tuples. The same object if there are none."""
+        swapped = None
+        for index, value in enumerate(values):
+            new = (
+                self._operands(value)
+                if type(value) in (list, tuple)
+                else self.stand_ins.get(id(value), value)
+            )
+            if new is None and value is not None:
+                raise Again("gathers_all")
+            if new is not value:
+                swapped = swapped or list(values)
+                swapped[index] = new
+        return values if swapped is None else type(values)(swapped)  # type: ignore[call-arg]

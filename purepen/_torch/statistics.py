@@ -1,0 +1,69 @@
+"""Running statistics, which a norm's kernel overwrites though its name does not say so."""
+
+import inspect
+import traceback
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._core import batch_norm
+from purepen._core.options import Function
+from purepen._torch.arrays import Arguments, Keywords, given
+from purepen._torch.restore.snapshot import Snapshot
+from purepen._torch.rules.common import batched
+from purepen._torch.seen import Seen
+
+# Where running_mean stands in each spelling of a norm with statistics, and the flag that updates them.
+NORMS: dict[Function, tuple[int, str]] = {
+    F.batch_norm: (1, "training"),
+    torch.batch_norm: (3, "training"),
+    torch.native_batch_norm: (3, "training"),
+    torch.ops.aten.batch_norm.default: (3, "training"),
+    F.instance_norm: (1, "use_input_stats"),
+    torch.instance_norm: (3, "use_input_stats"),
+}
+SUMS = (
+    torch.sum,
+    Tensor.sum,
+    torch.mean,
+    Tensor.mean,
+    torch.var_mean,
+    torch.std_mean,
+    torch.batch_norm_stats,
+)
+"""What other libraries write their batch norm in."""
+
+
+def is_batch_norms(func: Function, args: Arguments, kwargs: Keywords) -> bool:
+    """Of a call of one of `SUMS`."""
+    axes = kwargs.get("axis", given(args, kwargs, 1, "dim"))
+    if func is not torch.batch_norm_stats and 0 not in (axes if isinstance(axes, list | tuple) else (axes,)):
+        return False
+    return batch_norm.is_on_stack(frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def guarded(
+    snapshot: Snapshot, seen: Seen, func: Function, args: Arguments, kwargs: Keywords
+) -> tuple[Arguments, Keywords]:
+    """Let a norm update its running statistics only if they can be put back, and only if it can."""
+    first, flag = NORMS[func]
+    args, kwargs = list(args), dict(kwargs)
+    training = bool(args[5] if len(args) > 5 else kwargs.get(flag, func is F.instance_norm))
+    seen.batch_norm |= training and flag == "training"
+    x = args.pop(0) if args else kwargs.pop("input")
+    # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
+    args.insert(0, x.contiguous() if x.shape[:1] == (1,) else x)
+    for position, name in enumerate(("running_mean", "running_var"), first):
+        if (statistic := given(args, kwargs, position, name)) is None:
+            continue
+        seen.statistics |= training
+        if not training:
+            statistic = statistic.detach()
+        elif (batched(x) and not batched(statistic)) or not snapshot.before_write(statistic):
+            statistic = None
+        if len(args) > position:
+            args[position] = statistic
+        else:
+            kwargs[name] = statistic
+    return tuple(args), kwargs

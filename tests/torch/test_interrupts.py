@@ -1,0 +1,69 @@
+"""Ctrl-C at any moment of a call leaves the critic and torch as they were."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import purepen
+from purepen._torch.compat import patches, private
+from tests.torch.critics.checks import assert_same, unchanged
+from tests.torch.critics.harness import Net, quietly
+
+
+def interrupted(call, moment, file):
+    """Whether `call` lasted until that moment. Python looks for signals as a function starts or returns."""
+    events = itertools.count()
+
+    def profile(frame, event, argument):
+        counts = event in ("call", "c_return") and frame.f_code.co_filename.endswith(file)
+        if counts and next(events) == moment:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return next(events) > moment
+
+
+def settings():
+    switches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), private.in_transform()
+    threads = patches.listener(), dict(private.global_pre_hooks()), private.function_modes()
+    return switches, threads, torch.get_rng_state().tolist()
+
+
+def stateful(net, x):
+    net.log.append(x)
+    net.last = x
+    return net.body(x)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # interrupts of a finaliser
+@pytest.mark.parametrize(
+    ("options", "stride", "file"),
+    [({}, 3, ""), ({"chunk_size": 2}, 211, ""), ({"chunk_size": 2}, 1, "contextlib.py")],
+    ids=str,
+)
+def test_an_interrupt_changes_nothing(options, stride, file):
+    with quietly():
+        layers = nn.utils.spectral_norm(nn.Linear(2, 3)), nn.Dropout(), nn.ReLU(), nn.Linear(3, 1)
+    critic, (real, fake) = Net(stateful, body=nn.Sequential(*layers), log=[]), torch.randn(2, 4, 2)
+
+    def call():
+        return purepen.critic_loss(lambda _, x: critic(x), None, real, fake, kind="r1", key=0, **options)[0]
+
+    expected, before = call(), settings()
+    for moment in itertools.count(0, stride):
+        with unchanged(critic):
+            reached = interrupted(call, moment, file)
+        assert settings() == before, moment
+        if not reached:
+            break
+    assert moment > (10 if file else 1000)
+    assert_same(call(), expected)
