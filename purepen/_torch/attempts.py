@@ -19,7 +19,7 @@ from purepen._torch.plan import Again, Plan, Rules
 from purepen._torch.restore import stashes
 from purepen._torch.run import Run
 from purepen._torch.seen import Seen
-from purepen._torch.settings import ensuring, finding_modules, run_settled
+from purepen._torch.settings import ensuring, finding_modules, run_settled, stop_compiling
 from purepen._torch.stand_ins import StandIns
 
 T = TypeVar("T")
@@ -73,11 +73,14 @@ def _perform(objective: Objective, options: Options, task: Task[T], may_shard: b
             if getattr(plan, need):
                 raise AssertionError(f"purepen twice found that it needs {need}.") from again
             plan = plan._replace(**{need: True})
-            generators.rewind()
-            parameters = Parameters(options.critic_fn, options.params, stays_sharded)
+        except Exception:
+            if not stop_compiling():  # unless the critic has only now loaded Dynamo, as flex attention does
+                raise
         else:
             report(run.seen, objective)
             return result
+        generators.rewind()
+        parameters = Parameters(options.critic_fn, options.params, stays_sharded)
 
 
 def _attempt(run: Run, problem: Problem, task: Task[T]) -> T:

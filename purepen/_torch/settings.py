@@ -81,15 +81,24 @@ _lock = threading.RLock()
 
 
 def _begin(call: object) -> None:
-    """What `torch.compile` makes has no second derivative, so compiled code runs as it is written."""
-    if "torch.nn.attention.flex_attention" in sys.modules:  # which would load Dynamo in the middle of a pass
-        importlib.import_module("torch._dynamo")
     with _lock:
         _calls.add(call)
         patches.wrap_native_apply(wrapped=True)
-        if "torch._dynamo" in sys.modules and private.stance() is not private.eager_stance():
+        stop_compiling()
+
+
+def stop_compiling() -> bool:
+    """What `torch.compile` makes has no second derivative, so during calls compiled code runs as it is written.
+
+    It says whether that was still to do. Dynamo takes seconds to load, so that is left to the user's code.
+    """
+    if "torch._dynamo" not in sys.modules:
+        return False
+    with _lock:
+        if is_compiling := private.stance() is not private.eager_stance():
             _stances[:] = [private.stance()]
             private.set_stance(private.eager_stance())
+    return is_compiling
 
 
 def _end(call: object) -> None:

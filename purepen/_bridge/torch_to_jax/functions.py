@@ -17,7 +17,7 @@ from purepen._bridge.torch_to_jax.tracker import Tracker
 from purepen._core.attention import is_long
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.arrays import given
-from purepen._torch.compat.private import set_grad_enabled
+from purepen._torch.compat.private import overriding_subclass, set_grad_enabled
 from purepen._torch.rules.attention.scaled import attention
 
 _CHECKPOINT = CheckpointFunction.forward.__code__
@@ -81,6 +81,9 @@ class FunctionWatch(TorchFunctionMode):
             self._tracker.scope = scope
             if self._tracker.is_live(args[0]):
                 raise UnsupportedCritic(refusals.left_torch(func.__name__))
+        elif (subclass := overriding_subclass(types)) and getattr(func, "__name__", "") != "__get__":
+            if any(type(arg) is subclass and arg.requires_grad for arg in args):
+                raise UnsupportedCritic(refusals.subclassed(subclass))
         elif func in _RECURRENT:
             # cuDNN runs a whole stack as one op, with dropout masks that it does not return.
             with _switching:

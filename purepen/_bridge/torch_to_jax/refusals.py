@@ -36,3 +36,10 @@ def reinterpreted() -> str:
         f"The critic reads a tensor ({_user_line()}) that was changed in place through a view of another "
         f"dtype or a conjugate view, which has no JAX translation. {_REMEDY}"
     )
+
+
+def subclassed(kind: type) -> str:
+    return (
+        f"The critic computes on a {kind.__name__} ({_user_line()}), a subclass of Tensor that JAX cannot follow. "
+        'Pass x.as_subclass(torch.Tensor), or use backend="torch".'
+    )

@@ -87,7 +87,12 @@ class _Gradient(Recipe):
         self._name, self._tape, self._wanted, self._given = name, tape, wanted, given
 
     def results(self, *tensors: Tensor) -> Results:
-        return self._whole(super().results(*tensors))
+        try:
+            return self._whole(super().results(*tensors))
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or private.in_transform():
+                raise
+            raise _unrepeatable(self._name, f"fails on copies of its inputs ({error})") from error
 
     def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
         count, tensors = len(self._wanted), [t if private.in_transform() else t.detach() for t in tensors]
