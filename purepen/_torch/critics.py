@@ -172,7 +172,10 @@ def extra_pass(
     """One with no graph, and no effect on later draws or on any tensor but the critic's own."""
     witness = Witness([*x, *arrays])
     try:
-        with run.generators.forked(lambda: witness.drew or run.seen.custom or run.modules.have_scripts), witness:
+        with (
+            run.generators.forked(lambda: witness.drew or run.seen.custom or run.modules.have_scripts),
+            witness,
+        ):
             return TorchCritic(run, evaluation, "batch").untracked(x, arrays), witness
     finally:
         witness.undo(besides=run.snapshot.written())

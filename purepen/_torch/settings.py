@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import re
 import sys
 import threading

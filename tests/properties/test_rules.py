@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from purepen._torch import ops
 from torch import nn
 
 import purepen
+from purepen._torch import ops
 from purepen._torch.rules import table
 from purepen._torch.rules.fast import kernels, piecewise
 from tests.properties.checks import assert_agree, examples

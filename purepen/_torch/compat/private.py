@@ -124,7 +124,11 @@ def unseen(fn: Callable[..., T], *args: object) -> T:
 
 def overriding_subclass(types: Sequence[Any]) -> Any:
     """The first of an op's `types` that has a say in it, if any. A mode is given the others too."""
-    overriding = (kind for kind in types if kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl)
+    overriding = (
+        kind
+        for kind in types
+        if kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+    )
     return next(overriding, None) if torch._C._is_torch_function_enabled() else None
 
 

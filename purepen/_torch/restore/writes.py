@@ -29,7 +29,9 @@ def targets(writes_first: bool, args: Arguments, kwargs: Keywords) -> list[Tenso
     return [item for item in (found if type(found) in (list, tuple) else [found]) if isinstance(item, Tensor)]
 
 
-def beneath_transforms(snapshot: Snapshot, func: Function, args: Arguments, kwargs: Keywords, written: list[Tensor]) -> Argument:
+def beneath_transforms(
+    snapshot: Snapshot, func: Function, args: Arguments, kwargs: Keywords, written: list[Tensor]
+) -> Argument:
     """Run an op on the plain tensors, since `torch.func` forbids writes to those from outside it.
 
     One that is differentiated, or differs between samples, is left for `torch.func` to run or refuse.

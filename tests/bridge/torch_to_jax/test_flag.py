@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from purepen._torch import ops
 from torch import nn
 from torch.testing import assert_close
 
 import purepen
 from purepen._bridge.torch_to_jax.solver import solver
-from purepen._torch import definition
+from purepen._torch import definition, ops
 from purepen._torch.rules import table
 
 

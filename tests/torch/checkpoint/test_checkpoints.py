@@ -8,13 +8,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from purepen._torch.checkpoint import recomputed
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import purepen
+from purepen._torch.checkpoint import recomputed
 from tests.memory import peak_of
 from tests.torch.critics.checks import assert_same, unchanged
 from tests.torch.critics.harness import Net, result

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 import purepen
 from bench.critics import ViT
 from tests.platforms.spy import Spy
+from tests.torch.checkpoint.test_checkpoints import Cube, Once
 from tests.torch.critics.checks import unchanged
 from tests.torch.critics.harness import around, result
-from tests.torch.checkpoint.test_checkpoints import Cube, Once
 
 DIFFERENCE = {"second_derivative": "difference"}
 
