@@ -6,7 +6,7 @@ DEVICE ?= cuda
 PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 VERSIONS := test-oldest test-target test-newest
 
-.PHONY: demo test test-thorough test-models test-versions $(VERSIONS) bench gpu-report clean
+.PHONY: demo test test-slow test-thorough test-models test-versions $(VERSIONS) bench gpu-report clean
 
 demo: $(VENV)/.all
 	$(BIN)/purepen demo $(ARGS)
@@ -15,7 +15,10 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not slow and not download" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "slow and not download" $(ARGS)
 
 test-thorough: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests/properties --hypothesis-profile thorough $(ARGS)

@@ -42,6 +42,27 @@ settings.load_profile("quick")
 
 collect_ignore = ["jax/two_devices.py", "frameworks/in_keras.py"]  # scripts, which their tests run
 
+SLOW = (
+    *("bridge/jax_to_torch/", "bridge/test_placement", "bridge/torch_to_jax/test_translations"),
+    *("cli/", "docs/test_examples", "frameworks/", "platforms/"),
+    *(
+        "core/promises/test_composes",
+        "core/promises/test_light",
+        "core/test_api.py::test_results_have_the_type",
+    ),
+    *("jax/test_libraries", "jax/test_memory", "jax/test_meshes", "jax/test_difference"),
+    *("properties/test_compiled", "properties/test_invariances", "properties/test_purity"),
+    *("properties/test_same_run_nnx", "properties/test_closed_forms", "properties/test_functions"),
+    *(
+        "torch/compat/",
+        "torch/compiled/",
+        "torch/distributed/",
+        "torch/test_devices",
+        "torch/test_interrupts",
+    ),
+)
+"""What `make test` leaves to `make test-slow`: mostly, tests that compile or start processes."""
+
 DEVICE = pytest.StashKey[torch.device]()
 
 
@@ -78,6 +99,13 @@ def pytest_report_header(config: pytest.Config) -> str:
     device = config.stash[DEVICE]
     model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     return f"device: {device}{model}, torch {torch.__version__}, jax {jax.__version__}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish() -> None:

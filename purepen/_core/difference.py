@@ -35,7 +35,7 @@ def along(
     epsilon: float,
     name: str,
 ) -> list[Array]:
-    """The derivatives along `v` of the gradients, and then of the outputs. `own` numbers the gradients of `x`.
+    """The derivatives along `v` of the gradients, then of the outputs. `own` numbers the gradients of `x`.
 
     They are refused, or NaN where the host cannot read them, unless half the step gives the same.
     """

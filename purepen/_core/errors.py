@@ -67,14 +67,9 @@ class MissingExtra(ModuleNotFoundError, ValueError):
 
 def warn(message: str) -> None:
     """At the caller's line, so that Python's default filter shows it once."""
-    frames = enumerate(_modules_on_stack(), start=1)
-    level = max(depth for depth, module in frames if module.startswith("purepen.")) + 1
-    warnings.warn(message, UserWarning, stacklevel=level - 1)
-
-
-def _modules_on_stack() -> list[str]:
-    frame, modules = inspect.currentframe(), []
+    frame, depth, outermost = inspect.currentframe(), 0, 0
     while frame is not None:
-        modules.append(frame.f_globals.get("__name__", ""))
+        depth += 1
+        outermost = depth if frame.f_globals.get("__name__", "").startswith("purepen.") else outermost
         frame = frame.f_back
-    return modules
+    warnings.warn(message, UserWarning, stacklevel=outermost + 1)

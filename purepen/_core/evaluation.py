@@ -105,15 +105,20 @@ class Evaluation:
     is_split: bool = False
     squeezed: bool = False
 
-    def __call__(self, xp: Arrays, critic: Function, x: Sequence[Array], arrays: Sequence[Array]) -> Output:
-        """`critic` must return what `picked` makes of its output."""
-        args, kwargs, rows = (), {}, x[0].shape[0]
+    def operands(
+        self, xp: Arrays, x: Sequence[Array], arrays: Sequence[Array]
+    ) -> tuple[Tree, Sequence[object], Mapping[str, object]]:
+        """The critic's data, `args` and `kwargs`: copies, which it may overwrite."""
+        args, kwargs = (), {}
         if self.arguments is not None:
             # A trainable 0-d tensor is passed as it is, as if the critic closed over it.
             args, kwargs = self.arguments.filled(
                 map(xp.copy, arrays), lambda leaf: leaf if xp.is_trainable(leaf) else xp.copy(leaf)
             )
-        found = critic(xp.unflatten(self.structure, [xp.copy(leaf) for leaf in x]), *args, **kwargs)
+        return xp.unflatten(self.structure, list(map(xp.copy, x))), args, kwargs
+
+    def output(self, xp: Arrays, found: Tree, rows: int) -> Output:
+        """From what was `picked`, checked."""
         if not self.keeps_output:
             return Output(self._scores(xp, found, rows))
         scores, whole = self._scores(xp, found[0], rows), Packed(*found[1:])

@@ -4,6 +4,7 @@ A framework that is not in `sys.modules` cannot have made any of the caller's ob
 """
 
 import sys
+import types
 from collections.abc import Iterable
 from typing import Literal
 
@@ -30,6 +31,11 @@ def is_array(value: object) -> bool:
 def is_module(value: object) -> bool:
     """Whether `value` is a model that holds its own parameters and is called on a batch."""
     return is_instance(value, "torch.nn", "Module") or is_instance(value, "flax.nnx", "Module")
+
+
+def owner_of(function: object) -> object:
+    """A method's object. Anything else is its own."""
+    return function.__self__ if isinstance(function, types.MethodType) else function
 
 
 def is_jax_key(value: Array) -> bool:

@@ -15,6 +15,7 @@ from purepen._core.frameworks import (
     is_instance,
     is_jax_key,
     is_module,
+    owner_of,
 )
 from purepen._core.kinds import check_choice, check_count
 
@@ -138,7 +139,7 @@ class Options:
         check_choice("backend", self.backend, ("auto", "torch", "jax"))
         if self.backend == "jax":
             require_extra("jax", 'backend="jax"', "jax")
-        owner = getattr(self.critic_fn, "__self__", self.critic_fn)
+        owner = owner_of(self.critic_fn)
         candidates = (owner if is_module(owner) else None, self.params, self.real, self.fake)
         found = next(filter(None, map(framework_of, candidates)), None)
         if found is None and self.backend == "auto":

@@ -186,7 +186,6 @@ class JaxCall:
         return forward
 
     def _run(self, evaluation: Evaluation, params: Tree, x: list[Array], arrays: list[Array]) -> Output:
-        def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:
-            return evaluation.picked(xp, data, self.parameters.critic_fn(params, data, *args, **kwargs))
-
-        return evaluation(xp, critic, x, arrays)
+        data, args, kwargs = evaluation.operands(xp, x, arrays)
+        output = self.parameters.critic_fn(params, data, *args, **kwargs)
+        return evaluation.output(xp, evaluation.picked(xp, data, output), x[0].shape[0])

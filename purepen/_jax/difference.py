@@ -1,4 +1,4 @@
-"""`second_derivative="difference"` in JAX: `purepen._core.difference`, for each rule that has one derivative."""
+"""`second_derivative="difference"` in JAX: for each custom rule that has only one derivative."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ _FULL_PRECISION = re.compile(r"HIGHEST|^FLOAT32|^F32_|^F64_|_X[369]$")
 
 
 def lacks_second_derivative(equation: Equation) -> bool:
-    """Whether it is a custom rule whose derivative JAX cannot differentiate. cuDNN's attention only seems able."""
+    """Whether it is a custom rule that JAX cannot differentiate twice. cuDNN's attention only seems able."""
     if equation.primitive.name not in jaxprs.CUSTOM_RULES or not any(map(jaxprs.is_inexact, equation.invars)):
         return False
     if jaxprs.has_cudnn_attention(*jaxprs.inner_jaxprs(equation)):
@@ -70,7 +70,7 @@ def differenced(equation: Equation, *operands: Array) -> list[Array]:
 def _of_floats(
     equation: Equation, operands: tuple[Array, ...]
 ) -> tuple[Callable[..., Tree], list[Array], list[Array]]:
-    """The equation as a function from its inexact operands and its others, to its results likewise; and those."""
+    """The equation as a function of its inexact operands and its others, with results likewise; and those."""
 
     def apart(arrays: Tree) -> tuple[list[Array], list[Array]]:
         return [a for a in arrays if xp.is_inexact(a)], [a for a in arrays if not xp.is_inexact(a)]

@@ -44,8 +44,8 @@ def refuse_if_unsplittable(forward: Forward, problem: Problem, needed_by: str | 
         made = (e.primitive.name for traced, _ in traces.values() for e in equations(traced.jaxpr))
         if problem.chunk_size and "new_ref" in made:
             raise UnsupportedCritic(
-                "critic_fn makes a mutable array, which JAX cannot differentiate twice in the loop over chunks. "
-                "Use ordinary arrays, or leave chunk_size out."
+                "critic_fn makes a mutable array, which JAX cannot differentiate twice in the loop over "
+                "chunks. Use ordinary arrays, or leave chunk_size out."
             )
         if problem.objective.kept:
             probe.refuse_unjoinable_output()

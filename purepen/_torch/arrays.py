@@ -1,6 +1,9 @@
 """`purepen._core.arrays.Arrays`, in torch."""
 
 import contextlib
+import functools
+import itertools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -31,7 +34,9 @@ SMALL = 2**15
 amax = torch.amax
 broadcast_to = torch.broadcast_to
 concatenate = torch.cat
+constant = reported = operator.methodcaller("detach")
 cos = torch.cos
+device_of = operator.attrgetter("device")
 lerp = torch.lerp
 log = torch.log
 relu = torch.relu
@@ -60,7 +65,7 @@ def tree_map(fn: Callable[..., object], first: Tree, *others: Tree) -> Tree:
     """Over the library's own trees: lists and tuples, named or not. `pytree` is ten times slower."""
     if not isinstance(first, list | tuple):
         return first if first is None or type(first) is Skeleton else fn(first, *others)
-    children = [tree_map(fn, *parts) for parts in zip(first, *others, strict=True)]
+    children = list(map(tree_map, itertools.repeat(fn), first, *others))
     return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
 
 
@@ -99,10 +104,6 @@ def from_host(draw: Callable[[], np.ndarray], like: Tensor) -> Tensor | None:
     return torch.from_numpy(draw()).to(like.device, wide_dtype(like), non_blocking=True)
 
 
-def device_of(array: Tensor) -> torch.device:
-    return array.device
-
-
 def address(tensor: Tensor) -> int:
     """Of its storage. A tensor with none gets a negative number of its own."""
     tensor = torch.func.debug_unwrap(tensor) if private.is_wrapped(tensor) else tensor
@@ -114,11 +115,11 @@ def address(tensor: Tensor) -> int:
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
     """`address` of each, in a quarter of the time."""
-    with contextlib.suppress(RuntimeError, NotImplementedError, ValueError):
+    try:
         found = list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors)))
-        if all(found):
-            return found
-    return list(map(address, tensors))
+    except (RuntimeError, NotImplementedError, ValueError):
+        found = [0]
+    return found if all(found) else list(map(address, tensors))
 
 
 def is_own(value: object) -> bool:
@@ -144,8 +145,11 @@ def autocasts(array: Tensor) -> bool:
 
 def autocast_dtype(kind: str) -> torch.dtype | None:
     """What autocast casts to on this kind of device, if it is on."""
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    is_on = _has_autocast(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
+
+
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
 
 
 def cast(array: Tensor, dtype: torch.dtype) -> Tensor:
@@ -162,13 +166,6 @@ def wide_dtype(array: Tensor) -> torch.dtype:
 
 def copy(value: Tree) -> Tree:
     return value.clone() if isinstance(value, Tensor) else value
-
-
-def constant(array: Tensor) -> Tensor:
-    return array.detach()
-
-
-reported = constant
 
 
 def reported_root(squares: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from purepen._core.untraced import untraced
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import SMALL, Argument, Context
 from purepen._torch.compat import private
+from purepen._torch.settings import NO_CHANGE
 
 
 class Pullback(Protocol):
@@ -131,12 +132,12 @@ class PurepenGradient(torch.autograd.Function):
             )
         pullback, is_linked, linked = ctx.parts
         again = private.keeps_graph()
-        with torch.no_grad():
+        with torch.no_grad() if (records := torch.is_grad_enabled()) else NO_CHANGE:
             found = list(itertools.compress(pullback(cotangent.detach(), again=again), is_linked))
             gradients = owning_memory(found) + [None] * (len(linked) - len(found))
         if not again:
             ctx.parts = None
-        if torch.is_grad_enabled():
+        if records:
             sealed = iter(final([g for g in gradients if g is not None], cotangent, *linked))
             gradients = [g if g is None else next(sealed) for g in gradients]
         return None, *gradients

@@ -19,11 +19,12 @@ from purepen._torch.plan import Again, Plan, Rules
 from purepen._torch.restore import stashes
 from purepen._torch.run import Run
 from purepen._torch.seen import Seen
-from purepen._torch.settings import ensuring, finding_modules, run_settled, stop_compiling
+from purepen._torch.settings import Settings, ensuring, stop_compiling
 from purepen._torch.stand_ins import StandIns
 
 T = TypeVar("T")
 Task = Callable[[Run, Problem], T]
+_PLAIN = Plan()
 
 
 def perform(
@@ -33,70 +34,79 @@ def perform(
 
     One that takes `any_dtype` casts the data itself.
     """
-    return run_settled(functools.partial(_perform, objective, options, task, may_shard, any_dtype))
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return perform(objective, options, task, may_shard=may_shard, any_dtype=any_dtype)
+    attempts = _Attempts(objective, options, may_shard, any_dtype)
+    return ensuring(functools.partial(attempts.until_one_serves, task), attempts.clean_up)
 
 
-def _perform(objective: Objective, options: Options, task: Task[T], may_shard: bool, any_dtype: bool) -> T:
-    plan = Plan()
+class _Attempts:
+    def __init__(self, objective: Objective, options: Options, may_shard: bool, any_dtype: bool) -> None:
+        self._objective, self._options = objective, options
+        self._may_shard, self._any_dtype = may_shard, any_dtype
+        self._settings, self._plan = Settings(), _PLAIN
+        self._run: Run | None = None
 
-    def stays_sharded(units: Sequence[sharding.Unit]) -> bool:
-        if (
-            not may_shard
-            or plan.gathers_all
-            or plan.inner_gradient
-            or plan.float16
-            or not sharding.pays(units)
-        ):
+    def until_one_serves(self, task: Task[T]) -> T:
+        objective, options = self._objective, self._options
+        self._settings.change()
+        parameters = Parameters(options.critic_fn, options.params, self._stays_sharded)
+        problem = make_problem(xp, objective, options, parameters.device)
+        data = problem.data
+        parameters.check_against(options.data_name, data, any_dtype=self._any_dtype)
+        generators = Generators(options.key, data.device)
+        if parameters.takes_params or options.score is not None:
+            self._settings.find_modules()
+        if parameters.lazy or data.dtype is torch.float16:
+            self._plan = Plan(parameters.lazy, float16=data.dtype is torch.float16 and not parameters.units)
+        while True:
+            try:
+                if self._plan.initialises:
+                    _initialise(self._start(parameters, generators, is_first=True), problem, self._any_dtype)
+                    parameters = Parameters(options.critic_fn, options.params, self._stays_sharded)
+                result = task(run := self._start(parameters, generators), problem)
+                if generators.is_unread and generators.were_used():  # where no mode could see it
+                    raise Again("draws")
+                break
+            except Again as again:
+                (need,) = again.args
+                if getattr(self._plan, need):
+                    raise AssertionError(f"purepen twice found that it needs {need}.") from again
+                self._plan = self._plan._replace(**{need: True})
+            except Exception:
+                if not stop_compiling():  # unless the critic has just loaded Dynamo, as flex attention does
+                    raise
+            self._end()
+            generators.rewind()
+            parameters = Parameters(options.critic_fn, options.params, self._stays_sharded)
+        report(run.seen, objective)
+        return result
+
+    def clean_up(self) -> None:
+        self._end()
+        self._settings.restore()
+
+    def _start(self, parameters: Parameters, generators: Generators, *, is_first: bool = False) -> Run:
+        self._run = Run(parameters, generators, self._plan, is_first=is_first)
+        if not generators.is_unread or self._plan.draws or self._options.compile:
+            generators.seed()
+        return self._run
+
+    def _end(self) -> None:
+        if (run := self._run) is not None:
+            while run.open:
+                run.open[-1].restore()
+                run.open.pop()
+            run.generators.close()
+
+    def _stays_sharded(self, units: Sequence[sharding.Unit]) -> bool:
+        plan, options = self._plan, self._options
+        needs_all = plan.gathers_all or plan.inner_gradient or plan.float16
+        if needs_all or not (self._may_shard and sharding.pays(units)):
             return False
         # Every pass then communicates, so the ranks must have as many chunks.
         return not options.chunk_size or sharding.ranks_agree(units, _rows(options))
-
-    parameters = Parameters(options.critic_fn, options.params, stays_sharded)
-    problem = make_problem(xp, objective, options, parameters.device)
-    parameters.check_against(options.data_name, problem.data, any_dtype=any_dtype)
-    generators = Generators(xp.drawn_key(options.key), problem.data.device)
-    plan = Plan(
-        initialises=parameters.lazy, float16=problem.data.dtype is torch.float16 and not parameters.units
-    )
-    while True:
-        try:
-            if plan.initialises:
-                _attempt(
-                    Run(parameters, generators, plan, is_first=True),
-                    problem,
-                    functools.partial(_initialise, any_dtype),
-                )
-                parameters = Parameters(options.critic_fn, options.params, stays_sharded)
-            result = _attempt(run := Run(parameters, generators, plan), problem, task)
-        except Again as again:
-            (need,) = again.args
-            if getattr(plan, need):
-                raise AssertionError(f"purepen twice found that it needs {need}.") from again
-            plan = plan._replace(**{need: True})
-        except Exception:
-            if not stop_compiling():  # unless the critic has only now loaded Dynamo, as flex attention does
-                raise
-        else:
-            report(run.seen, objective)
-            return result
-        generators.rewind()
-        parameters = Parameters(options.critic_fn, options.params, stays_sharded)
-
-
-def _attempt(run: Run, problem: Problem, task: Task[T]) -> T:
-    def seeded() -> T:
-        run.generators.seed()
-        if run.parameters.takes_params or problem.evaluations[0].score is not None:
-            return finding_modules(functools.partial(task, run, problem))
-        return task(run, problem)
-
-    def clean_up() -> None:
-        while run.open:
-            run.open[-1].restore()
-            run.open.pop()
-        run.generators.close()
-
-    return ensuring(seeded, clean_up)
 
 
 def in_precision(problem: Problem, dtype: torch.dtype) -> Problem:
@@ -119,7 +129,7 @@ def _rows(options: Options) -> torch.Tensor:
     return torch.tensor([sum(getattr(first, "shape", ())[:1]) for first in firsts])
 
 
-def _initialise(any_dtype: bool, run: Run, problem: Problem) -> None:
+def _initialise(run: Run, problem: Problem, any_dtype: bool) -> None:
     """Run the critic once, and keep only what its lazy modules do to themselves."""
     parameters = run.parameters
     if any_dtype:

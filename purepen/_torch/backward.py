@@ -49,10 +49,11 @@ class Backward:
         return part
 
     def of(self, value: Tensor | None) -> tuple[list[Tensor], Pullback]:
-        """The leaves, and their gradients. For one value a sample those must wait for the caller's weights."""
+        """The leaves, and their gradients. For one value a sample those wait for the caller's weights."""
         run, problem, graph_so_far = self._run, self._problem, self.leaves
         leaves = self._leaves(value) if self.differentiates and value is not None else []
-        may_escape = run.modules.have_hooks or run.stand_ins.origins or run.seen.written
+        overwrote = any(map(xp.is_trainable, run.snapshot.written()))
+        may_escape = overwrote or run.stand_ins.origins or run.modules.have_hooks
         if not leaves or value is None or not value.requires_grad:
             pullback: Pullback = Stored([])
         else:
@@ -81,8 +82,9 @@ class Backward:
         if run.stand_ins.by_id and any(id(leaf) in run.stand_ins.by_id for leaf in found.found.values()):
             raise UnsupportedCritic(
                 "params stands in for a module's tensor, but critic_fn uses that tensor where it cannot be "
-                "replaced: on another thread, in TorchScript or an extension, or through a Function's apply that "
-                "it holds by name. Call Function.apply afresh, or load the values into the module and pass None."
+                "replaced: on another thread, in TorchScript or an extension, or through a Function's apply "
+                "that it holds by name. Call Function.apply afresh, or load the values into the module and "
+                "pass None."
             )
         if asked is not None:
             run.seen.others |= not asked.issuperset(leaves)

@@ -14,7 +14,7 @@ from purepen._core.stats import Outcome, Update
 from purepen._torch import chunks, definition, delivery, eager, merge, per_sample
 from purepen._torch.attempts import perform
 from purepen._torch.compat import private
-from purepen._torch.engine import Engine, Result
+from purepen._torch.engine import Engine, Result, on_leaves
 from purepen._torch.interaction import advance_as_whole_batch, refuse_if_unsplittable
 from purepen._torch.per_sample import Gradients, spread
 from purepen._torch.plan import Rules
@@ -32,6 +32,8 @@ class TorchCall:
 
     def __init__(self, objective: Objective, options: Options) -> None:
         self.objective, self.options = objective, options
+        self._is_plain = options.backend == "torch" and options.method == "batch" and not options.compile
+        """Whether the critic's own graph is what gets differentiated."""
 
     def value(self) -> Outcome:
         return perform(self.objective, self.options, self._value, may_shard=self._is_plain)
@@ -45,22 +47,14 @@ class TorchCall:
             advance()
         return gradients
 
-    @property
-    def _is_plain(self) -> bool:
-        """Whether the critic's own graph is what gets differentiated."""
-        return self.options.backend == "torch" and self.options.method == "batch" and not self.options.compile
-
     def _value(self, run: Run, problem: Problem) -> Outcome:
         tensors = run.parameters.tensors
         if is_transformed():
             outcome = self.in_transform(run, problem, tensors)
             return outcome._replace(update=update.refusal("the call ran inside a torch.func transform"))
         tracks = torch.is_grad_enabled() and problem.objective.has_gradient
-        run = self.bind(
-            run,
-            problem,
-            StandIns.as_leaves(run.parameters, tensors, None if tracks else [False] * len(tensors)),
-        )
+        stand_ins = StandIns.as_leaves(run.parameters, tensors, None if tracks else [False] * len(tensors))
+        run = self.bind(run, problem, stand_ins)
         result = self.solve(run, problem, differentiates=tracks)
         outcome = outcome_of(run, problem, result)
         if not tracks:
@@ -116,8 +110,11 @@ class TorchCall:
         return run.bound(stand_ins, rules)
 
     def solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
-        refuse_if_unsplittable(run, problem)
-        return chunks.solve(self.engine(), run, problem, differentiates=differentiates)
+        if problem.is_split:
+            refuse_if_unsplittable(run, problem)
+        if problem.chunk_size:
+            return chunks.solve(self.engine(), run, problem, differentiates=differentiates)
+        return self.engine()(*on_leaves(run, problem), differentiates=differentiates)
 
     # What the JAX oracle does otherwise:
 

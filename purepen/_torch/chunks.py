@@ -1,4 +1,4 @@
-"""Drive an engine over a problem, whole or in chunks."""
+"""Drive an engine over a problem in chunks."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,28 +14,25 @@ from purepen._torch import arrays as xp
 from purepen._torch.attach import Stored
 from purepen._torch.backward import Backward
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engine import Engine, Result, reduced, restored, run_objective
+from purepen._torch.engine import Engine, Result, on_leaves, reduced, restored, run_objective
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE
-from purepen._torch.stand_ins import leaf_for
 
 Totals = dict[Tensor, Tensor | None]
 """Gradients by leaf, summed over chunks."""
 
 
 def solve(engine: Engine, run: Run, problem: Problem, *, differentiates: bool) -> Result:
-    """A scalar's gradient is taken chunk by chunk. One value a sample keeps its graphs, for the caller's weights."""
+    """A scalar's gradient is taken chunk by chunk. One value a sample keeps its graphs for later."""
     objective, solver = problem.objective, _Solver(engine, run)
     is_deferred = differentiates and objective.reduction == "none"
-    if problem.chunk_size is None or (is_deferred and not objective.is_mean_of_samples):
-        result = solver.whole(problem, differentiates=differentiates)
-    elif is_deferred:
-        result = solver.each_sample(problem)
-    elif differentiates and objective.is_mean_of_samples and len(set(problem.samples)) == 1:
-        result = solver.in_one_sweep(problem)
-    else:
-        result = solver.in_two_sweeps(problem, differentiates=differentiates)
-    return result if result.value is None else result._replace(value=result.value.detach())
+    if is_deferred and not objective.is_mean_of_samples:
+        return solver.whole(problem, differentiates=differentiates)
+    if is_deferred:
+        return solver.each_sample(problem)
+    if differentiates and objective.is_mean_of_samples and len(set(problem.samples)) == 1:
+        return solver.in_one_sweep(problem)
+    return solver.in_two_sweeps(problem, differentiates=differentiates)
 
 
 class _Solver:
@@ -43,8 +40,7 @@ class _Solver:
         self._engine, self._run = engine, run
 
     def whole(self, problem: Problem, *, differentiates: bool) -> Result:
-        run, problem = _on_leaves(self._run, problem)
-        result = self._engine(run, problem, differentiates=differentiates)
+        result = self._engine(*on_leaves(self._run, problem), differentiates=differentiates)
         if isinstance(problem.objective, Chunk):
             return Result._make([*xp.tree_map(Tensor.detach, result[:2]), *result[2:]])
         return result
@@ -95,7 +91,7 @@ class _Solver:
             return self._reduced(problem, results)
 
         measured = [array.requires_grad_() for array in differentiable(xp, results)]
-        run, reducing = _on_leaves(self._run, problem, only_scalars=True)
+        run, reducing = on_leaves(self._run, problem, only_scalars=True)
         if run.stand_ins.asked is not None:
             run = run.bound(run.stand_ins._replace(asked={*run.stand_ins.asked, *measured}), run.rules)
         with restored(run, problem) as run, torch.enable_grad():
@@ -125,12 +121,12 @@ class _Solver:
 
         if value.requires_grad:
             _sweep(problem, Chunk.of(problem.objective, weighted=True), pull_back)
-        return _with_totals(Result(value, aux, run.state), totals)
+        return _with_totals(Result(value.detach(), aux, run.state), totals)
 
     def _reduced(self, problem: Problem, results: Results) -> Result:
         with restored(self._run, problem) as run, torch.no_grad():
             value, aux = reduced(run, problem, results)
-        return Result(value, aux, run.state)
+        return Result(value if value is None else value.detach(), aux, run.state)
 
 
 def with_graph(run: Run, problem: Problem) -> Result:
@@ -180,25 +176,6 @@ def _sweep(problem: Problem, objective: Chunk, solve: Callable[[Problem, int], R
             {e.place: part for e, part in zip(chunk.evaluations, solve(chunk, number).aux, strict=True)}
         )
     return joined(xp, parts)
-
-
-def _on_leaves(run: Run, problem: Problem, *, only_scalars: bool = False) -> tuple[Run, Problem]:
-    """With a leaf for each trainable input, so that the call's graph ends there."""
-    inputs = [] if only_scalars else problem.batches, problem.scalars
-    if not any(map(xp.is_trainable, arrays_in(xp, inputs))):
-        return run, problem
-    leaves, is_owed = dict[Tensor, Tensor](), run.stand_ins.asked is None
-
-    def leaf(value: Tensor) -> Tensor:
-        if xp.is_trainable(value) and value not in leaves:
-            leaves[value] = leaf_for(value, requires_grad=is_owed)
-        return leaves[value] if xp.is_trainable(value) else value
-
-    batches, scalars = xp.tree_map(leaf, inputs)
-    run = run.bound(run.stand_ins, run.rules)
-    run.inputs = list(leaves.values())
-    run.stand_ins.origins.update({leaf: value for value, leaf in leaves.items() if is_owed})
-    return run, problem._replace(batches=problem.batches if only_scalars else batches, scalars=scalars)
 
 
 def _accumulate(

@@ -38,7 +38,7 @@ class TorchCritic:
         self._transcripts: list[Transcript] | None = None
 
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
-        return self.by_method(self.forward, x, arrays)
+        return self.forward(x, arrays) if self.method == "batch" else self.vmapped(self.forward, x, arrays)
 
     def untracked(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         """With no graph, unless the critic needs one for a gradient of its own."""
@@ -71,8 +71,8 @@ class TorchCritic:
             if not all(transcripts[a].matches(transcripts[b]) for a, b in ((0, 1), (0, 2), (3, 4))):
                 raise UnsupportedCritic(
                     'kind="approx-r1" subtracts two evaluations, so they need the same random draws, but '
-                    "critic_fn draws from a NumPy generator of its own, or from the clock. Draw with torch, or "
-                    "draw before the call and pass the noise in args."
+                    "critic_fn draws from a NumPy generator of its own, or from the clock. Draw with torch, "
+                    "or draw before the call and pass the noise in args."
                 )
         self._transcripts = None
         return output, moved
@@ -115,37 +115,31 @@ class TorchCritic:
     def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Output:
         """A pass that will be differentiated `order` times."""
         run, evaluation = self.run, self.evaluation
-        finds_modules = run.parameters.takes_params or evaluation.score is not None
-
-        def scored(data: Tree, args: Tree, kwargs: Tree) -> Tree:
-            with NO_CHANGE if self._transcripts is None else self._transcribed(data):
-                output = run.parameters.critic_fn(*run.stand_ins.leading, data, *args, **kwargs)
-                return evaluation.picked(xp, data, output), output
-
-        def critic(data: Tree, /, *args: object, **kwargs: object) -> Tree:
-            scores, output = run.call(scored, data, args, kwargs, order=order, finds_modules=finds_modules)
-            run.modules.wrappers.note_output(output)
-            if run.used is not None:
-                run.used += stashes.nodes_of(output if output is scores else (output, scores))
-            return scores
-
+        data, args, kwargs = evaluation.operands(xp, x, arrays)
+        mode = run.mode(order, finds_modules=run.parameters.takes_params or evaluation.score is not None)
         try:
-            return evaluation(xp, critic, x, arrays)
+            with mode, NO_CHANGE if self._transcripts is None else self._transcribed(data):
+                output = run.parameters.critic_fn(*run.stand_ins.leading, data, *args, **kwargs)
+                picked = evaluation.picked(xp, data, output)
         except RuntimeError as error:
             floats = [tensor for tensor in run.stand_ins.tensors if tensor.is_floating_point()]
             foreign = len(x) == 1 and floats and all(tensor.dtype != x[0].dtype for tensor in floats)
             if foreign and messages.is_dtype_mismatch(error):
                 raise dtype_mismatch("The data", x[0], floats[0]) from error
             raise
+        picked, output = mode.returned((picked, output))
+        if run.modules.wrappers.found:
+            run.modules.wrappers.note_output(output)
+        if run.used is not None:
+            run.used += stashes.nodes_of(output if output is picked else (output, picked))
+        return evaluation.output(xp, picked, x[0].shape[0])
 
     def _transcribed(self, data: Tree) -> Transcript:
         assert self._transcripts is not None
         self._transcripts.append(Transcript(xp.flatten(data)[0]))
         return self._transcripts[-1]
 
-    def by_method(self, forward: Callable[..., Output], x: list[Tensor], arrays: list[Tensor]) -> Output:
-        if self.method == "batch":
-            return forward(x, arrays)
+    def vmapped(self, forward: Callable[..., Output], x: list[Tensor], arrays: list[Tensor]) -> Output:
         alone = each_alone(xp, x, arrays, self.evaluation.pack)
         with refusals_explained():
             output = torch.vmap(forward, randomness="different")(*alone)
@@ -173,7 +167,7 @@ def extra_pass(
     witness = Witness([*x, *arrays])
     try:
         with (
-            run.generators.forked(lambda: witness.drew or run.seen.custom or run.modules.have_scripts),
+            run.generators.forked(lambda: witness.drew or run.seen.custom or bool(run.modules.scripted)),
             witness,
         ):
             return TorchCritic(run, evaluation, "batch").untracked(x, arrays), witness

@@ -1,7 +1,6 @@
 """What `backward()` on a call's value does besides handing out its gradient."""
 
 import functools
-from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -16,49 +15,37 @@ from purepen._torch.run import Run
 
 def attached(run: Run, result: Result, advance: Update | None, *, is_plain: bool) -> Tensor:
     """The value, which delivers the gradient and the state. A gradient that `is_plain` is autograd's own."""
-    modules, parameters, origins, pullback = (
-        run.modules,
-        run.parameters,
-        run.stand_ins.origins,
-        result.pullback,
-    )
-    leaves, is_deferred = list(result.leaves), not isinstance(pullback, Stored)
-    if shared := _shared_between_ranks(run):
-        leaves = list(dict.fromkeys([*leaves, *shared]))
-    leaves = leaves or [tensor for tensor in run.stand_ins.tensors if tensor.requires_grad]
-    if not leaves:
+    wrappers, origins, pullback = run.modules.wrappers, run.stand_ins.origins, result.pullback
+    shared = _shared_between_ranks(run) if wrappers.found or run.parameters.units else {}
+    leaves = list(dict.fromkeys([*result.leaves, *shared]) if shared else result.leaves)
+    if not (leaves := leaves or [tensor for tensor in run.stand_ins.tensors if tensor.requires_grad]):
         return result.value
     originals = [origins.get(leaf, leaf) for leaf in leaves] if origins else leaves
     libraries.refuse_private_optimiser(originals)
-    linked = attach.may_have_gradients(pullback, len(leaves))
+    linked, is_deferred = attach.may_have_gradients(pullback, len(leaves)), not isinstance(pullback, Stored)
     if shared or is_deferred:
         # Every rank must take part in each reduction; and a hook that has an edge must not get None.
-        idle = modules.wrappers.idle()
-        zeros = [
-            leaf in shared or (is_deferred and private.have_hooks([own]))
-            for leaf, own in zip(leaves, originals, strict=True)
-        ]
-        linked = [
-            (has or gets) and leaf not in idle for leaf, has, gets in zip(leaves, linked, zeros, strict=True)
-        ]
+        pairs, idle = zip(leaves, originals, strict=True), wrappers.idle()
+        zeros = [leaf in shared or (is_deferred and private.have_hooks([own])) for leaf, own in pairs]
+        linked = [(linked[index] or zeros[index]) and leaf not in idle for index, leaf in enumerate(leaves)]
         pullback = attach.with_zeros(pullback, originals, zeros)
-    if modules.sparse:
-        pullback = attach.sparse(
-            pullback, originals, modules.sparse, is_native=is_plain and not modules.wrappers.found
-        )
+    if sparse := run.modules.sparse:
+        pullback = attach.sparse(pullback, originals, sparse, is_native=is_plain and not wrappers.found)
     if thawed := run.seen.thawed:
         pullback = attach.after(functools.partial(attach.thaw_during_backward, thawed), pullback)
     if advance is not None:
-        pullback = modules.wrappers.sharing_state(delivering(advance, pullback))
-    if parameters.units:
-        pullback = sharding.in_step(
-            pullback, parameters.units, is_averaged=bool(parameters.left_sharded) and not is_deferred
-        )
+        pullback = wrappers.sharing_state(delivering(advance, pullback))
+    if units := run.parameters.units:
+        is_averaged = bool(run.parameters.left_sharded) and not is_deferred
+        pullback = sharding.in_step(pullback, units, is_averaged=is_averaged)
     try:
-        _set_flags(thawed, True)  # or they would get no edge
-        return modules.wrappers.announce(attach.attach(result.value, originals, pullback, linked))
+        for parameter in thawed:  # or it would get no edge
+            parameter.requires_grad_(True)
+        value = attach.attach(result.value, originals, pullback, linked)
+        return wrappers.announce(value) if wrappers.found else value
     finally:
-        _set_flags(thawed, False)
+        for parameter in thawed:
+            parameter.requires_grad_(False)
 
 
 def delivering(advance: Update, pullback: Pullback) -> Pullback:
@@ -71,8 +58,3 @@ def _shared_between_ranks(run: Run) -> dict[Tensor, None]:
     return {
         tensor: None for tensor in run.modules.wrappers.parameters() if id(tensor) not in run.stand_ins.by_id
     }
-
-
-def _set_flags(parameters: Iterable[Tensor], requires_grad: bool) -> None:
-    for parameter in parameters:
-        parameter.requires_grad_(requires_grad)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from purepen._core.errors import no_path
+from purepen._core.evaluate import measure
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
 from purepen._core.options import Method
 from purepen._core.problem import Problem
@@ -20,7 +21,7 @@ from purepen._torch import float16, graph, merge
 from purepen._torch.backward import Backward
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engine import Result, restored, run_objective
+from purepen._torch.engine import Result, reduced, restored
 from purepen._torch.functions import checks
 from purepen._torch.plan import Again
 from purepen._torch.run import Run
@@ -32,9 +33,12 @@ T = TypeVar("T")
 def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
     with restored(run, problem) as run, torch.set_grad_enabled(differentiates):
         backward = Backward(run, problem, differentiates=differentiates)
-        value, aux = run_objective(run, problem, functools.partial(EagerCritic, backward))
+        critics = [
+            EagerCritic(backward, run, evaluation, problem.method) for evaluation in problem.evaluations
+        ]
+        value, aux = reduced(run, problem, measure(xp, critics, problem))
         leaves, pullback = backward.of(value)
-    return Result(value, aux, run.state, leaves, pullback)
+    return Result(value if value is None else value.detach(), aux, run.state, leaves, pullback)
 
 
 class EagerCritic(TorchCritic):
@@ -71,7 +75,10 @@ class EagerCritic(TorchCritic):
         may_merge = self.run.rules.merging and not any(leaf.requires_grad for leaf in x)
         with torch.enable_grad():
             x = self.backward.tracked(x)
-            output = self.by_method(functools.partial(self.forward, order=2), x, arrays)
+            if self.method == "batch":
+                output = self.forward(x, arrays, order=2)
+            else:
+                output = self.vmapped(functools.partial(self.forward, order=2), x, arrays)
         with autocast_off(x[0].device), self.backward.guarded():
             gradients, output = self._input_gradients(output, x, cotangent, may_merge=may_merge)
         return term(gradients, output)

@@ -16,6 +16,7 @@ from purepen._torch.attach import Pullback, Stored
 from purepen._torch.interaction import advance_as_whole_batch
 from purepen._torch.restore.state import State
 from purepen._torch.run import Run
+from purepen._torch.stand_ins import leaf_for
 
 
 class Result(NamedTuple):
@@ -31,6 +32,23 @@ class Result(NamedTuple):
 class Engine(Protocol):
     def __call__(self, run: Run, problem: Problem, /, *, differentiates: bool) -> Result:
         """Solve a problem that has no chunks. A scalar's gradient is taken at once, so no graph is left."""
+
+
+def on_leaves(run: Run, problem: Problem, *, only_scalars: bool = False) -> tuple[Run, Problem]:
+    """With a leaf for each trainable input, so that the call's graph ends there."""
+    batches, scalars = [] if only_scalars else problem.batches, problem.scalars
+    inputs: list[Array] = [scalars.weight, *scalars.spreads, *scalars.constants]
+    for batch in batches:
+        inputs += [*batch.x, *batch.toward, *batch.alpha, *batch.masks, *batch.arrays, batch.noise]
+    is_owed = run.stand_ins.asked is None
+    if not (trainable := dict.fromkeys(filter(xp.is_trainable, inputs))):
+        return run, problem
+    leaves = {id(value): leaf_for(value, requires_grad=is_owed) for value in trainable}
+    batches, scalars = xp.tree_map(lambda value: leaves.get(id(value), value), (batches, scalars))
+    run = run.bound(run.stand_ins, run.rules)
+    run.inputs = list(leaves.values())
+    run.stand_ins.origins.update(zip(run.inputs, trainable, strict=True) if is_owed else ())
+    return run, problem._replace(batches=problem.batches if only_scalars else batches, scalars=scalars)
 
 
 def restored(run: Run, problem: Problem) -> Run:

@@ -59,10 +59,10 @@ def pull(
     total: list[Tensor | None] = list(found[len(leaves) :])
     arriving = iter(found)
     for cut in cuts:
-        pairs = [(origin, next(arriving)) for origin in cut.origins]
+        arrived = [(origin, next(arriving)) for origin in cut.origins]
         pairs = [
             (origin, given * cut.ratio)
-            for origin, given in pairs
+            for origin, given in arrived
             if given is not None and origin.requires_grad
         ]
         if not pairs:

@@ -1,4 +1,4 @@
-"""The generators that a critic draws from: seeded from a key, and rewound so that code draws the same again."""
+"""The generators that a critic draws from: seeded from a key, and rewound to draw the same again."""
 
 import contextlib
 import random
@@ -19,7 +19,7 @@ class Position:
     """Where torch's global generators of the host and of `device` are now."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._states = device, [torch.get_rng_state()]
+        self._device, self._states = device, [torch.default_generator.get_state()]
         if _has_generator(device):
             self._states.append(_module(device).get_rng_state(device))
 
@@ -72,20 +72,23 @@ class Generators:
 
     Attributes:
         drew: Whether the critic drew in a block that was `forked`.
+        is_unread: Whether the key is on a device, for which the host waits only if the critic draws.
     """
 
     def __init__(self, key: Key, device: torch.device) -> None:
         # A CUDA graph's replays draw from the generator that was captured.
-        is_captured = xp.is_capturing(device)
+        key, is_captured = key if key is None else xp.drawn_key(key), xp.is_capturing(device)
         self._key = None if is_captured or (isinstance(key, Tensor) and key.is_meta) else key
         self._start = None if is_captured else Position(device)
         self._forks: list[dict[torch.Generator, Tensor]] = []
         self.device, self.drew = device, False
+        self.is_unread = self._key is not None and is_on_device(self._key)
 
     def seed(self) -> None:
         """`torch.manual_seed` would also touch every other device."""
         if self._key is None:
             return
+        self.is_unread = False
         seed = xp.key_as_int(self._key) % 2**64
         seed ^= seed >> 32  # the host's generator reads only the low half
         with _lock:
@@ -111,8 +114,11 @@ class Generators:
 
     def rewind(self) -> None:
         """Before the call starts again, so that it draws what it would have drawn."""
-        if self._key is None and self._start is not None and not self._start.is_current():
+        if (self._key is None or self.is_unread) and self._start and not self._start.is_current():
             self._start.restore()
+
+    def were_used(self) -> bool:
+        return self.drew or not (self._start is None or self._start.is_current())
 
     def before_draw_from(self, own: torch.Generator) -> None:
         for states in self._forks:
@@ -136,6 +142,10 @@ class Generators:
                     start.restore()
                 for generator, state in states.items():
                     generator.set_state(state)
+
+
+def is_on_device(key: Key) -> bool:
+    return isinstance(key, Tensor) and not key.is_cpu
 
 
 def _has_generator(device: torch.device) -> bool:

@@ -21,7 +21,7 @@ class Leaves:
     Attributes:
         own: The leaves that we made, which are owed nothing.
         found: The others.
-        older: The nodes of graphs from before the call, such as that of an embedding which the critic closes over.
+        older: The nodes of graphs from before the call, as of an embedding that the critic closes over.
     """
 
     def __init__(self, first_node: int) -> None:
@@ -48,7 +48,7 @@ class Leaves:
         return part
 
     def owed(self, holders: Sequence[object], *, cuts: bool) -> list[Tensor]:
-        """The leaves, and the tensors at which older graphs are entered, which are sought among the `holders`.
+        """The leaves, and the tensors at which older graphs are entered, sought among the `holders`.
 
         Unless that `cuts` those graphs off cleanly, the gradient goes through them to their own leaves.
         """
@@ -68,7 +68,7 @@ class Leaves:
 def _tensors_at(edges: Collection[tuple[Node, int]], holders: Sequence[object]) -> list[Tensor]:
     """A graph does not know its tensors, so this follows references outwards, nearest first."""
     found: dict[tuple[Node, int], Tensor] = {}
-    seen, ring = set(), list(holders)
+    seen, ring = set[int](), list(holders)
     while ring and len(found) < len(edges) and len(seen) < 100_000:
         fresh = {id(item): item for item in ring if id(item) not in seen}
         seen.update(fresh)
@@ -96,7 +96,7 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def hooks_muted(tensors: Iterable[Tensor], hooked: Mapping[Tensor, set[int] | None]) -> Iterator[None]:
-    """They would fire on a gradient that `backward()` delivers again. Those that the critic `hooked` on do fire."""
+    """They would fire again as `backward()` delivers the gradient. Those that the critic `hooked` on fire."""
     muted, thread = list[tuple[dict[int, Function], int, _Muted]](), threading.get_ident()
     retained = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
     try:
@@ -104,9 +104,9 @@ def hooks_muted(tensors: Iterable[Tensor], hooked: Mapping[Tensor, set[int] | No
             for tensor in tensors:
                 hooks = private.hooks_of(tensor)
                 for key in hooks.keys() & (hooked.get(tensor, hooks) or ()):
-                    hook = hooks[key] if isinstance(hooks[key], _Muted) else _Muted(hooks[key])
-                    muted.append((hooks, key, hook))  # type: ignore[arg-type]
-                    hook.threads.append(thread)  # type: ignore[attr-defined]
+                    hook = old if isinstance(old := hooks[key], _Muted) else _Muted(old)
+                    muted.append((hooks, key, hook))
+                    hook.threads.append(thread)
                     hooks[key] = hook
         yield
     finally:

@@ -4,6 +4,8 @@ The rest have a rule, or overwrite a tensor, which the snapshot must copy first.
 """
 
 from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +15,10 @@ from purepen._torch import graph, ops, zeros
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
+from purepen._torch.draws import may_draw
 from purepen._torch.functions import intermediates, kernels
 from purepen._torch.ops import PLAIN, Op, Surroundings
-from purepen._torch.plan import Rules
+from purepen._torch.plan import Again, Rules
 from purepen._torch.restore import writes
 from purepen._torch.rules.rule import Rule
 
@@ -27,6 +30,18 @@ class Mode(patches.Listener):
         self.run, self.rules, self.seen = run, rules, run.seen
         self.recorder, self._finds_modules = run.checkpoints.recorder, finds_modules
         self._ops, self._is_in_function = ops.known(rules.order), False
+
+    def __enter__(self) -> Self:
+        self._below = private.function_modes()
+        private.push_function_mode(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        private.set_function_modes(self._below)
+        if error is None and self.run.checkpoints.are_stale():
+            raise Again("keeps_graph")
+        if error is None and self.seen.float16 and self.run.parameters.left_sharded:
+            raise Again("float16")  # each rank would scale in its own way
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
@@ -43,6 +58,8 @@ class Mode(patches.Listener):
             if is_state and private.in_transform():
                 self.recorder.spoil("overwrites its state inside torch.func")
                 return writes.beneath_transforms(self.run.snapshot, func, args, kwargs, targets)
+        if op.draws and self.run.generators.is_unread and may_draw(func, args, kwargs):
+            raise Again("draws")
         if "generator" in kwargs and kwargs["generator"] is not None:
             self.run.generators.before_draw_from(kwargs["generator"])
         if op.before:

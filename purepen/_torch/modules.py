@@ -25,7 +25,7 @@ class Modules:
     def __init__(self, modules: Sequence[nn.Module], *, initialising: bool = False) -> None:
         self.all, self._initialising = dict(zip(map(id, modules), modules, strict=True)), initialising
         self.sparse: set[Tensor] = set()
-        self.wrappers, self._scripted = ddp.Wrappers(), set[nn.Module]()
+        self.wrappers, self.scripted = ddp.Wrappers(), set[nn.Module]()
 
     def enter(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:
         """Add them to the snapshot, ready to run. What a lazy module does to itself is to last."""
@@ -47,7 +47,7 @@ class Modules:
                 self.wrappers.add([module])
                 overrides.append((module, ddp.SILENCERS))
             elif isinstance(module, SCRIPTED):
-                self._scripted.add(module)
+                self.scripted.add(module)
                 private.forget_optimised_script(module)
                 snapshot.add_unseen(module)
             elif isinstance(module, nn.DataParallel):
@@ -58,14 +58,6 @@ class Modules:
         for module, attributes in overrides:
             for name, value in attributes.items():
                 snapshot.override(vars(module), name, value)
-
-    def before_pass(self) -> None:
-        for module in self._scripted:
-            private.forget_optimised_script(module)
-
-    @property
-    def have_scripts(self) -> bool:
-        return bool(self._scripted)
 
     @property
     def have_hooks(self) -> bool:

@@ -14,9 +14,9 @@ from purepen._core.options import Function
 from purepen._torch import graph, statistics
 from purepen._torch.arrays import Argument, Arguments, Keywords, given
 from purepen._torch.checkpoint.blocks import Checkpoints
-from purepen._torch.checkpoint.draws import is_foreign
 from purepen._torch.checkpoint.recorder import Recorder
 from purepen._torch.compat import patches, private
+from purepen._torch.draws import is_foreign, may_ever_draw
 from purepen._torch.functions import intermediates, kernels
 from purepen._torch.generators import Generators
 from purepen._torch.parameters import Parameters
@@ -63,6 +63,7 @@ class Op(NamedTuple):
 
     Attributes:
         writes: It overwrites its first operand.
+        draws: It may draw from a generator.
         lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
         forward: Its rule in forward mode, which our own Functions do not have.
         before: Sees its arguments first, and may return others.
@@ -70,6 +71,7 @@ class Op(NamedTuple):
     """
 
     writes: bool = False
+    draws: bool = False
     lowest: Rule | None = None
     rule: Rule | None = None
     highest: Rule | None = None
@@ -256,7 +258,7 @@ class Known(dict[Function, Op]):
     def __missing__(self, func: Function) -> Op:
         order, name = self._order, getattr(func, "__name__", "").partition(".")[0]
         tables = [(1 if order < 3 else 3, True), (order, True), (3, True), (3, False)]
-        rules = [
+        lowest, rule, highest, forward = [
             table.rules_for(order, fast=fast).get(func) if self._order else None for order, fast in tables
         ]
         before, instead = _BEFORE.get(func), _INSTEAD.get(func)
@@ -270,12 +272,8 @@ class Known(dict[Function, Op]):
             before, instead = before_kernel, _custom_op
         elif _BLANK.fullmatch(name):
             before = _allocating
-        op = Op(
-            writes_first_operand(name) and name != "__set__" and instead is not _flagging,
-            *rules,
-            before,
-            instead,
-        )  # type: ignore[call-arg, arg-type]
+        writes = writes_first_operand(name) and name != "__set__" and instead is not _flagging
+        op = Op(writes, may_ever_draw(func), lowest, rule, highest, forward, before, instead)
         return self.setdefault(func, PLAIN if op == PLAIN else op)
 
 

@@ -1,16 +1,18 @@
 """The tensors behind `critic_fn` and `params`, as one flat list."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from purepen._core.arrays import Structure, Tree
-from purepen._core.frameworks import describe, is_array
+from purepen._core.frameworks import describe, is_array, owner_of
 from purepen._core.options import Function
 from purepen._torch import arrays
 from purepen._torch.attach import owning_memory
-from purepen._torch.compat.private import CHILDREN, PARAMETERS, is_lazy, pytree
+from purepen._torch.compat import private
+from purepen._torch.compat.private import CHILDREN, PARAMETERS, pytree
 from purepen._torch.distributed import sharding
 
 MayShard = Callable[[Sequence[sharding.Unit]], bool]
@@ -39,6 +41,17 @@ def submodules(roots: Sequence[nn.Module]) -> list[nn.Module]:
     return modules
 
 
+def _own_parameters(
+    modules: Sequence[nn.Module], replaced: Sequence[int], *, some_lazy: bool
+) -> list[Tensor]:
+    """Each once, but for those with the `replaced` ids."""
+    found = [tensor for module in modules for tensor in getattr(module, PARAMETERS).values()]
+    own = dict(zip(map(id, found), found, strict=True))
+    for key in (id(None), *replaced):
+        own.pop(key, None)
+    return list(itertools.filterfalse(nn.parameter.is_lazy, own.values()) if some_lazy else own.values())
+
+
 class Parameters:
     """`tensors` holds the arrays in `params`, then the own parameters of the modules in play.
 
@@ -55,40 +68,39 @@ class Parameters:
 
     def __init__(self, critic_fn: Function, params: Tree, may_shard: MayShard = lambda units: False) -> None:
         self.critic_fn = critic_fn
-        owner = getattr(critic_fn, "__self__", critic_fn)
+        owner = owner_of(critic_fn)
         self.owner = owner if isinstance(owner, nn.Module) else None
         self.takes_params = not (self.owner is critic_fn or (self.owner and _is_forward(critic_fn)))
         if not self.takes_params and isinstance(params, Mapping):
             params = dict(params)
-        self.structure: Structure
-        self._leaves, self.structure = ([], None) if params is None else pytree.tree_flatten(params)
-        self.roots = [root for root in (self.owner, *self._leaves) if isinstance(root, nn.Module)]
+        self.structure: Structure = None
+        self._leaves: list[Tree] = []
+        self._slots: list[int] = []
+        self.roots = [] if self.owner is None else [self.owner]
+        self._named_tensors: list[Tensor] = []
+        if params is not None:
+            self._leaves, self.structure = pytree.tree_flatten(params)
+            self.roots += [leaf for leaf in self._leaves if isinstance(leaf, nn.Module)]
+            self._slots = [slot for slot, leaf in enumerate(self._leaves) if is_array(leaf)]
+            self._named_tensors = [] if self.takes_params else self._named(params)
+        self.given, self.replaced = len(self._slots), list(map(id, self._named_tensors))
+
         self.modules = submodules(self.roots)
-        self.units = sharding.units_of(self.modules)
-
-        self._slots = [slot for slot, leaf in enumerate(self._leaves) if is_array(leaf)]
-        self.given = len(self._slots)
-        self._named_tensors = replaced = [] if self.takes_params or params is None else self._named(params)
-        self.replaced = [id(tensor) for tensor in replaced]
-        self._fixed = {index for index, old in enumerate(replaced) if not isinstance(old, nn.Parameter)}
-
-        self.lazy = any(map(is_lazy, self.modules))
-        own = {
-            id(tensor): tensor
-            for module in self.modules
-            for tensor in getattr(module, PARAMETERS).values()
-            if tensor is not None and not (self.lazy and nn.parameter.is_lazy(tensor))
-        }
-        for replaced_id in self.replaced:
-            own.pop(replaced_id, None)
-        self.own: list[Tensor] = list(own.values())
-        found = [self._leaves[slot] for slot in self._slots] + self.own
-        self.device = next((tensor.device for tensor in found if isinstance(tensor, Tensor)), None)
-        self.tensors = [arrays.convert("params", leaf, self.device) for leaf in found[: self.given]]
-        self.originals = self.tensors + self.own
-        whole = not (self.units and not self.replaced and may_shard(self.units))
-        self.left_sharded = [] if whole else [id(p) for unit in self.units for p in unit.parameters]
-        self.tensors += sharding.in_place_of(self.own, self.units, whole=whole)
+        self.units, self.lazy = sharding.units_of(self.modules), private.any_lazy(self.modules)
+        self.own = _own_parameters(self.modules, self.replaced, some_lazy=self.lazy)
+        given = list(map(self._leaves.__getitem__, self._slots))
+        first = next(filter(arrays.is_own, given + self.own), None)
+        self.device = None if first is None else first.device
+        self.originals = [arrays.convert("params", leaf, self.device) for leaf in given] + self.own
+        self.tensors, self.left_sharded = self.originals, list[int]()
+        if not self.units:
+            sharding.refuse_dtensors(self.own)
+        else:
+            whole = bool(self.replaced) or not may_shard(self.units)
+            self.left_sharded = [] if whole else [id(p) for unit in self.units for p in unit.parameters]
+            self.tensors = self.tensors[: self.given] + sharding.in_place_of(
+                self.own, self.units, whole=whole
+            )
 
     def _named(self, params: dict[str, Tree]) -> list[Tensor]:
         """The module's tensors that a dict of parameters stands in for."""
@@ -112,8 +124,9 @@ class Parameters:
 
     def asked_for(self) -> list[bool]:
         """Which of `tensors` have their gradient returned by `value_and_grad`."""
+        fixed = {index for index, old in enumerate(self._named_tensors) if not isinstance(old, nn.Parameter)}
         given = [
-            arrays.is_inexact(tensor) and index not in self._fixed
+            arrays.is_inexact(tensor) and index not in fixed
             for index, tensor in enumerate(self.tensors[: self.given])
         ]
         return given + [self.asks_for_modules and tensor.requires_grad for tensor in self.own]
@@ -185,8 +198,7 @@ class Parameters:
 
     def check_against(self, name: str, data: Tensor, *, any_dtype: bool = False) -> None:
         """Refuse data that is plainly not meant for these parameters."""
-        floats = [tensor for tensor in self.tensors[:1] if tensor.is_floating_point()]
-        if floats and floats[0].dtype == data.dtype and floats[0].device == data.device:
+        if self.tensors and self.tensors[0].dtype == data.dtype and self.tensors[0].device == data.device:
             return
         if not (floats := [tensor for tensor in self.tensors if tensor.is_floating_point()]):
             return

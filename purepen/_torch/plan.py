@@ -28,13 +28,15 @@ class Plan(NamedTuple):
 
     Attributes:
         initialises: A lazy module must see data once before it has parameters.
-        inner_gradient: The critic takes a gradient itself, so every pass needs a graph and a third derivative.
+        draws: The critic draws random numbers, so a key on the device must be read.
+        inner_gradient: The critic takes a gradient, so every pass needs a graph and a third derivative.
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
         keeps_graph: The critic overwrites a tensor that a checkpoint's replay would need.
         gathers_all: The critic uses or changes a sharded parameter outside its FSDP2 unit.
     """
 
     initialises: bool = False
+    draws: bool = False
     inner_gradient: bool = False
     float16: bool = False
     keeps_graph: bool = False

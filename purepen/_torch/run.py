@@ -1,6 +1,5 @@
 """One attempt at a call: run the critic as it is, under the rules, and put it back."""
 
-from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
@@ -51,10 +50,8 @@ class Run:
     ) -> None:
         """The `is_first` pass of lazy modules is to initialise them."""
         self.parameters, self.generators, self.plan = parameters, generators, plan
-        self.seen, self.modules = (
-            Seen(float16=plan.float16),
-            Modules(parameters.modules, initialising=is_first),
-        )
+        self.seen = Seen(float16=plan.float16)
+        self.modules = Modules(parameters.modules, initialising=is_first)
         self.open: list[Snapshot] = []
         self.rules, self.stand_ins = Rules(0), StandIns.none(parameters)
         self.used: list[private.Node] | None = None
@@ -78,7 +75,8 @@ class Run:
         self.checkpoints = Checkpoints(self.snapshot, self.seen, self.generators.device)
         self.first_node, self._entered = private.next_node_number(), set(self.modules.all)
         self.modules.enter(self.snapshot, list(self.modules.all.values()))
-        self.stand_ins.swap_in(self.snapshot)
+        if self.stand_ins.swaps:
+            self.stand_ins.swap_in(self.snapshot)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -111,25 +109,21 @@ class Run:
         self.modules.prepare(self.snapshot, list(self.modules.all.values()))
         self.stand_ins.swap_in(self.snapshot)
 
-    def call(self, fn: Callable[..., T], *args: Tree, order: int, finds_modules: bool = False) -> T:
-        """`fn(*args)`, as a pass that will be differentiated `order` times."""
+    def mode(self, order: int, *, finds_modules: bool = False) -> Mode:
+        """That of a pass which will be differentiated `order` times. The pass runs in its `with` block."""
         rules, plan = self.rules, self.plan
         if rules.order and (order != rules.order or plan.inner_gradient or plan.keeps_graph):
             recomputes = rules.recomputes and not plan.keeps_graph
             rules = rules._replace(order=3 if plan.inner_gradient else order, recomputes=recomputes)
-        mode = self._mode(rules, finds_modules=finds_modules)
-        self.modules.before_pass()
-        below = private.function_modes()
-        try:
-            private.push_function_mode(mode)
-            result = fn(*args)
-        finally:
-            private.set_function_modes(below)
-        if self.checkpoints.are_stale:
-            raise Again("keeps_graph")
-        if self.seen.float16 and self.parameters.left_sharded:  # each rank would scale in its own way
-            raise Again("float16")
-        return mode.returned(result)
+        for module in self.modules.scripted:
+            private.forget_optimised_script(module)
+        if not self.stand_ins.by_id:
+            return Mode(self, rules, finds_modules=finds_modules)
+        mode = Substituting(self, rules, finds_modules=finds_modules)
+        mode.stand_ins = dict(self.stand_ins.by_id)
+        if self.parameters.units:
+            Units(mode, self.stand_ins.shards).replace_hooks()
+        return mode
 
     def watched(self, function: Function, *, guards_scores: bool) -> Function:
         """A loss of the user's. It sees the critic as the passes left it, and may change it too."""
@@ -141,7 +135,10 @@ class Run:
             )
 
         def as_a_pass(*given: Tree) -> Tree:
-            value, aux = self.call(function, *xp.tree_map(own, given), order=1)
+            given = xp.tree_map(own, given)
+            with self.mode(1) as mode:
+                found = function(*given)
+            value, aux = mode.returned(found)
             if self.used is not None and self.rules.order:  # the oracle follows no tensor from another pass
                 self.used += stashes.nodes_of(value)
             return value, aux
@@ -153,20 +150,11 @@ class Run:
         if id(module) not in self._entered:
             with private.function_modes_off():
                 modules = [part for part in submodules([module]) if id(part) not in self._entered]
-                if any(map(private.is_lazy, modules)) and not self.plan.initialises:
+                if private.any_lazy(modules) and not self.plan.initialises:
                     raise Again("initialises")
                 sharding.refuse_closed_over(modules)
                 self._entered.update(map(id, modules))
                 self.modules.enter(self.snapshot, modules)
-
-    def _mode(self, rules: Rules, *, finds_modules: bool) -> Mode:
-        if not self.stand_ins.by_id:
-            return Mode(self, rules, finds_modules=finds_modules)
-        mode = Substituting(self, rules, finds_modules=finds_modules)
-        mode.stand_ins = dict(self.stand_ins.by_id)
-        if self.parameters.units:
-            Units(mode, self.stand_ins.shards).replace_hooks()
-        return mode
 
     def _copy(self) -> "Run":
         run = object.__new__(Run)

@@ -28,8 +28,10 @@ def ensuring(fn: Callable[[], T], clean_up: Callable[[], None]) -> T:
         result = fn()
         clean_up()
         return result
-    except BaseException:
+    except BaseException as error:
         try:
+            if not isinstance(error, Exception):
+                _close_half_entered_blocks(error.__traceback__)
             clean_up()
         except BaseException:
             clean_up()
@@ -37,57 +39,62 @@ def ensuring(fn: Callable[[], T], clean_up: Callable[[], None]) -> T:
         raise
 
 
-def run_settled(fn: Callable[[], T]) -> T:
-    """Call `fn` out of `inference_mode`, and without autocast's cache, which would outlive its graph.
+class Settings:
+    """As they are when a call begins."""
 
-    Its backward passes stay on this thread. An accelerator's thread would number the nodes that they record
-    by a counter of its own, and the second pass would then run in an order that differs between ranks.
-    """
-    grad_enabled, caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-    modes, transforms = private.function_modes(), private.count_transforms()
-    threaded, call = private.is_multithreading_enabled(), object()
+    def __init__(self) -> None:
+        self._grad_enabled, self._caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+        self._modes, self._transforms = private.function_modes(), private.count_transforms()
+        self._threaded, self._finds_modules = private.is_multithreading_enabled(), False
 
-    def settled() -> T:
-        _begin(call)
+    def change(self) -> None:
+        """Autocast's cache would outlive the call's graph.
+
+        Backward passes stay on this thread. An accelerator's thread would number the nodes that they record
+        by a counter of its own, and the second pass would then run in an order that differs between ranks.
+        """
+        with _lock:
+            _calls.add(self)
+            if patches.APPLY_IS_NATIVE:
+                patches.wrap_native_apply(wrapped=True)
+            stop_compiling()
         torch.set_autocast_cache_enabled(False)
-        torch.autograd.set_multithreading_enabled(False)
-        try:
-            if torch.is_inference_mode_enabled():
-                with torch.inference_mode(False), torch.set_grad_enabled(False):
-                    return fn()
-            return fn()
-        except BaseException as error:
-            if not isinstance(error, Exception):
-                _close_half_entered_blocks(error.__traceback__)
-            raise
+        private.set_multithreading_enabled(False)
 
-    def restore() -> None:
-        private.set_function_modes(modes)
-        private.leave_transforms(transforms)
-        torch.set_autocast_cache_enabled(caching)
-        torch.autograd.set_multithreading_enabled(threaded)
-        torch.set_grad_enabled(grad_enabled)
-        _end(call)
+    def find_modules(self) -> None:
+        """Add a global hook, by which a pass meets the modules that a function closes over."""
+        self._finds_modules = True
+        private.global_pre_hooks()[id(self)] = _before_call
+        warnings.filters.insert(0, _HOOK_WARNING)  # type: ignore[attr-defined]
 
-    return ensuring(settled, restore)
+    def restore(self) -> None:
+        if self._finds_modules:
+            if id(self) in private.global_pre_hooks() and _HOOK_WARNING in warnings.filters:
+                warnings.filters.remove(_HOOK_WARNING)  # type: ignore[attr-defined]
+            private.global_pre_hooks().pop(id(self), None)
+        private.set_function_modes(self._modes)
+        if private.count_transforms() > self._transforms:  # an interrupt left them open
+            private.leave_transforms(self._transforms)
+        torch.set_autocast_cache_enabled(self._caching)
+        private.set_multithreading_enabled(self._threaded)
+        private.set_grad_enabled(self._grad_enabled)
+        with _lock:
+            _calls.discard(self)
+            if patches.APPLY_IS_NATIVE:
+                patches.wrap_native_apply(wrapped=bool(_calls))
+            if _stances and not _calls and private.stance() is private.eager_stance():
+                private.set_stance(_stances[0])
 
 
-_calls: set[object] = set()
+_calls: set[Settings] = set()
 """Those under way, on any thread."""
 _stances: list[object] = []
 """The user's stance of `torch.compile`, while ours is in its place."""
 _lock = threading.RLock()
 
 
-def _begin(call: object) -> None:
-    with _lock:
-        _calls.add(call)
-        patches.wrap_native_apply(wrapped=True)
-        stop_compiling()
-
-
 def stop_compiling() -> bool:
-    """What `torch.compile` makes has no second derivative, so during calls compiled code runs as it is written.
+    """What `torch.compile` makes has no second derivative, so during calls compiled code runs as written.
 
     It says whether that was still to do. Dynamo takes seconds to load, so that is left to the user's code.
     """
@@ -100,14 +107,6 @@ def stop_compiling() -> bool:
     return is_compiling
 
 
-def _end(call: object) -> None:
-    with _lock:
-        _calls.discard(call)
-        patches.wrap_native_apply(wrapped=bool(_calls))
-        if _stances and not _calls and private.stance() is private.eager_stance():
-            private.set_stance(_stances[0])
-
-
 _HOOK_WARNING = (
     "ignore",
     re.compile(r"Using `torch\.compile\(module\)` when there are global hooks"),
@@ -115,23 +114,6 @@ _HOOK_WARNING = (
     None,
     0,
 )
-
-
-def finding_modules(fn: Callable[[], T]) -> T:
-    """`fn()`, with a global hook by which a pass meets the modules that a function closes over."""
-    handle, filters = torch.utils.hooks.RemovableHandle(hooks := private.global_pre_hooks()), warnings.filters
-
-    def hooked() -> T:
-        hooks[handle.id] = _before_call
-        filters.insert(0, _HOOK_WARNING)  # type: ignore[attr-defined]
-        return fn()
-
-    def unhook() -> None:
-        if handle.id in hooks and _HOOK_WARNING in filters:
-            filters.remove(_HOOK_WARNING)  # type: ignore[attr-defined]
-        hooks.pop(handle.id, None)
-
-    return ensuring(hooked, unhook)
 
 
 def _before_call(module: nn.Module, args: object) -> None:

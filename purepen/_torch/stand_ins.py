@@ -1,6 +1,6 @@
-"""The tensors that the critic gets in place of its own. With `params=None` and the default options there are none.
+"""The tensors that the critic gets in place of its own. The default call has none.
 
-They are for a dict of `params`, for `torch.func`'s parameters, for FSDP2's gathered ones and for `crosscheck`.
+They are for a dict of `params`, `torch.func`'s parameters, FSDP2's gathered ones and `crosscheck`.
 """
 
 import itertools

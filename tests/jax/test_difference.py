@@ -10,19 +10,12 @@ from jax._src.cudnn import fused_attention_stablehlo
 
 import purepen
 from purepen._jax import difference
+from tests.kernels import on_the_host
 
 W, REAL, FAKE = np.random.default_rng(0).normal(size=(3, 4, 4)).astype("float32")
 
 
-@jax.custom_vjp
-def kernel(x):
-    """JAX can differentiate neither it nor its backward."""
-    return jax.pure_callback(np.sin, x, x, vmap_method="expand_dims")
-
-
-kernel.defvjp(
-    lambda x: (kernel(x), x), lambda x, g: (g * jax.pure_callback(np.cos, x, x, vmap_method="expand_dims"),)
-)
+kernel = on_the_host(np.sin, np.cos)
 
 
 def gradient(op, **options):
@@ -51,10 +44,20 @@ def test_a_kernel_with_one_derivative(wrap, options):
 
 
 @pytest.mark.parametrize("op", [jax.nn.relu, jax.nn.leaky_relu])
-def test_a_kink_earns_one_warning(op):
-    with pytest.warns(UserWarning, match="has a kink in") as caught:
-        gradient(op, kind="r1+r2", second_derivative="difference")
-    assert len(caught) == 1
+def test_the_rest_of_the_critic_stays_exact(op):
+    found = gradient(lambda h: op(kernel(op(h))), kind="r1+r2", second_derivative="difference")[1]
+    expected = gradient(lambda h: op(jnp.sin(op(h))), kind="r1+r2")[1]
+    assert all(
+        jnp.linalg.norm(a - b) <= 1e-3 * jnp.linalg.norm(b) for a, b in zip(found, expected, strict=True)
+    )
+
+
+def test_a_backward_that_is_not_the_derivative_is_refused_or_nan_under_jit():
+    reversal = on_the_host(np.sin, lambda x: -np.cos(x))
+    call = functools.partial(gradient, reversal, kind="r1", second_derivative="difference")
+    assert jnp.isnan(jax.jit(call)()[1][0]).all()
+    with pytest.raises(purepen.UnsupportedCritic, match="found no step"):
+        call()
 
 
 @pytest.mark.parametrize(

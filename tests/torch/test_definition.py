@@ -1,5 +1,7 @@
 """`definition.py` is what `method="vmap"` and `per_sample_grads` run, and what the faster engines equal."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -53,12 +55,15 @@ def test_the_compiled_engine_equals_the_definition():
     assert_same(purepen.value_and_grad(critic, None, x, kind=KIND, compile=True), defined(critic, x))
 
 
-def test_vmap_and_per_sample_grads_take_both_derivatives_by_torch_func(monkeypatch):
+def test_vmap_and_per_sample_grads_run_the_definition(monkeypatch):
     critic, x = convolutional(nn.SiLU()), torch.randn(5, 2, 6, 6, dtype=torch.float64)
     expected = defined(critic, x)
-    monkeypatch.delattr(autograd, "solve")
+    for name in ("penalties", "per_sample_grads"):
+        monkeypatch.setattr(definition, name, mock.Mock(wraps=getattr(definition, name)))
     assert_same(purepen.value_and_grad(critic, None, x, kind=KIND, method="vmap"), expected)
+    assert definition.penalties.call_count == 1
     rows = purepen.per_sample_grads(critic, None, x, kind=KIND)
+    assert definition.per_sample_grads.call_count == 1
     assert_same({name: row.mean(0) for name, row in rows.items()}, expected[1])
 
 

@@ -9,10 +9,16 @@ from torch import nn
 from torch.nn import functional as F
 
 import purepen
+from purepen._torch import arrays, generators
 from tests.platforms.spy import Spy
 from tests.torch.critics.harness import quietly, torchscript
 
 pytestmark = pytest.mark.usefixtures("explicit_devices")
+
+
+@pytest.fixture(autouse=True)
+def _tensor_keys_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(generators, "is_on_device", torch.is_tensor)
 
 
 class Noisy(torch.autograd.Function):
@@ -129,6 +135,14 @@ def test_a_critic_that_seeds_itself_keeps_its_own_draws(convert, device):
     torch.testing.assert_close(states(device), before)
 
 
+def test_a_key_on_the_device_is_read_only_for_a_critic_that_draws(device, monkeypatch):
+    monkeypatch.delattr(arrays, "key_as_int")
+    critic, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout()).to(device), torch.randn(4, 3, device=device)
+    purepen.penalty(critic.eval(), None, x, kind="r1", key=torch.tensor(1, device=device))
+    with pytest.raises(AttributeError, match="key_as_int"):
+        purepen.penalty(critic.train(), None, x, kind="r1", key=torch.tensor(1, device=device))
+
+
 def test_an_int_key_adds_no_more_kernels_than_a_fresh_draw(device):
     critic, x, counts = nn.Linear(3, 1).to(device), torch.randn(4, 3, device=device), []
     for key in (None, 7):
@@ -173,21 +187,25 @@ def test_approx_r1_repeats_the_draws_of_a_critic_s_own_generator(options, device
     assert not torch.equal(own.get_state(), torch.Generator(device).manual_seed(0).get_state())
 
 
-OUTSIDE = np.random.default_rng(0)
+@pytest.mark.parametrize("draw", [np.random.rand, random.random], ids=["NumPy", "Python"])
+def test_approx_r1_repeats_the_draws_of_the_other_global_generators(draw):
+    x = torch.randn(8, 4, dtype=torch.float64)
+    noisy, plain = (
+        purepen.penalty(linear_with(noise), None, x, kind="approx-r1", key=0)
+        for noise in (lambda x: draw(), torch.zeros_like)
+    )
+    torch.testing.assert_close(noisy, plain)
 
 
-@pytest.mark.parametrize(
-    "noise",
-    [
-        lambda x: torch.from_numpy(np.random.randn(*x.shape)).to(x.device),
-        lambda x: torch.tensor(OUTSIDE.normal(size=x.shape)),
-        lambda x: random.random(),
-    ],
-    ids=["NumPy", "a NumPy generator", "Python"],
-)
-def test_approx_r1_refuses_draws_from_outside_torch(noise):
+def test_approx_r1_refuses_draws_that_it_cannot_repeat():
+    own = np.random.default_rng(0)
     with pytest.raises(ValueError, match=r"approx-r1.*same random draws"):
-        purepen.penalty(linear_with(noise), None, torch.randn(8, 4), kind="approx-r1")
+        purepen.penalty(
+            linear_with(lambda x: torch.tensor(own.normal(size=x.shape))),
+            None,
+            torch.randn(8, 4),
+            kind="approx-r1",
+        )
 
 
 def test_approx_r1_takes_a_python_number_that_comes_from_the_data():

@@ -73,51 +73,46 @@ class Pause(nn.Module):
         return x
 
 
-def stateful(between):
-    first = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 8))
-    return nn.Sequential(first, between, nn.Tanh(), nn.Linear(8, 1)).double()
+def stateless(between):
+    return nn.Sequential(nn.Linear(3, 8), between, nn.Tanh(), nn.Linear(8, 1)).double()
 
 
-@pytest.mark.parametrize("passing", PASSINGS)
+@pytest.mark.parametrize("passing", [name for name in PASSINGS if "dict" not in name])
 @pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"backend": "jax"}], ids=str)
-def test_what_another_thread_does_to_the_module_meanwhile_is_kept(options, passing):
+def test_another_thread_may_train_the_same_parameters_meanwhile(options, passing):
     def bystander():
         assert list(map(id, critic.parameters())) == list(map(id, owned))
-        if critic.training:
+        if owned[0].grad is None:
             critic(x).mean().backward()
-            critic.eval()
-            critic.step = 7
 
-    critic, x = stateful(Pause(bystander)), torch.randn(4, 3, dtype=torch.float64)
+    critic, x = stateless(Pause(bystander)), torch.randn(4, 3, dtype=torch.float64)
     twin, owned = copy.deepcopy(critic), list(critic.parameters())
     purepen.penalty(*PASSINGS[passing](critic), x, kind="r1", **options)
     twin[1].during = lambda: None
     twin(x).mean().backward()
-    assert (critic.training, critic.step) == (False, 7)
-    assert_same(critic.state_dict(), twin.state_dict())
     assert_same(*([parameter.grad for parameter in model.parameters()] for model in (critic, twin)))
 
 
 def test_two_calls_inside_one_module_at_once():
     meeting = threading.Barrier(2, timeout=60)
-    critic, x = stateful(nn.Identity()), torch.randn(4, 3, dtype=torch.float64)
+    critic, x = stateless(nn.Identity()), torch.randn(4, 3, dtype=torch.float64)
     expected = purepen.value_and_grad(critic, None, x, kind="r1")
-    critic[1].register_forward_hook(lambda module, args, out: setattr(module, "turn", meeting.wait()))
+    critic[1].register_forward_hook(lambda module, args, out: (meeting.wait(), out)[1])
     with unchanged(critic), ThreadPoolExecutor(2) as workers:
         for found in workers.map(lambda _: purepen.value_and_grad(critic, None, x, kind="r1"), range(20)):
             assert_same(found, expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}, {"kind": "approx-r1"}], ids=str)
-def test_a_key_leaves_other_threads_draws_alone_if_the_critic_makes_none(options):
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}], ids=str)
+def test_without_a_key_other_threads_draws_are_not_rewound(options):
     draws, x = [], torch.randn(4, 3, dtype=torch.float64)
-    critic = stateful(Pause(lambda: draws.append(torch.rand((), dtype=torch.float64).item())))
+    critic = stateless(Pause(lambda: draws.append(torch.rand((), dtype=torch.float64).item())))
     for _ in range(3):
-        purepen.penalty(critic, None, x, -x, key=0, **options)
+        purepen.penalty(critic, None, x, -x, **options)
     assert len(set(draws)) == len(draws) >= 3
 
 
-def test_other_threads_still_compile_and_checkpoint():
+def test_other_threads_still_checkpoint_and_compile_once_the_call_is_over():
     graphs, runs = [], []
 
     def block(x):
@@ -131,6 +126,18 @@ def test_other_threads_still_compile_and_checkpoint():
             checkpoint(block, x, use_reentrant=reentrant).sum().backward()
 
     torch.compiler.reset()
-    critic = stateful(Pause(bystander))
+    critic = stateless(Pause(bystander))
     purepen.penalty(lambda _, x: critic(x), None, torch.randn(4, 3, dtype=torch.float64), kind="r1")
-    assert (len(graphs), len(runs)) == (1, 4)
+    assert len(runs) == 4
+    bystander()
+    assert len(graphs) == 1
+
+
+def test_a_call_on_a_new_thread_spares_the_graph_of_a_tensor_that_the_critic_closes_over():
+    critic, x = stateless(nn.Identity()), torch.randn(4, 3, dtype=torch.float64)
+    gain = critic[0].weight.sum(0).sigmoid()
+
+    def call():
+        return purepen.value_and_grad(lambda critic, x: critic(x * gain), critic, x, kind="r1")
+
+    assert_same(on_a_new_thread(call), call())

@@ -22,7 +22,7 @@ from purepen._torch.stand_ins import StandIns
 
 
 class OracleCall(TorchCall):
-    """It runs the critic and puts it back as the torch backend does, with none of its rules or derivatives."""
+    """It runs the critic and puts it back as the torch backend does, without its rules or derivatives."""
 
     refuses_other_gradients = True
 

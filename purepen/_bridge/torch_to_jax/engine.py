@@ -94,7 +94,7 @@ class RecordingCritic(TorchCritic):
 
     def output(self, x: list[Tensor], arrays: list[Tensor], *, only_gradient: bool = False) -> Output:
         def forward(x: list[Tensor]) -> Output:
-            output = self.by_method(self.forward, x, arrays)
+            output = TorchCritic.output(self, x, arrays)
             part = self.inputs.leaves.read(each(output.scores))
             self.inputs.reached.update(
                 zeros.behind_gradient(part, part.edges(x)) if only_gradient else part.ends

@@ -40,6 +40,6 @@ def reinterpreted() -> str:
 
 def subclassed(kind: type) -> str:
     return (
-        f"The critic computes on a {kind.__name__} ({_user_line()}), a subclass of Tensor that JAX cannot follow. "
-        'Pass x.as_subclass(torch.Tensor), or use backend="torch".'
+        f"The critic computes on a {kind.__name__} ({_user_line()}), a subclass of Tensor that JAX cannot "
+        'follow. Pass x.as_subclass(torch.Tensor), or use backend="torch".'
     )

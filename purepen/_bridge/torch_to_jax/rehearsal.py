@@ -51,7 +51,7 @@ def _precisions(own: list[torch.dtype], data: Tensor) -> list[torch.dtype | None
 
 
 def _differentiate(call: TorchCall, run: Run, problem: Problem) -> list[Tensor]:
-    """The tensors that it closes over. One that torch cannot differentiate twice is the comparison's to report."""
+    """The tensors that it closes over. The comparison reports one that torch cannot differentiate twice."""
     parameters = run.parameters
     with contextlib.suppress(UnsupportedCritic), torch.enable_grad(), run.generators.forked():
         stand_ins = StandIns.as_leaves(parameters, parameters.tensors, parameters.asked_for())._replace(

@@ -20,7 +20,7 @@ from purepen._torch.seen import Seen
 
 
 class Checkpoints:
-    """Those of the passes since `snapshot`. A block that no tape can stand for keeps its graph, which is as right.
+    """Those of the passes since `snapshot`. A block that no tape can stand for keeps its graph.
 
     So does a tensor that leaves a block by another way than its result, such as a hook.
     """
@@ -63,11 +63,10 @@ class Checkpoints:
         leaves = [new.get(id(leaf), leaf) for leaf in leaves]
         return pytree.tree_unflatten(leaves, structure) if new else result, None
 
-    @property
     def are_stale(self) -> bool:
         """Whether the critic has since overwritten a tensor that a replay needs."""
-        is_written = self._snapshot.is_written
-        return any(given.has_changed or is_written(given.tensor) for given in self._relied_on)
+        needed, is_written = self._relied_on, self._snapshot.is_written
+        return bool(needed) and any(given.has_changed or is_written(given.tensor) for given in needed)
 
     def _reached_by_zeros(self, span: Span, outputs: Sequence[Tensor]) -> list[private.Node]:
         """The inputs that marks within the block lead to."""

@@ -75,9 +75,9 @@ class Check(NamedTuple):
             return
         if xp.anywhere((again.digest - self.digest).norm() > self.tolerance * self.digest.norm()):
             raise UnsupportedCritic(
-                f"purepen ran {self.name} again, in place of keeping its activations, and it gave other values. "
-                "Draw with torch or with NumPy's global generator, and pass it whatever else it reads as an "
-                "argument; or leave it out of the checkpoint."
+                f"purepen ran {self.name} again, in place of keeping its activations, and it gave other "
+                "values. Draw with torch or with NumPy's global generator, and pass it whatever else it "
+                "reads as an argument; or leave it out of the checkpoint."
             )
 
 

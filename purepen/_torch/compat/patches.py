@@ -84,8 +84,7 @@ _WRAPPED_APPLY = _custom_function(_APPLY)
 
 
 def wrap_native_apply(*, wrapped: bool) -> None:
-    if APPLY_IS_NATIVE:
-        Custom.apply = _WRAPPED_APPLY if wrapped else _APPLY  # type: ignore[method-assign, assignment]
+    Custom.apply = _WRAPPED_APPLY if wrapped else _APPLY  # type: ignore[method-assign, assignment]
 
 
 def _reentrant_checkpoint(original: Function) -> object:

@@ -82,9 +82,11 @@ flatten_rnn_weights = find("_cudnn_rnn_flatten_weight")
 
 # Whether autograd may run a backward pass on an accelerator's own thread.
 is_multithreading_enabled: Callable[[], bool] = find("_C._is_multithreading_enabled", lambda: True)
+set_multithreading_enabled = find("_C._set_multithreading_enabled", lambda enabled: None)
 
 # How deep in torch.func the caller is.
 count_transforms: Callable[[], int] = find("_C._functorch.get_dynamic_layer_stack_depth", lambda: 0)
+leave_transforms = find("_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", lambda depth: None)
 
 _dispatch_modes_off = find("_C._DisableTorchDispatch", contextlib.nullcontext)
 _run_backward = find("autograd.graph._engine_run_backward")
@@ -93,7 +95,6 @@ _will_run = find("_C._will_engine_execute_node", lambda node: True)
 _transforms = find("_C._functorch.get_interpreter_stack")
 _dispatch_mode, _TRACER = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
 _is_forward_grad_enabled = find("_C._is_fwd_grad_enabled", lambda: False)
-_leave_transforms = find("_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", lambda depth: None)
 _attention_kernel = find("_fused_sdp_choice")
 _knows_dual_level = find("autograd.forward_ad._current_level") is not None
 
@@ -124,12 +125,10 @@ def unseen(fn: Callable[..., T], *args: object) -> T:
 
 def overriding_subclass(types: Sequence[Any]) -> Any:
     """The first of an op's `types` that has a say in it, if any. A mode is given the others too."""
-    overriding = (
-        kind
-        for kind in types
-        if kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
-    )
-    return next(overriding, None) if torch._C._is_torch_function_enabled() else None
+    for kind in types:
+        if kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl:
+            return kind if torch._C._is_torch_function_enabled() else None
+    return None
 
 
 def in_custom_function() -> bool:
@@ -156,13 +155,18 @@ def without_dispatch(function: Function) -> Function:
     return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Without the wrappers of `torch.func`."""
+    return torch.func.debug_unwrap(tensor) if is_wrapped(tensor) else tensor
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place. An inference tensor cannot be, outside `inference_mode`."""
-    tensor = torch.func.debug_unwrap(tensor)
+    tensor = plain(tensor)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -174,7 +178,7 @@ def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
 
 def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor]]:
     """Each that it keeps for its backward, with the handle by which hooks are put on it."""
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         handles = getattr(node, name)
         tensors = getattr(
             node,
@@ -275,7 +279,7 @@ def in_forward_mode() -> bool:
 
 def hooks_of(tensor: Tensor) -> dict[int, Function]:
     """The live table of its gradient hooks, if it has one."""
-    return tensor._backward_hooks or {}  # type: ignore[return-value]
+    return tensor._backward_hooks or {}
 
 
 def have_hooks(tensors: Sequence[Tensor]) -> bool:
@@ -326,6 +330,15 @@ def is_lazy(module: torch.nn.Module) -> bool:
     return "_initialize_hook" in own or own.get("built") is False
 
 
+def any_lazy(modules: Sequence[torch.nn.Module]) -> bool:
+    """All that are lazy have a hook, or are Keras's."""
+    for module in modules:
+        own = module.__dict__
+        if (own.get("_forward_pre_hooks") or "built" in own) and is_lazy(module):
+            return True
+    return False
+
+
 def after_backward(fn: Callable[[], object]) -> None:
     """Call `fn` when the running backward pass has accumulated every gradient."""
     torch.autograd.Variable._execution_engine.queue_callback(fn)  # type: ignore[arg-type]
@@ -338,6 +351,8 @@ def parametrize_cache() -> dict[object, Tensor]:
 
 def global_hooks() -> list[Function]:
     """The user's hooks that run for every module."""
+    if not any(_global_hooks):
+        return []
     hooks = [hook for table in _global_hooks for hook in table.values()]
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("purepen.")]
 
@@ -415,9 +430,3 @@ def set_function_modes(modes: list[TorchFunctionMode]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         push_function_mode(mode)
-
-
-def leave_transforms(depth: int) -> None:
-    """Those that an interrupt left open."""
-    if count_transforms() > depth:
-        _leave_transforms(depth)

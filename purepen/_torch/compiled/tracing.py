@@ -62,7 +62,7 @@ class Graph:
         for node in (placeholders[number] for number in changing):
             with graph.inserting_before(placeholders[-1].next):
                 copy = graph.call_function(torch.ops.aten.clone.default, (node,))
-            node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+            node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
         self.draws = any(map(_draws, graph.nodes))
         for node in graph.nodes:
             node.meta.clear()  # it may hold the tensors that were traced

@@ -45,7 +45,7 @@ class Wrappers:
         return any(wrapper.find_unused_parameters for wrapper in self.found)
 
     def note_output(self, output: Tree) -> None:
-        if self.found and self.finds_unused:
+        if self.finds_unused:
             tensors = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
             nodes = graph.nodes_behind(map(torch.func.debug_unwrap, tensors))
             self.reached.update(graph.leaves_among(nodes))
@@ -68,9 +68,8 @@ class Wrappers:
 
     def idle(self) -> set[Tensor]:
         """The parameters that DDP counts as unused. Their hooks must not fire, even with zeros."""
-        return {
-            p for ddp in self.found if ddp.find_unused_parameters for p in ddp.parameters()
-        } - self.reached
+        searching = [wrapper for wrapper in self.found if wrapper.find_unused_parameters]
+        return {p for wrapper in searching for p in wrapper.parameters() if p not in self.reached}
 
     def refuse_transform(self, *, sharded: bool) -> None:
         if self.found or sharded:

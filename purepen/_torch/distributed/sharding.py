@@ -4,6 +4,7 @@ Its own hooks will not do, since they know of one backward pass, which must accu
 """
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from purepen._torch.compat import fsdp
 from purepen._torch.distributed.ddp import refused
 
 DTensor: TypeAlias = Any
+_PLAIN = {Tensor, nn.Parameter}
 FSDP = "torch.distributed.fsdp"
 
 
@@ -101,7 +103,7 @@ class PurepenGather(torch.autograd.Function):
 
 def units_of(modules: Sequence[nn.Module]) -> list[Unit]:
     """Outermost first. Their parameters are put in their sharded, trainable form."""
-    if FSDP not in sys.modules:
+    if FSDP not in sys.modules or not any(map(_is_fsdps, set(map(type, modules)))):
         return []
     if any(is_instance(module, FSDP, "FullyShardedDataParallel") for module in modules):
         raise refused("FullyShardedDataParallel, the first FSDP,")
@@ -120,8 +122,6 @@ def units_of(modules: Sequence[nn.Module]) -> list[Unit]:
 
 def in_place_of(parameters: Sequence[Tensor], units: Sequence[Unit], *, whole: bool) -> list[Tensor]:
     """Plain tensors, which pass their gradient on: each sharded parameter `whole`, or this rank's part."""
-    if "torch.distributed.tensor" not in sys.modules:
-        return list(parameters)
     for unit in units:
         if not unit.group.only_averages:
             unit.group.prepare_to_hold()
@@ -135,9 +135,13 @@ def in_place_of(parameters: Sequence[Tensor], units: Sequence[Unit], *, whole: b
         )
     }
     found = [plain.get(id(parameter), parameter) for parameter in parameters]
-    if any(map(_is_dtensor, found)):
-        raise refused("a tensor-parallel layout, or sharded parameters without their fully_shard module,")
+    refuse_dtensors(found)
     return found
+
+
+def refuse_dtensors(tensors: Sequence[Tensor]) -> None:
+    if not set(map(type, tensors)) <= _PLAIN and any(map(_is_dtensor, tensors)):
+        raise refused("a tensor-parallel layout, or sharded parameters without their fully_shard module,")
 
 
 def pays(units: Sequence[Unit]) -> bool:
@@ -185,6 +189,11 @@ def refuse_closed_over(modules: Sequence[nn.Module]) -> None:
             "A fully_shard module must be passed as critic_fn or as params, so that its parameters can be "
             "gathered; this one is only closed over. Write penalty(lambda D, x: D(x), D, ...)."
         )
+
+
+@functools.lru_cache(1024)
+def _is_fsdps(kind: type) -> bool:
+    return issubclass(kind, (sys.modules[FSDP].FSDPModule, sys.modules[FSDP].FullyShardedDataParallel))
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -61,7 +61,7 @@ class Units:
         if self._shards:
             shards = [self._shards[id(parameter)] for parameter in unit.parameters]
             return self._recorder.call(functools.partial(unit.gathered, dtype=dtype), *shards)
-        wholes = [self._mode.stand_ins[id(parameter)] for parameter in unit.parameters]
+        wholes: xp.Arguments = [self._mode.stand_ins[id(parameter)] for parameter in unit.parameters]
         return self._recorder.call(lambda *wholes: _cast(wholes, dtype), *wholes)
 
 

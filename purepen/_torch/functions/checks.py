@@ -59,8 +59,8 @@ class NoAccumulation(TorchFunctionMode):
             outputs = [leaf for leaf in private.pytree.tree_leaves(args[0]) if isinstance(leaf, Tensor)]
             if not self._its_own.issuperset(graph.leaves_among(graph.nodes_behind(outputs))):
                 raise UnsupportedCritic(
-                    f"The backward of {_name(private.running_node())} calls backward() itself, which would write "
-                    "to .grad during the call. If it is a checkpoint, use torch.utils.checkpoint instead."
+                    f"The backward of {_name(private.running_node())} calls backward() itself, which would "
+                    "write to .grad during the call. If it is a checkpoint, use torch.utils.checkpoint."
                 )
         return func(*args, **(kwargs or {}))
 

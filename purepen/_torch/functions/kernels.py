@@ -80,7 +80,7 @@ class _Kernel(Recipe):
 
 
 class _Gradient(Recipe):
-    """Its inputs are the kernel's, and then the `given` cotangents. Its results are the `wanted` gradients."""
+    """Its inputs are the kernel's, then the `given` cotangents. Its results are the `wanted` gradients."""
 
     def __init__(self, name: str, tape: Tape, wanted: list[bool], given: list[bool]) -> None:
         super().__init__(functools.partial(pulled, tape, wanted, given))

@@ -23,7 +23,7 @@ class _Backup(NamedTuple):
 
 
 class Snapshot:
-    """Attributes are copied at once. A tensor is copied only when `mode.py` sees that it is to be overwritten.
+    """Attributes are copied at once. A tensor is copied when `mode.py` sees that it is to be overwritten.
 
     Args:
         tensors: Those to guard besides the modules' own.
@@ -143,7 +143,7 @@ def _back_up(tensors: Iterable[Tensor]) -> list[_Backup]:
     return [
         _Backup(tensor, memory, memory.clone(), private.version(tensor))
         for tensor in tensors
-        for memory in [torch.func.debug_unwrap(tensor).data]
+        for memory in [private.plain(tensor).data]
         if memory.layout is not torch.strided or memory.is_contiguous() or 0 not in memory.stride()
     ]
 
@@ -151,7 +151,7 @@ def _back_up(tensors: Iterable[Tensor]) -> list[_Backup]:
 def _put_back(backups: Sequence[_Backup]) -> None:
     """With their versions, so that no graph from before the call takes them for changed."""
     tensors, memories, values, versions = zip(*backups, strict=True)
-    plain = list(map(torch.func.debug_unwrap, tensors))
+    plain = list(map(private.plain, tensors))
     private.copy_all(memories, values)
     for tensor, memory in zip(plain, memories, strict=True):
         if memory.is_meta or memory.layout is not torch.strided or not tensor.is_set_to(memory):

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
-from purepen._torch.checkpoint.draws import may_draw
 from purepen._torch.compat import private
+from purepen._torch.draws import may_draw
 from purepen._torch.restore.writes import writes_first_operand
 
 _DATA = vars(Tensor.__base__)["data"].__get__

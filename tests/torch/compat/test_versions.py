@@ -1,6 +1,8 @@
 """A torch that lacks one of the names that purepen looks for, and no torch at all."""
 
+import contextlib
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -9,67 +11,120 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
-import purepen
 from purepen._torch.compat import features
 from tests.properties.modules import Attention
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, result
+from tests.torch.functions.test_callbacks import Accumulating
 
-pytestmark = pytest.mark.usefixtures("explicit_devices")
+pytestmark = pytest.mark.filterwarnings("ignore:The critic uses batch norm")
 
-SOURCE = "".join(path.read_text() for path in Path(features.__file__).parents[1].rglob("*.py"))
+PACKAGE = Path(features.__file__).parents[2]
+SOURCE = "".join(path.read_text() for path in PACKAGE.glob("_torch/**/*.py"))
+WITHOUT_FALLBACK = re.compile(
+    # A critic cannot use what its torch lacks: an op that has a rule, checkpoints, TorchScript or FSDP2.
+    r"_pack|_pad|_C._nn|_fake_quantize|_weight_norm|_nested|_cudnn|utils|_disable_dynamo|autograd.function|jit"
+    # These serve only a GPU, an interrupt, the compiler, or a doctest.
+    r"|distributed|backends|_C._functorch.pop|_C._get_dispatch_mode|_C._TorchDispatch|linalg"
+)
 NAMES = sorted(
-    {*re.findall(r'find\(\s*"([\w.]+)"', SOURCE), *re.findall(r'"(\w+_backward)"', SOURCE)}
-    | {"avg_pool2d_backward", "reflection_pad2d_backward", "utils.checkpoint.", "nn.modules.module."}
+    {name for name in re.findall(r'find\(\s*"([\w.]+)"', SOURCE) if not WITHOUT_FALLBACK.match(name)}
+    | {*re.findall(r'"(\w+_backward)"', SOURCE), "avg_pool2d_backward", "reflection_pad2d_backward"}
 )
 
 
-@pytest.fixture
-def fresh_modules():
-    ours = {name: module for name, module in sys.modules.items() if name.startswith("purepen")}
-    for name in ours:
-        del sys.modules[name]
-    yield
-    for name in [name for name in sys.modules if name.startswith("purepen")]:
-        del sys.modules[name]
-    sys.modules.update(ours)
+@contextlib.contextmanager
+def imported_without(missing):
+    """A second purepen, whose every rule pays, on a torch that lacks the names with `missing` in them."""
+    ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("purepen")}
+    try:
+        asking = importlib.import_module("purepen._torch.compat.features")
+        asking.find = lambda path, other=None: other if missing in path else features.find(path, other)
+        importlib.import_module("purepen._torch.arrays").SMALL = 0
+        importlib.import_module("purepen._torch.call")
+        yield importlib.import_module("purepen")
+    finally:
+        for name in [name for name in sys.modules if name.startswith("purepen")]:
+            del sys.modules[name]
+        sys.modules.update(ours)
+
+
+@contextlib.contextmanager
+def noting_steps():
+    """Which of the package's bytecodes run."""
+    steps, before = set(), sys.gettrace()
+
+    def note(frame, event, arg):
+        if frame.f_code.co_filename.startswith(str(PACKAGE)):
+            frame.f_trace_opcodes = True
+            steps.add((frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti))
+            return note
+        return None
+
+    inspect.currentframe().f_trace_opcodes = True  # Python 3.12 needs that before `settrace`
+    sys.settrace(note)
+    try:
+        yield steps
+    finally:
+        sys.settrace(before)
+
+
+def sampled(net, x):
+    grid = x[:, :2].tanh().movedim(1, -1)
+    flat = F.grid_sample(net.norm(x), grid, align_corners=True)
+    deep = F.grid_sample(x[:, None], torch.cat([grid, grid[..., :1]], -1)[:, None], align_corners=True)
+    long = x.repeat(1, 1, 12, 1).view(len(x), 1, -1, 8)
+    attended = F.scaled_dot_product_attention(long, long, long).mean((1, 2, 3))
+    return net.head(F.softplus(flat + deep[:, 0]).softmax(1).flatten(1))[:, 0] * attended
 
 
 def outcomes(library, device):
-    """Of critics that reach every family of rules, the merged pass and a closed-over tensor."""
+    """Of critics that reach every family of rules, the merged pass, state, closures and an error."""
     torch.manual_seed(0)
     gain = torch.tensor(0.5, device=device, dtype=torch.float64, requires_grad=True)
     smooth = nn.Sequential(
         *(nn.Conv2d(3, 4, 3, 2, 1, padding_mode="reflect"), nn.GroupNorm(2, 4), nn.SiLU(), nn.AvgPool2d(2)),
-        *(
-            Attention(4, "mask", None),
-            nn.GELU(),
-            nn.Dropout(),
-            nn.Flatten(),
-            nn.LayerNorm(16),
-            nn.Linear(16, 1),
-        ),
+        *(Attention(4, "mask", None), nn.GELU("tanh"), nn.Dropout(), nn.Flatten(), nn.LayerNorm(16)),
+        nn.Linear(16, 1),
     )
     linear = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 1))
+    stateful = Net(sampled, norm=nn.BatchNorm2d(3), head=nn.Linear(192, 1))
     real, fake = torch.randn(2, 4, 3, 8, 8, device=device, dtype=torch.float64)
     found = []
-    for critic in (Net(lambda net, x: net.body(x * gain), body=smooth), linear):
+    for critic in (Net(lambda net, x: net.body(x * gain), body=smooth), linear, stateful):
         critic.to(device, torch.float64)
         for method in ("batch", "vmap"):
             total, _ = library.critic_loss(critic, None, real, fake, kind="r1", method=method, key=0)
-            found += [part.clone() for part in result(2 * total, [gain, *critic.parameters()])]
+            found += [
+                part.clone() for part in (*result(2 * total, [gain, *critic.parameters()]), *critic.buffers())
+            ]
+    found.append(torch.func.grad(lambda x: library.penalty(linear, None, x, kind="r1", detach=False))(real))
+    with pytest.raises(ValueError, match=r"Accumulating|Function"):
+        library.penalty(lambda _, x: Accumulating.apply(x, linear), None, real, kind="r1")
     return found
 
 
-@pytest.mark.parametrize("missing", [*NAMES, ""])
-def test_a_missing_name_changes_no_result(missing, device, request):
-    """The empty name takes them all away."""
-    expected = outcomes(purepen, device)
-    request.getfixturevalue("fresh_modules")
-    asking = importlib.import_module("purepen._torch.compat.features")
-    asking.find = lambda path, fallback=None: fallback if missing in path else features.find(path, fallback)
-    assert_same(outcomes(importlib.import_module("purepen"), device), expected)
+def run_without(missing, device):
+    with imported_without(missing) as library, noting_steps() as steps:
+        return outcomes(library, device), steps
+
+
+@pytest.fixture(scope="module")
+def with_every_name(device):
+    return run_without("no name", device)
+
+
+def test_a_name_that_nothing_uses_changes_no_step(with_every_name, device):
+    assert run_without("no other name", device)[1] == with_every_name[1]
+
+
+@pytest.mark.parametrize("missing", NAMES)
+def test_a_missing_name_is_done_without_and_changes_no_result(missing, with_every_name, device):
+    found, steps = run_without(missing, device)
+    assert steps != with_every_name[1], "the critics never reach this name"
+    assert_same(found, with_every_name[0])
 
 
 WITHOUT_TORCH = """

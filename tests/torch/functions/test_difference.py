@@ -1,4 +1,4 @@
-"""`second_derivative="difference"` is close to the exact gradient, from first derivatives alone."""
+"""`second_derivative="difference"` estimates that of the kernels that have none, to 1%, or refuses."""
 
 import functools
 import subprocess
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import purepen
 from bench.critics import ViT
-from tests.platforms.spy import Spy
+from tests.kernels import opaque
 from tests.torch.checkpoint.test_checkpoints import Cube, Once
 from tests.torch.critics.checks import unchanged
 from tests.torch.critics.harness import around, result
@@ -73,99 +73,112 @@ def test_the_error_for_such_a_kernel_recommends_it():
         gradients(lambda: around(Once.apply), torch.randn(6, 4))
 
 
+def off_by(make, x, **options):
+    """`make` takes what to do with the op that is to have no second derivative."""
+    found = gradients(lambda: make(opaque), x, **options, **DIFFERENCE)
+    return error(found[1:], gradients(lambda: make(lambda op: op), x, **options)[1:])
+
+
 @pytest.mark.parametrize(("dtype", "bound"), [(None, 1e-3), (torch.bfloat16, 0.03), (torch.float16, 0.03)])
-def test_a_transformer_in_each_precision(dtype, bound, device):
+def test_a_transformers_attention_in_each_precision(dtype, bound, device, monkeypatch):
     x, make = torch.randn(8, 3, 32, 32), functools.partial(ViT, 32)
+    expected = gradients(make, x, kind="r1")
+    monkeypatch.setattr(F, "scaled_dot_product_attention", opaque(F.scaled_dot_product_attention))
+    with pytest.raises(ValueError, match='second_derivative="difference"'):
+        gradients(make, x, kind="r1")
     with torch.autocast(device.type, dtype, enabled=dtype is not None):
         found = gradients(make, x, kind="r1", **DIFFERENCE)
-    assert error(found[1:], gradients(make, x, kind="r1")[1:]) < bound
+    assert error(found[1:], expected[1:]) < bound
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-4, 0), (1e4, 0), (1, 100)])
-def test_the_step_follows_the_datas_scale(scale, offset):
-    def make():
-        critic = around(torch.sin)
-        critic.register_forward_pre_hook(lambda module, args: (args[0] - offset) / scale)
-        return critic
+def test_the_step_follows_the_scale_of_the_kernels_input(scale, offset):
+    def make(hide):
+        kernel = hide(lambda h: ((h - offset) / scale).sin())
+        return around(lambda h: kernel(h * scale + offset))
 
-    x = torch.randn(64, 4) * scale + offset
-    assert error(gradients(make, x, kind="r1", **DIFFERENCE)[1:], gradients(make, x, kind="r1")[1:]) < 1e-3
+    assert off_by(make, torch.randn(64, 4), kind="r1") < 1e-3
 
 
 @pytest.mark.parametrize("sharpness", [0.1, 100])
-def test_the_step_follows_the_critics_curvature(sharpness):
-    x, make = torch.randn(64, 4), functools.partial(around, lambda h: (sharpness * h).sin())
-    assert error(gradients(make, x, kind="r1", **DIFFERENCE)[1:], gradients(make, x, kind="r1")[1:]) < 1e-3
+def test_the_step_follows_the_kernels_curvature(sharpness):
+    assert (
+        off_by(lambda hide: around(hide(lambda h: (sharpness * h).sin())), torch.randn(64, 4), kind="r1")
+        < 1e-3
+    )
 
 
 @pytest.mark.parametrize("x", [torch.zeros(3, 4), torch.ones(3, 4)], ids=["zeros", "ones"])
 def test_constant_data(x):
-    make = functools.partial(around, torch.sin)
-    assert error(gradients(make, x, kind="r1", **DIFFERENCE)[1:], gradients(make, x, kind="r1")[1:]) < 1e-3
+    assert off_by(lambda hide: around(hide(torch.sin)), x, kind="r1") < 1e-3
 
 
 def test_a_zero_gradient_gives_zeros():
-    found = gradients(lambda: around(lambda h: 0 * h), torch.randn(3, 4), kind="r1", **DIFFERENCE)
+    kernel = opaque(torch.sin)
+    found = gradients(lambda: around(lambda h: 0 * kernel(h)), torch.randn(3, 4), kind="r1", **DIFFERENCE)
     assert not any(part.any() for part in found)
 
 
-def from_numpy():
+def from_numpy(kernel):
     rng = np.random.default_rng(0)
-    return around(lambda h: h * rng.random())
+    return around(lambda h: kernel(h * rng.random()))
 
 
-def clipped(h, a):
+def clipped(kernel, h, a):
     with torch.no_grad():
         a.weight.clamp_(-0.2, 0.2)
-    return a(h)
+    return kernel(a(h))
 
 
-REPEATED = {
-    "a weight that is overwritten": lambda: around(clipped, a=nn.Linear(4, 4)),
-    "dropout": lambda: around(lambda h: F.dropout(h, 0.5)),
-    "NumPy": from_numpy,
-    "batch norm": lambda: around(lambda h, norm: norm(h), norm=nn.BatchNorm1d(4)),
-    "spectral norm": lambda: around(
-        lambda h, a: a(h), a=nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+def hooked(kernel, h):
+    h.register_hook(lambda g: 2 * g)
+    return kernel(h)
+
+
+BESIDE = {
+    "ReLUs": lambda kernel: around(lambda h: F.relu(kernel(F.leaky_relu(h)) - 0.1).abs()),
+    "a weight that is overwritten": lambda kernel: around(
+        functools.partial(clipped, kernel), a=nn.Linear(4, 4)
     ),
-    "a checkpoint": lambda: around(lambda h: checkpoint(lambda h: F.dropout(h).sin(), h, use_reentrant=True)),
+    "dropout": lambda kernel: around(lambda h: kernel(F.dropout(h, 0.5))),
+    "NumPy": from_numpy,
+    "a hook": lambda kernel: around(functools.partial(hooked, kernel)),
+    "batch norm": lambda kernel: around(lambda h, norm: kernel(norm(h)), norm=nn.BatchNorm1d(4)),
+    "spectral norm": lambda kernel: around(
+        lambda h, a: kernel(a(h)), a=nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    ),
+    "a checkpoint": lambda kernel: around(
+        lambda h: checkpoint(lambda h: kernel(F.dropout(h).relu()), h, use_reentrant=True)
+    ),
 }
 
 
 @pytest.mark.filterwarnings("ignore:The critic uses batch norm")
-@pytest.mark.parametrize("name", REPEATED)
-def test_the_shifted_passes_repeat_randomness_and_state(name):
-    x = torch.randn(6, 4, dtype=torch.float64)
-    assert error(gradients(REPEATED[name], x, **DIFFERENCE), gradients(REPEATED[name], x)) < 1e-7
+@pytest.mark.parametrize("name", BESIDE)
+def test_the_rest_of_the_critic_stays_exact(name):
+    assert off_by(lambda hide: BESIDE[name](hide(torch.sin)), torch.randn(6, 4, dtype=torch.float64)) < 1e-7
 
 
-def test_the_fused_kernel_is_kept():
-    critic = around(lambda h: F.scaled_dot_product_attention(*[h[:, None]] * 3)[:, 0])
-    with Spy() as spy:
-        purepen.penalty(critic, None, torch.randn(2, 300, 4), kind="r1", **DIFFERENCE)
-    assert spy.names("attention")
-    assert not spy.names("softmax")
+def test_a_critic_that_needs_none_gets_the_exact_gradient():
+    make, x = functools.partial(around, F.relu), torch.randn(6, 4)
+    torch.testing.assert_close(gradients(make, x, **DIFFERENCE), gradients(make, x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "op", [F.relu, nn.LeakyReLU(inplace=True), abs, lambda h: checkpoint(F.relu, h, use_reentrant=False)]
-)
-def test_a_kink_earns_one_warning(op):
-    with pytest.warns(UserWarning, match="has a kink in") as caught:
-        gradients(
-            lambda: around(lambda h: op(h + 0)), torch.randn(6, 4), kind="r1+r2", chunk_size=2, **DIFFERENCE
-        )
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
+def test_a_kink_inside_the_kernel_is_refused():
+    kernel = opaque(lambda h: (20 * h).sin().relu())
+    with pytest.raises(purepen.UnsupportedCritic, match="found no step"):
+        gradients(lambda: around(kernel), torch.randn(4096, 4), kind="r1", **DIFFERENCE)
 
 
-def test_a_kink_in_the_weights_alone_earns_none():
-    found = gradients(
-        lambda: around(lambda h, w: h * w.abs(), w=nn.Parameter(torch.ones(4))),
-        torch.randn(6, 4),
-        **DIFFERENCE,
+class Reversed(Cube):
+    backward = staticmethod(
+        torch.autograd.function.once_differentiable(lambda ctx, g: -Cube.backward(ctx, g))
     )
-    assert all(part.isfinite().all() for part in found)
+
+
+def test_a_backward_that_is_not_the_derivative_is_refused():
+    with pytest.raises(purepen.UnsupportedCritic, match="found no step"):
+        gradients(lambda: around(lambda h: Reversed.apply(h)), torch.randn(6, 4), kind="r1", **DIFFERENCE)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:.*\\.grad attribute of a Tensor")
@@ -192,19 +205,26 @@ def test_flex_attention(monkeypatch):
         gradients(learning, x, **DIFFERENCE)
 
 
-def hooked(h):
-    h.register_hook(lambda g: 2 * g)
-    return h
-
-
-def test_what_cannot_be_repeated_is_refused():
-    with pytest.raises(ValueError, match="puts a hook on its graph"):
-        gradients(lambda: around(hooked), torch.randn(6, 4), **DIFFERENCE)
-
-
 def test_another_value_is_refused():
     with pytest.raises(ValueError, match="second_derivative must be one of"):
         gradients(lambda: around(torch.sin), torch.randn(6, 4), second_derivative="finite")
+
+
+class Sine(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.sin()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0].cos()
 
 
 def test_inside_torch_func_and_for_each_sample():
@@ -219,7 +239,8 @@ def test_inside_torch_func_and_for_each_sample():
             purepen.value_and_grad(critic, None, x, kind="r1", backend="jax", **options)[1],
         ]
 
-    torch.testing.assert_close(routes(**DIFFERENCE), routes(), rtol=0, atol=1e-9)
+    expected, critic.op = routes(), lambda h: Sine.apply(h)
+    torch.testing.assert_close(routes(**DIFFERENCE), expected, rtol=0, atol=1e-9)
 
 
 def test_path_length():
@@ -232,25 +253,20 @@ def test_path_length():
 
 
 TF32 = """
-import torch, types
-from purepen._torch.checkpoint.difference import _epsilon
+import torch
+from purepen._torch.functions.kernels import allows_tf32
 
-on_a_gpu = types.SimpleNamespace(dtypes={{torch.float32}}, device=torch.device("cuda"))
 for setting in {}:
-    exec("torch.backends." + setting)
-    print(*(int(_epsilon(on_a_gpu, [op]) > 1e-4) for op in ("linear", "conv2d", "lstm")), sep="")
+    exec("torch.backends.cuda.matmul." + setting)
+    print(allows_tf32())
 """
 
 
 @pytest.mark.parametrize(
     "rounded",
     [
-        {
-            "cudnn.allow_tf32 = True": "011",
-            "cudnn.allow_tf32 = False": "000",
-            "cuda.matmul.allow_tf32 = True": "111",
-        },
-        {"cudnn.conv.fp32_precision = 'ieee'": "001", "cuda.matmul.fp32_precision = 'tf32'": "111"},
+        {"allow_tf32 = True": "True", "allow_tf32 = False": "False"},
+        {"fp32_precision = 'ieee'": "False", "fp32_precision = 'tf32'": "True"},
     ],
     ids=["allow_tf32", "fp32_precision"],
 )

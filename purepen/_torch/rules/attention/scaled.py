@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from purepen._core.attention import is_long
+from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
@@ -85,7 +86,10 @@ def fused_softmax(logits: Tensor, dim: int) -> Tensor:
     return logits.softmax(dim) if weights is NotImplemented else weights
 
 
-_SPELLINGS = [F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default]
+_SPELLINGS: list[Function] = [
+    F.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention.default,
+]
 RULES = [
     Rule(_SPELLINGS, unless_fused, "speed", order=1),
     Rule(_SPELLINGS, functools.partial(attention, fast=False), "missing"),

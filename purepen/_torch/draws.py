@@ -1,4 +1,4 @@
-"""Which torch calls may draw from a generator, so that a tape must note where that stood."""
+"""Which torch calls may draw from a generator."""
 
 import functools
 import re
@@ -35,9 +35,11 @@ _ONLY_IF: dict[Function, Condition] = {
 
 
 def may_draw(func: Function, args: Arguments, kwargs: Keywords) -> bool:
-    if func in _ONLY_IF:
-        return bool(_ONLY_IF[func](args, kwargs))
-    return is_foreign(func) or _is_random(getattr(func, "__name__", ""))
+    return bool(_ONLY_IF[func](args, kwargs)) if func in _ONLY_IF else may_ever_draw(func)
+
+
+def may_ever_draw(func: Function) -> bool:
+    return func in _ONLY_IF or is_foreign(func) or _is_random(getattr(func, "__name__", ""))
 
 
 def is_foreign(func: Function) -> bool:

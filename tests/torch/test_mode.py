@@ -1,0 +1,104 @@
+"""What works by hand works under the mode."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+
+import purepen
+from tests.torch.by_hand import assert_r1_is_right, attend, data, layers, slope
+from tests.torch.critics.checks import assert_same
+from tests.torch.critics.harness import result
+
+
+class Image(torch.Tensor):
+    pass
+
+
+def attending(attention):
+    return lambda n, x: n[1](attention(*[n[0](x)[:, None]] * 3).tanh()).mean((1, 2))
+
+
+def test_data_of_a_subclass():
+    net, x = layers((3, 4), (4, 1)), data(4, 5, 3).as_subclass(Image)
+    assert_r1_is_right(attending(F.scaled_dot_product_attention), attending(attend), net, x)
+    with pytest.raises(purepen.UnsupportedCritic, match="Image"):
+        purepen.penalty(attending(attend), net, x, kind="r1", backend="jax")
+
+
+def test_a_causal_bias():
+    bias = causal_lower_right(3, 5)
+    critic = attending(lambda q, k, v: F.scaled_dot_product_attention(q[:, :, :3], k, v, bias))
+    twin = attending(lambda q, k, v: attend(q[:, :, :3], k, v, torch.ones(3, 5).tril(2)))
+    assert_r1_is_right(critic, twin, layers((3, 4), (4, 1)), data(4, 5, 3))
+
+
+def test_attention_in_an_exported_graph():
+    class Critic(nn.ModuleList):
+        forward = attending(F.scaled_dot_product_attention)
+
+    net, x = Critic(layers((3, 4), (4, 1))), data(4, 5, 3)
+    expected = purepen.value_and_grad(attending(attend), net, x, kind="r1")
+    assert_same(purepen.value_and_grad(torch.export.export(net, (x,)).module(), None, x, kind="r1"), expected)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-12])
+def test_a_query_that_sees_no_key(dropout):
+    net = nn.ModuleList([nn.MultiheadAttention(4, 1, dropout, batch_first=True), nn.Linear(4, 1)]).double()
+    window, padding = torch.ones(6, 6).tril().triu(-1).bool(), torch.arange(6) >= torch.tensor([[6], [3]])
+
+    def scored(n, out):
+        return n[1](out.masked_fill(padding[..., None], 0).tanh()).sum(1)
+
+    def twin(n, x):
+        q, k, v = F.linear(x, n[0].in_proj_weight, n[0].in_proj_bias).chunk(3, -1)
+        return scored(n, n[0].out_proj(attend(q, k, v, (window & ~padding[:, None]) | padding[..., None])))
+
+    def critic(n, x):
+        return scored(n, n[0](x, x, x, key_padding_mask=padding, attn_mask=~window)[0])
+
+    assert_r1_is_right(critic, twin, net, data(2, 6, 4))
+
+
+def test_a_table_from_inference_mode_in_a_checkpoint():
+    def critic(n, x):
+        return n[1](checkpoint(lambda x: (n[0](x) + n.table).tanh(), x, use_reentrant=False))
+
+    net = layers((3, 4), (4, 1))
+    with torch.inference_mode():
+        net.table = data(4)
+    assert_r1_is_right(critic, critic, net, data(4, 3))
+
+
+@pytest.mark.parametrize("method", ["batch", "vmap"])
+def test_an_activations_data_is_a_constant(method):
+    def through(constant):
+        return lambda n, x: n[1]((n[0](x) / constant(n[0](x)).abs().amax(1, keepdim=True)).tanh())
+
+    net, x = layers((3, 4), (4, 1)), data(4, 3)
+    assert_r1_is_right(through(lambda h: h.data), through(torch.detach), net, x, method=method)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"chunk_size": 2}, {"method": "vmap"}, {"second_derivative": "difference"}], ids=str
+)
+def test_a_gradient_in_the_forward_pass(options):
+    def critic(n, x):
+        return slope(n[1](F.silu(n[0](x))), x)[:, 0]
+
+    assert_r1_is_right(critic, critic, layers((3, 4), (4, 1)), data(4, 3), **options)
+
+
+def test_a_loss_that_differentiates_the_input_gradient():
+    def heat(gradient, points):
+        return (gradient[:, 1] - slope(gradient[:, 0], points)[:, 0]).square().mean()
+
+    net, x = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)).double(), data(6, 2)
+    points = x.clone().requires_grad_()
+    expected = result(heat(slope(net(points), points), points), net.parameters())
+    total, _ = purepen.gradient_loss(
+        lambda n, x: (n(x), x), net, x, score=lambda out: out[0], loss=lambda out, g: heat(g, out[1])
+    )
+    assert_same(result(total, net.parameters()), expected)
