@@ -32,6 +32,7 @@ def assert_r1_is_right(critic, twin, net, x, **options):
     expected = result(
         textbook_norms(lambda x: twin(net, x), x.as_subclass(torch.Tensor)).square().mean(), net.parameters()
     )
+    net.zero_grad()
     value = purepen.penalty(critic, net, x, kind="r1", **options)
     assert all(parameter.grad is None for parameter in net.parameters())
     assert_same([part.as_subclass(torch.Tensor) for part in result(value, net.parameters())], expected)

@@ -35,7 +35,7 @@ def assert_right(way, body, net, x, twin=None):
 
 
 @pytest.mark.parametrize("way", [by_duals, by_jvp])
-@pytest.mark.parametrize("layer", [nn.Tanh(), nn.SiLU(), nn.GELU(), nn.ReLU(), nn.Softmax(1)], ids=str)
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.SiLU(), nn.GELU(), nn.ReLU(), nn.Softplus()], ids=str)
 def test_through_a_layer_that_has_a_fast_rule(layer, way, monkeypatch):
     monkeypatch.setattr(arrays, "SMALL", 0)
     assert_right(way, lambda n, x: n[1](layer(n[0](x)).sin()), layers((3, 4), (4, 1)), data(4, 3))

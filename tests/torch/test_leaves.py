@@ -31,10 +31,10 @@ def test_backward_through_a_hook_s_features_raises(options, layer):
     total.sum().backward()
 
 
-def test_it_raises_for_autograd_grad_and_a_function_s_params_too():
+def test_it_raises_for_autograd_grad_and_a_function_s_list_too():
     w, caught = torch.ones(4, dtype=torch.float64, requires_grad=True), []
     gp = purepen.penalty(lambda w, x: caught.append(x @ w) or caught[0].sin(), w, data(), kind="r1")
-    with pytest.raises(RuntimeError, match="escaped from a purepen call"):
+    with pytest.raises(RuntimeError, match="through the graph a second time"):
         torch.autograd.grad(gp + caught[0].sum(), w)
 
 

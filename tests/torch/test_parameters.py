@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import purepen
 from tests.torch.critics.checks import assert_same, unchanged
 from tests.torch.critics.harness import Net
-from tests.torch.routes import by_hand, data, every_route
+from tests.torch.routes import ROUTES, by_hand, data, every_route
 
 
 def body():
@@ -21,9 +21,9 @@ class Tagged(nn.Parameter):
     pass
 
 
-@every_route
-def test_a_parameter_is_itself_during_the_call(route):
-    critic, x, seen = body(), data(), []
+@pytest.mark.parametrize("name", ROUTES)
+def test_a_parameter_keeps_its_attributes_and_is_itself_unless_params_names_another(name):
+    critic, x, seen, route = body(), data(), [], ROUTES[name]
     critic[0].weight = weight = Tagged(critic[0].weight.detach())
     weight.gain, own = 0.1, vars(critic[0])
 
@@ -35,7 +35,8 @@ def test_a_parameter_is_itself_during_the_call(route):
 
     critic[0].register_forward_pre_hook(look)
     assert_same(route(critic, x), by_hand(critic, x))
-    assert all(seen)
+    assert all(seen) != (name in ("a dict", "torch.func"))
+    assert critic[0].weight is weight
 
 
 def test_a_function_s_params_keep_their_class_and_attributes():

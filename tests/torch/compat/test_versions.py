@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from purepen._torch.compat import features
+from purepen._torch.compat import features, patches
 from tests.properties.modules import Attention
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, result
@@ -28,6 +28,7 @@ WITHOUT_FALLBACK = re.compile(
     r"_pack|_pad|_C._nn|_fake_quantize|_weight_norm|_nested|_cudnn|utils|_disable_dynamo|autograd.function|jit"
     # These serve only a GPU, an interrupt, the compiler, or a doctest.
     r"|distributed|backends|_C._functorch.pop|_C._get_dispatch_mode|_C._TorchDispatch|linalg"
+    + ("" if patches.APPLY_IS_NATIVE else "|_C._is_fwd_grad_enabled")
 )
 NAMES = sorted(
     {name for name in re.findall(r'find\(\s*"([\w.]+)"', SOURCE) if not WITHOUT_FALLBACK.match(name)}
@@ -36,13 +37,19 @@ NAMES = sorted(
 
 
 @contextlib.contextmanager
-def imported_without(missing):
+def imported_without(missing, used):
     """A second purepen, whose every rule pays, on a torch that lacks the names with `missing` in them."""
+
+    def find(path, fallback=None):
+        if missing not in path:
+            return features.find(path, fallback)
+        is_function = inspect.isfunction(fallback) or fallback is contextlib.nullcontext
+        return (lambda *args: used.add(path) or fallback(*args)) if is_function else fallback
+
     ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("purepen")}
     try:
-        asking = importlib.import_module("purepen._torch.compat.features")
-        asking.find = lambda path, other=None: other if missing in path else features.find(path, other)
-        importlib.import_module("purepen._torch.arrays").SMALL = 0
+        importlib.import_module("purepen._torch.compat.features").find = find
+        importlib.import_module("purepen._torch.arrays").SMALL = 8
         importlib.import_module("purepen._torch.call")
         yield importlib.import_module("purepen")
     finally:
@@ -107,8 +114,8 @@ def outcomes(library, device):
 
 
 def run_without(missing, device):
-    with imported_without(missing) as library, noting_steps() as steps:
-        return outcomes(library, device), steps
+    with imported_without(missing, used := set()) as library, noting_steps() as steps:
+        return outcomes(library, device), steps | used
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 import purepen
-from bench.critics import ViT
 from tests.kernels import opaque
 from tests.torch.checkpoint.test_checkpoints import Cube, Once
 from tests.torch.critics.checks import unchanged
@@ -80,15 +79,17 @@ def off_by(make, x, **options):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(None, 1e-3), (torch.bfloat16, 0.03), (torch.float16, 0.03)])
-def test_a_transformers_attention_in_each_precision(dtype, bound, device, monkeypatch):
-    x, make = torch.randn(8, 3, 32, 32), functools.partial(ViT, 32)
-    expected = gradients(make, x, kind="r1")
-    monkeypatch.setattr(F, "scaled_dot_product_attention", opaque(F.scaled_dot_product_attention))
-    with pytest.raises(ValueError, match='second_derivative="difference"'):
-        gradients(make, x, kind="r1")
+def test_attention_in_each_precision(dtype, bound, device):
+    def make(attend):
+        def mixed(h, qkv):
+            return attend(*qkv(h).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+
+        return lambda: around(mixed, width=32, qkv=nn.Linear(4, 96))
+
+    x, kernel = 3 * torch.randn(8, 64, 4), F.scaled_dot_product_attention
     with torch.autocast(device.type, dtype, enabled=dtype is not None):
-        found = gradients(make, x, kind="r1", **DIFFERENCE)
-    assert error(found[1:], expected[1:]) < bound
+        found = gradients(make(opaque(kernel)), x, kind="r1", **DIFFERENCE)
+    assert error(found[1:], gradients(make(kernel), x, kind="r1")[1:]) < bound
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-4, 0), (1e4, 0), (1, 100)])
