@@ -10,11 +10,13 @@ from pathlib import Path
 import jax
 import torch
 
-from bench import chart, leak, penalty, sharded, sizes, steps, training, transformer
+from bench import chart, counts, growth, leak, penalty, sharded, sizes, steps, training, transformer
 from bench.harness import WORKLOADS, Settings
 from purepen._torch.compat.features import find
 
 OTHERS = {
+    "counts": counts.run,
+    "growth": growth.run,
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "gradient-loss": training.gradient_loss,

@@ -1,6 +1,5 @@
 """R1 on a long transformer: memory against an ordinary step, and speed against the textbook."""
 
-import functools
 import statistics
 from collections.abc import Callable
 
@@ -50,8 +49,8 @@ def _steps(tokens: int, device: torch.device) -> dict[str, Callable[[], list[Ten
         )
         return Workload(critic, x, x, x, ()).step(lambda: loss(critic, x))
 
-    def ours(critic: nn.Module, x: Tensor, second_derivative: str = "exact") -> Tensor:
-        return purepen.penalty(critic, None, x, kind="r1", second_derivative=second_derivative)  # type: ignore[arg-type]
+    def ours(critic: nn.Module, x: Tensor) -> Tensor:
+        return purepen.penalty(critic, None, x, kind="r1")
 
     return {
         "textbook": step(
@@ -59,7 +58,6 @@ def _steps(tokens: int, device: torch.device) -> dict[str, Callable[[], list[Ten
         ),
         "purepen": step(ours, False),
         "with checkpoints": step(ours, True),
-        "difference, with checkpoints": step(functools.partial(ours, second_derivative="difference"), True),
         "ordinary step": step(lambda critic, x: critic(x).sum(), False),
         "ordinary step, with checkpoints": step(lambda critic, x: critic(x).sum(), True),
     }

@@ -53,7 +53,7 @@ def along(
     count, here = len(start.gradients), [xp.widen(array) for array in (*start.gradients, *start.outputs)]
 
     # The step should change the gradient by much more than its rounding, and by much less than its size.
-    least, most = min(2 * epsilon**0.5, 0.08), min(2 * epsilon ** (1 / 3), 0.16)
+    least, most = min(2 * epsilon**0.5, 0.08), min(epsilon ** (1 / 3), 0.16)
     size, scale, unity = _norm(xp, here[:count]), _norm(xp, x), math.sqrt(sum(math.prod(a.shape) for a in x))
     step = xp.where(scale == 0, unity, scale) * epsilon ** (1 / 3)
     ahead = moved(step)

@@ -122,7 +122,7 @@ def in_numpy(x):
 
 
 def drawing_in_numpy(x):
-    return x.cos() * x.new_tensor(np.random.default_rng().random(*x.shape))
+    return x.cos() * x.new_tensor(np.random.default_rng().random(x.shape))
 
 
 LOSSY = [

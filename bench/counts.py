@@ -1,0 +1,53 @@
+"""Python calls and kernels in one step. Unlike times, these do not vary between runs."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bench.harness import Settings, Workload, print_table
+from bench.jobs import JOBS
+from bench.published import THIN
+from purepen._cli.measure import Step
+
+
+class _Kernels(TorchDispatchMode):
+    """ATen ops, but for views."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.total += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+def kernels(step: Step) -> int:
+    counter = _Kernels()
+    with counter:
+        step()
+    return counter.total
+
+
+def python_calls(step: Step) -> int:
+    events = list[str]()
+    sys.setprofile(lambda frame, event, arg: events.append(event))
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return events.count("call")
+
+
+def run(settings: Settings) -> None:
+    rows = []
+    for name in settings.among(*THIN, "tiny"):
+        work, row = Workload.named(name, settings.device), {"workload": name}
+        for job in ("step", "R1"):
+            steps = [work.step(functools.partial(loss, work)) for loss in JOBS[job]]
+            for title, count in (("kernels", kernels), ("Python calls", python_calls)):
+                by_hand, ours = map(count, steps)
+                row[f"{job}: {title}"] = f"{ours:,} / {by_hand:,}"
+        rows.append(row)
+    print_table("Counts: purepen's / by hand", rows)
