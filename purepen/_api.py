@@ -97,7 +97,7 @@ def penalty(
         compile: Compile once for each critic, shape and mode.
         detach: False lets the gradient reach `real` and `fake` too.
         detach_args: True makes the arrays in `args` and `kwargs` constants.
-        second_derivative: `"difference"` needs first derivatives alone, and is close for a smooth critic.
+        second_derivative: `"difference"` estimates that of the kernels that have none.
 
     A linear critic's input gradient is its weight, here of norm 5, so WGAN-GP is (5 - 1)²:
 

@@ -42,25 +42,17 @@ settings.load_profile("quick")
 
 collect_ignore = ["jax/two_devices.py", "frameworks/in_keras.py"]  # scripts, which their tests run
 
-SLOW = (
-    *("bridge/jax_to_torch/", "bridge/test_placement", "bridge/torch_to_jax/test_translations"),
-    *("cli/", "docs/test_examples", "frameworks/", "platforms/"),
-    *(
-        "core/promises/test_composes",
-        "core/promises/test_light",
-        "core/test_api.py::test_results_have_the_type",
-    ),
-    *("jax/test_libraries", "jax/test_memory", "jax/test_meshes", "jax/test_difference"),
-    *("properties/test_compiled", "properties/test_invariances", "properties/test_purity"),
-    *("properties/test_same_run_nnx", "properties/test_closed_forms", "properties/test_functions"),
-    *(
-        "torch/compat/",
-        "torch/compiled/",
-        "torch/distributed/",
-        "torch/test_devices",
-        "torch/test_interrupts",
-    ),
-)
+SLOW = """
+    bridge/jax_to_torch/ bridge/test_placement bridge/torch_to_jax/test_translations
+    cli/ docs/ frameworks/ platforms/
+    core/promises/ core/test_api.py::test_results_have_the_type core/test_arguments core/test_extra
+    core/test_probe core/test_segments
+    jax/test_difference jax/test_draws jax/test_libraries jax/test_memory jax/test_meshes
+    properties/test_closed_forms properties/test_compiled properties/test_functions
+    properties/test_invariances properties/test_merged_pass properties/test_purity properties/test_same_run_nnx
+    torch/compat/ torch/compiled/ torch/critics/test_options torch/distributed/ torch/rules/test_control
+    torch/test_devices torch/test_interrupts
+"""
 """What `make test` leaves to `make test-slow`: mostly, tests that compile or start processes."""
 
 DEVICE = pytest.StashKey[torch.device]()
@@ -104,7 +96,7 @@ def pytest_report_header(config: pytest.Config) -> str:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        if item.nodeid.removeprefix("tests/").startswith(tuple(SLOW.split())):
             item.add_marker("slow")
 
 

@@ -89,8 +89,8 @@ def along(
     if xp.is_known_to_hold(is_off):
         raise UnsupportedCritic(
             f'second_derivative="difference" found no step that gives the second derivative of {name} to 1%. '
-            "It has a kink or noise, or its backward is not its forward's derivative. Write it in ops that "
-            'have a second derivative, or use kind="approx-r1".'
+            "It has a kink, noise or too little precision, or its backward is not its forward's derivative. "
+            'Run it in float32, write it in ops that have a second derivative, or use kind="approx-r1".'
         )
     factor = xp.where(is_off, math.nan, length / step)
     like = (*start.gradients, *start.outputs)

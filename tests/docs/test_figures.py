@@ -26,14 +26,17 @@ def test_the_difference_around_a_pretrained_networks_attention(monkeypatch):
             _, grads = purepen.value_and_grad(critic, None, real, kind="r1", **options)
         return torch.cat([grad.flatten() for grad in grads.values()]).double()
 
-    exact, exact_in_half = gradient(), gradient(half=True)
-    kernel = opaque(F.scaled_dot_product_attention)
-    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, **_: kernel(q, k, v))
-    estimates = [gradient(half=half, second_derivative="difference") for half in (False, True)]
-    single, half, rounding = (
-        ((found - exact).norm() / exact.norm()).item() for found in (*estimates, exact_in_half)
-    )
+    def error(**options):
+        found = gradient(second_derivative="difference", **options)
+        return ((found - exact).norm() / exact.norm()).item()
 
-    print(f"float32: difference {single:.3%}; bfloat16: difference {half:.0%}, exact {rounding:.0%}")
+    exact, kernel = gradient(), opaque(F.scaled_dot_product_attention)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, **_: kernel(q, k, v))
+    print(f"float32: {(single := error()):.2%}")
     assert single < 0.01
-    assert half < 0.5
+    try:
+        print(f"bfloat16: {(half := error(half=True)):.0%}")
+    except purepen.UnsupportedCritic:
+        print("bfloat16: refused")
+    else:
+        assert half < 0.2

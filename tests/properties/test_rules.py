@@ -52,7 +52,10 @@ def test_the_generated_layers_reach_every_rule(device):
     with _noting_rules(reached):
         run()
     wanted = {op for op, rule in table.rules_for(2).items() if rule.reason == "speed"}
-    wanted -= FOR_MERGING
+    wanted -= {
+        *FOR_MERGING,
+        torch.ops.aten.scaled_dot_product_attention.default,
+    }  # only exported graphs use it
     wanted -= {torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d}  # spellings of grid_sample
     assert [op.__name__ for op in wanted - reached] == []
 

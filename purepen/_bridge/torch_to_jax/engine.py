@@ -123,10 +123,11 @@ def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
     with restored(run, problem) as run:
         inputs = Inputs(run, copies=differentiates and problem.objective.reduction == "none")
         by_torch, recorded = _recorded(run, problem, inputs, differentiates=differentiates)
+        wanted = [inputs.tensors[number] for number in recorded.wanted]  # some are thawed only until here
+        reached = [not inputs.reached.isdisjoint(graph.edges([tensor])) for tensor in wanted]
     if run.modules.have_hooks or run.stand_ins.origins:
         Seal(inputs.leaves.nodes)
-    arrays, wanted = inputs.in_jax(), [inputs.tensors[number] for number in recorded.wanted]
-    reached = [not inputs.reached.isdisjoint(graph.edges([tensor])) for tensor in wanted]
+    arrays = inputs.in_jax()
     at_once = bool(wanted) and problem.objective.reduction == "mean"
     found, known = _run(solver(recorded, differentiates=at_once), arrays, None)
     value, aux = with_arrays(xp, by_torch, iter(jax.tree.leaves(found)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -82,7 +83,7 @@ class FunctionWatch(TorchFunctionMode):
             if self._tracker.is_live(args[0]):
                 raise UnsupportedCritic(refusals.left_torch(func.__name__))
         elif (subclass := overriding_subclass(types)) and getattr(func, "__name__", "") != "__get__":
-            if any(type(arg) is subclass and arg.requires_grad for arg in args):
+            if any(type(arg) is subclass and arg.requires_grad and not is_lazy(arg) for arg in args):
                 raise UnsupportedCritic(refusals.subclassed(subclass))
         elif func in _RECURRENT:
             # cuDNN runs a whole stack as one op, with dropout masks that it does not return.

@@ -27,6 +27,7 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 # Their native kernels are no float64 reference, or have no vmap rule: see test_special_cases.py.
 TESTED_APART = {
     F.hardsigmoid,
+    torch.ops.aten.scaled_dot_product_attention.default,
     torch.embedding_bag,
     torch.native_channel_shuffle,
     torch._fake_quantize_learnable_per_tensor_affine,
