@@ -49,9 +49,9 @@ SLOW = """
     core/test_probe core/test_segments
     jax/test_difference jax/test_draws jax/test_libraries jax/test_memory jax/test_meshes
     properties/test_closed_forms properties/test_compiled properties/test_functions
-    properties/test_invariances properties/test_merged_pass properties/test_purity properties/test_same_run_nnx
+    properties/test_invariances properties/test_merged_pass properties/test_purity
     torch/compat/ torch/compiled/ torch/critics/test_options torch/distributed/ torch/rules/test_control
-    torch/test_devices torch/test_interrupts
+    properties/test_same_run_nnx torch/test_devices torch/test_interrupts
 """
 """What `make test` leaves to `make test-slow`: mostly, tests that compile or start processes."""
 

@@ -82,10 +82,17 @@ def test_a_critic_that_differentiates_its_attention_gets_a_second_derivative(kin
     assert torch.autograd.gradcheck(total, critic.layer.bias.detach().requires_grad_(), fast_mode=True)
 
 
+def flatten_as_on_a_gpu(layer):
+    """The op raises if it does run, since it has no CPU kernel and these sizes are wrong."""
+    assert len({weight.data_ptr() for weight in layer._flat_weights}) > 1
+    with torch.no_grad():
+        torch._cudnn_rnn_flatten_weight(layer._flat_weights, 4, 0, 2, 0, 0, 1, True, False)
+
+
 @pytest.mark.parametrize("function", ["critic_loss", "per_sample_grads", "func.grad"])
 def test_recurrent_weights_are_not_flattened_again(function, device, monkeypatch):
     critic, x = FUSED["lstm"]().to(device), torch.randn(4, 3, 16, device=device)
-    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda _: pytest.fail("flattened"))
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_on_a_gpu)
     if function == "func.grad":
         value = functools.partial(purepen.penalty, critic, real=x, kind="r1")
         found = torch.func.grad(value)(dict(critic.named_parameters())).values()

@@ -11,6 +11,8 @@ import purepen
 from purepen._torch import arrays
 from tests.torch.by_hand import assert_r1_is_right, attend, data, layers, slope
 
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by torch's forward mode
+
 
 def by_duals(fn, x):
     with forward_ad.dual_level():

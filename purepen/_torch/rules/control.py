@@ -11,7 +11,9 @@ from purepen._torch.arrays import Argument, Arguments
 from purepen._torch.compat.private import pytree
 
 
-def cond(predicate: Argument, if_true: Function, if_false: Function, operands: Arguments) -> Argument:
+def cond(
+    predicate: Argument, if_true: Function, if_false: Function, operands: Arguments, **_: object
+) -> Argument:
     return (if_true if predicate else if_false)(*operands)
 
 
@@ -23,7 +25,7 @@ def while_loop(
     return tuple(carried)
 
 
-def map_rows(body: Function, mapped: Arguments, others: Arguments) -> Argument:
+def map_rows(body: Function, mapped: Arguments, others: Arguments, **_: object) -> Argument:
     rows = [body(*row, *others) for row in zip(*(tensor.unbind() for tensor in mapped), strict=True)]
     return pytree.tree_map(_stacked, *rows)
 

@@ -1,14 +1,11 @@
 """Outside a call, what purepen wraps behaves as torch's own."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import purepen
-from purepen._torch.compat.patches import APPLY_IS_NATIVE
 from tests.torch.critics.functions import Cube, Scale
 from tests.torch.critics.harness import Net
 
@@ -64,6 +61,4 @@ def test_a_dict_of_params_reaches_a_function_whose_apply_is_held_by_name():
         Net(lambda net, x: HELD(x, net.gain).sum(1), gain=nn.Parameter(torch.ones(2))),
         torch.ones(3, 2),
     )
-    refused = pytest.raises(ValueError, match="cannot be replaced") if APPLY_IS_NATIVE else nullcontext()
-    with refused:
-        assert purepen.penalty(critic, {"gain": torch.tensor([3.0, 4.0])}, x, kind="r1") == 25
+    assert purepen.penalty(critic, {"gain": torch.tensor([3.0, 4.0])}, x, kind="r1") == 25
