@@ -50,24 +50,31 @@ class Backward:
 
     def of(self, value: Tensor | None) -> tuple[list[Tensor], Pullback]:
         """The leaves, and their gradients. For one value a sample those wait for the caller's weights."""
-        run, problem, graph_so_far = self._run, self._problem, self.leaves
+        run, problem = self._run, self._problem
         leaves = self._leaves(value) if self.differentiates and value is not None else []
-        overwrote = any(map(xp.is_trainable, run.snapshot.written()))
-        may_escape = overwrote or run.stand_ins.origins or run.modules.have_hooks
         if not leaves or value is None or not value.requires_grad:
-            pullback: Pullback = Stored([])
-        else:
-            pullback = _Pullback(value, leaves, self)
-            if value.ndim == 0:
-                pullback = Stored(pullback(None, again=False))
-            else:
-                changing = [*leaves, *inexact_in(xp, (problem.batches, problem.scalars))]
-                graph_so_far.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
-                graph.copy_saved(graph_so_far.nodes, {*run.snapshot.guarded(), *xp.addresses(changing)})
-        if may_escape:
-            seal = Seal(graph_so_far.nodes)
-            pullback = pullback if isinstance(pullback, Stored) else seal.opened_for(pullback)
-        return leaves, pullback
+            self._seal()
+            return leaves, Stored([])
+        if value.ndim:
+            changing = [*leaves, *inexact_in(xp, (problem.batches, problem.scalars))]
+            self.leaves.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
+            graph.copy_saved(self.leaves.nodes, {*run.snapshot.guarded(), *xp.addresses(changing)})
+        if self.merges and run.used is not None:
+            run.used.settle(self.leaves.nodes)
+        pullback: Pullback = _Pullback(value, leaves, self)
+        pullback = seal.opened_for(pullback) if (seal := self._seal()) else pullback
+        # The second pass may not enter the forward graph, which is then freed before it.
+        self.leaves.forget()
+        self._zeros.clear()
+        return leaves, pullback if value.ndim else Stored(pullback(None, again=False))
+
+    def _seal(self) -> Seal | None:
+        """Only where a tensor may have left the call, since it costs a hook on every node."""
+        run = self._run
+        overwrote = any(map(xp.is_trainable, run.snapshot.written()))
+        return (
+            Seal(self.leaves.nodes) if overwrote or run.stand_ins.origins or run.modules.have_hooks else None
+        )
 
     def _leaves(self, value: Tensor) -> list[Tensor]:
         run, problem, found = self._run, self._problem, self.leaves

@@ -20,7 +20,6 @@ from purepen._torch.compat import messages, private
 from purepen._torch.functions import checks
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
-from purepen._torch.restore import stashes
 from purepen._torch.restore.state import State
 from purepen._torch.restore.witness import Witness
 from purepen._torch.run import Run
@@ -131,7 +130,7 @@ class TorchCritic:
         if run.modules.wrappers.found:
             run.modules.wrappers.note_output(output)
         if run.used is not None:
-            run.used += stashes.nodes_of(output if output is picked else (output, picked))
+            run.used.add(output if output is picked else (output, picked))
         return evaluation.output(xp, picked, x[0].shape[0])
 
     def _transcribed(self, data: Tree) -> Transcript:

@@ -47,6 +47,10 @@ class Leaves:
         self.found.update({node: node.variable for node in part.ends if type(node) is LeafNode})  # type: ignore[attr-defined]
         return part
 
+    def forget(self) -> None:
+        """The nodes and leaves, which keep their tensors alive."""
+        self.nodes, self.own, self.found = {}, [], {}
+
     def owed(self, holders: Sequence[object], *, cuts: bool) -> list[Tensor]:
         """The leaves, and the tensors at which older graphs are entered, sought among the `holders`.
 

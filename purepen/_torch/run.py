@@ -38,7 +38,7 @@ class Run:
         inputs: The leaves that stand for the data and options, where those are trainable.
         is_lone: Whether the critic sees one sample at a time.
         is_replica: Whether the passes are extra ones without a graph, made for their state alone.
-        used: The nodes of what the passes returned, if it matters whether they stored anything else.
+        used: What the passes returned, if it matters whether they stored anything else.
     """
 
     snapshot: Snapshot
@@ -54,7 +54,7 @@ class Run:
         self.modules = Modules(parameters.modules, initialising=is_first)
         self.open: list[Snapshot] = []
         self.rules, self.stand_ins = Rules(0), StandIns.none(parameters)
-        self.used: list[private.Node] | None = None
+        self.used: stashes.Used | None = None
         self.inputs: list[Tensor] = []
         self.is_lone = self.is_replica = False
 
@@ -66,7 +66,7 @@ class Run:
 
     def restored(self, *, keeps_state: bool = False) -> "Run":
         run = self._copy()
-        run.used = [] if keeps_state else None
+        run.used = stashes.Used() if keeps_state else None
         return run
 
     def __enter__(self) -> "Run":
@@ -140,7 +140,7 @@ class Run:
                 found = function(*given)
             value, aux = mode.returned(found)
             if self.used is not None and self.rules.order:  # the oracle follows no tensor from another pass
-                self.used += stashes.nodes_of(value)
+                self.used.add(value)
             return value, aux
 
         return as_a_pass

@@ -48,7 +48,7 @@ class StandIns(NamedTuple):
     origins: dict[Tensor, Tensor]
     by_id: dict[int, Tensor | None]
     shards: dict[int, Tensor]
-    swaps: list[tuple[Box, str, Tensor]]
+    swaps: list[tuple[Box, str, Argument]]
     asked: set[Tensor] | None = None
 
     @staticmethod
@@ -65,6 +65,9 @@ class StandIns(NamedTuple):
         ]
         by_id: dict[int, Tensor | None] = {id(own): tensor for own, tensor in pairs}
         swaps = _entries(parameters.modules, {key: by_id[key] for key in parameters.replaced if key in by_id})
+        for module in parameters.modules if swaps else ():
+            if isinstance(module, nn.RNNBase):  # on a GPU it would ask for the new entries' memory
+                swaps.append((vars(module), "flatten_parameters", lambda: None))
         shards = {key: shard for key in parameters.left_sharded if (shard := by_id[key]) is not None}
         origins = {t: given for t, given in zip(tensors, parameters.tensors, strict=True) if t is not given}
         return StandIns(
@@ -143,7 +146,9 @@ def leaf_for(
     return leaf.requires_grad_(requires_grad)
 
 
-def _entries(modules: Sequence[nn.Module], by_id: dict[int, Tensor | None]) -> list[tuple[Box, str, Tensor]]:
+def _entries(
+    modules: Sequence[nn.Module], by_id: dict[int, Tensor | None]
+) -> list[tuple[Box, str, Argument]]:
     found = []
     for module in modules if by_id else ():
         for table in getattr(module, private.PARAMETERS), getattr(module, private.BUFFERS):

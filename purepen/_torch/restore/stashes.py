@@ -1,6 +1,6 @@
 """The differentiable tensors that a critic stores on itself. Their graph ends with the call."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,24 @@ from purepen._torch.restore.state import Edit, Special, State
 from purepen._torch.seen import Seen
 
 
-def unused_loss(state: State, seen: Seen, first: float, used: list[Node], *, is_lone: bool) -> Edit | None:
-    """Where passes whose nodes start at `first` left a number that none of the `used` nodes depends on.
+class Used:
+    """The graph behind what the passes returned."""
+
+    def __init__(self) -> None:
+        self._nodes, self._numbers = list[Node](), set[int]()
+
+    def add(self, tree: Tree) -> None:
+        self._nodes += nodes_of(tree)
+
+    def settle(self, known: Collection[Node] = ()) -> set[int]:
+        """The nodes' numbers, which keep no graph alive. Some of the nodes may be `known` already."""
+        self._numbers.update(map(private.node_number, [*known, *graph.behind(self._nodes, known)]))
+        self._nodes = []
+        return self._numbers
+
+
+def unused_loss(state: State, seen: Seen, first: float, used: Used, *, is_lone: bool) -> Edit | None:
+    """Where passes whose nodes start at `first` left a number that nothing `used` depends on.
 
     If the batch `is_lone` sample, one element need not be a loss. All that they stored is noted in `seen`.
     """
@@ -26,8 +42,10 @@ def unused_loss(state: State, seen: Seen, first: float, used: list[Node], *, is_
             if any(private.node_number(node) >= first for node in nodes_of(tensor)):
                 seen.stored.add(_place(edit))
                 numbers += [(edit, tensor)] if tensor.numel() == 1 and not (is_lone and tensor.ndim) else []
-    behind = set(graph.behind(used) if numbers else ())
-    return next((edit for edit, tensor in numbers if behind.isdisjoint(nodes_of(tensor))), None)
+    behind = used.settle() if numbers else set()
+    return next(
+        (e for e, tensor in numbers if behind.isdisjoint(map(private.node_number, nodes_of(tensor)))), None
+    )
 
 
 def nodes_of(tree: Tree) -> Iterator[Node]:
