@@ -27,6 +27,7 @@ class Leaves:
     def __init__(self, first_node: int) -> None:
         self._first_node = first_node
         self.nodes: dict[Node, list[Node]] = {}
+        self._roots: list[Tensor] = []  # on older torch, a custom Function's node lives no longer than these
         self.own: list[Tensor] = []
         self.found: dict[Node, Tensor] = {}
         self.older: set[Node] = set()
@@ -35,6 +36,7 @@ class Leaves:
 
     def read(self, tensors: Sequence[Tensor]) -> graph.Part:
         """What is new of the graph behind `tensors`."""
+        self._roots += tensors
         numbers = range(self._first_node, private.next_node_number())
         part = graph.Part.behind_tensors(tensors, numbers, self.nodes)
         others = [node for node in part.ends if type(node) is not LeafNode and node not in self.nodes]
@@ -49,7 +51,7 @@ class Leaves:
 
     def forget(self) -> None:
         """The nodes and leaves, which keep their tensors alive."""
-        self.nodes, self.own, self.found = {}, [], {}
+        self.nodes, self._roots, self.own, self.found = {}, [], [], {}
 
     def owed(self, holders: Sequence[object], *, cuts: bool) -> list[Tensor]:
         """The leaves, and the tensors at which older graphs are entered, sought among the `holders`.

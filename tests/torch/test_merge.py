@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import purepen
 from bench.flops import flops
 from purepen._torch import merge
+from tests.torch.by_hand import layers, slope
+from tests.torch.critics.harness import result
 
 SAMPLES = WIDTH = 4  # so that no shape betrays a mix-up
 
@@ -248,3 +250,20 @@ def test_no_node_outlives_the_call(monkeypatch, name):
         finally:
             gc.enable()
     total.backward()
+
+
+def test_the_input_of_a_frozen_layer_may_be_overwritten():
+    def critic(net, x):
+        h = net[0](x)
+        h += net[1](h)
+        return net[2](h.relu())
+
+    net, (real, fake) = layers((4096, 16), (16, 16), (16, 1)), torch.randn(2, 8, 4096, dtype=torch.float64)
+    net[1].requires_grad_(False)
+    scores = critic(net, x := real.clone().requires_grad_())
+    by_hand = critic(net, fake).mean() - scores.mean() + slope(scores, x).square().sum(1).mean()
+    expected = result(by_hand, net.parameters())
+    net.zero_grad()
+    assert_same(
+        result(purepen.critic_loss(critic, net, real, fake, kind="r1")[0], net.parameters()), expected
+    )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import unserializable_hook
 
 from purepen._core.arrays import Tree
@@ -20,14 +21,17 @@ class Used:
 
     def __init__(self) -> None:
         self._nodes, self._numbers = list[Node](), set[int]()
+        self._owners: list[Tensor] = []  # on older torch, a custom Function's node lives no longer than these
 
     def add(self, tree: Tree) -> None:
-        self._nodes += nodes_of(tree)
+        for tensor in _tensors_in(tree):
+            self._nodes += (nodes := list(nodes_of(tensor)))
+            self._owners += [tensor for node in nodes if isinstance(node, BackwardCFunction)]
 
     def settle(self, known: Collection[Node] = ()) -> set[int]:
         """The nodes' numbers, which keep no graph alive. Some of the nodes may be `known` already."""
         self._numbers.update(map(private.node_number, [*known, *graph.behind(self._nodes, known)]))
-        self._nodes = []
+        self._nodes, self._owners = [], []
         return self._numbers
 
 

@@ -277,3 +277,18 @@ def test_the_step_follows_either_way_of_setting_tf32(rounded, request):
         pytest.skip("this torch has only allow_tf32")
     found = subprocess.check_output([sys.executable, "-c", TF32.format(list(rounded))], text=True)
     assert found.split() == list(rounded.values())
+
+
+FLEX_FIRST = """
+import torch, purepen
+from torch.nn.attention import flex_attention as flex
+
+flex._validate_device = lambda *args, **kwargs: None
+critic = lambda w, x: flex.flex_attention(*[(x @ w)[:, None]] * 3).tanh().sum((1, 2, 3))
+w, x = torch.randn(4, 16) / 4, torch.randn(2, 8, 4)
+purepen.value_and_grad(critic, w, x, kind="r1", second_derivative="difference")
+"""
+
+
+def test_flex_attention_in_a_processes_first_call():
+    assert subprocess.run([sys.executable, "-c", FLEX_FIRST], check=False).returncode == 0
