@@ -106,7 +106,7 @@ def from_host(draw: Callable[[], np.ndarray], like: Tensor) -> Tensor | None:
 
 def address(tensor: Tensor) -> int:
     """Of its storage. A tensor with none gets a negative number of its own."""
-    tensor = torch.func.debug_unwrap(tensor) if private.is_wrapped(tensor) else tensor
+    tensor = private.plain(tensor)
     try:
         return tensor.untyped_storage().data_ptr() or -id(tensor)
     except (RuntimeError, NotImplementedError, ValueError):

@@ -53,7 +53,7 @@ class TorchCall:
             outcome = self.in_transform(run, problem, tensors)
             return outcome._replace(update=update.refusal("the call ran inside a torch.func transform"))
         tracks = torch.is_grad_enabled() and problem.objective.has_gradient
-        stand_ins = StandIns.as_leaves(run.parameters, tensors, None if tracks else [False] * len(tensors))
+        stand_ins = StandIns.as_leaves(run.parameters, None if tracks else [False] * len(tensors))
         run = self.bind(run, problem, stand_ins)
         result = self.solve(run, problem, differentiates=tracks)
         outcome = outcome_of(run, problem, result)
@@ -93,7 +93,7 @@ class TorchCall:
 
             value, vjp, _ = definition.value_and_pullback(penalty, list(itertools.compress(tensors, wanted)))
             return value, spread(vjp(torch.ones_like(value))[0], wanted, [None] * len(wanted))
-        run = self.bind(run, problem, StandIns.as_leaves(run.parameters, tensors, wanted))
+        run = self.bind(run, problem, StandIns.as_leaves(run.parameters, wanted))
         result = self.solve(run, problem, differentiates=any(wanted) or not tensors)
         if run.seen.others and not tensors:
             raise ValueError(

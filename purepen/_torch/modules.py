@@ -35,7 +35,6 @@ class Modules:
             for buffer in module.buffers(recurse=False):
                 if not nn.parameter.is_lazy(buffer):
                     snapshot.guard(buffer)
-        self.all.update(zip(map(id, modules), modules, strict=True))
         self.prepare(snapshot, modules)
 
     def prepare(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:

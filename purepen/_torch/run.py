@@ -154,6 +154,7 @@ class Run:
                     raise Again("initialises")
                 sharding.refuse_closed_over(modules)
                 self._entered.update(map(id, modules))
+                self.modules.all.update(zip(map(id, modules), modules, strict=True))
                 self.modules.enter(self.snapshot, modules)
 
     def _copy(self) -> "Run":

@@ -76,16 +76,13 @@ class StandIns(NamedTuple):
 
     @staticmethod
     def as_leaves(
-        parameters: Parameters,
-        tensors: Sequence[Tensor],
-        wanted: Sequence[bool] | None,
-        dtype: torch.dtype | None = None,
+        parameters: Parameters, wanted: Sequence[bool] | None, dtype: torch.dtype | None = None
     ) -> "StandIns":
-        """With a leaf for each of `tensors` that is none, or does not require the gradient that is `wanted`.
+        """With a leaf for each tensor that is none, or does not require the gradient that is `wanted`.
 
         Where gradients are returned, a function's `params` count apart from its other ways to them.
         """
-        is_plain = tensors is parameters.tensors and not (parameters.given or parameters.units or dtype)
+        tensors, is_plain = parameters.tensors, not (parameters.given or parameters.units or dtype)
         if is_plain and not any(map(Tensor.is_inference, tensors)):
             found = StandIns.none(parameters)
         else:

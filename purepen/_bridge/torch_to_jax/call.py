@@ -59,9 +59,7 @@ class OracleCall(TorchCall):
         if private.in_transform() or not problem.objective.is_mean_of_samples:
             return None
         parameters, problem = run.parameters, problem._replace(method="vmap")
-        run = self.bind(
-            run, problem, StandIns.as_leaves(parameters, parameters.tensors, parameters.asked_for())
-        )
+        run = self.bind(run, problem, StandIns.as_leaves(parameters, parameters.asked_for()))
         result = self.solve(run, problem, differentiates=True)
         one_hot = torch.eye(len(result.value), dtype=result.value.dtype, device=result.value.device)
         return per_sample.stacked(

@@ -74,7 +74,7 @@ def _needs_its_precision(error: Exception) -> str:
 
 def _in_float64(call: TorchCall, run: Run, problem: Problem, others: list[Tensor], *, tracks: bool) -> Run:
     parameters = run.parameters
-    stand_ins = StandIns.as_leaves(parameters, parameters.tensors, parameters.asked_for(), torch.float64)
+    stand_ins = StandIns.as_leaves(parameters, parameters.asked_for(), torch.float64)
     stand_ins = stand_ins.widened(parameters.modules, others, torch.float64)
     return call.bind(run, problem, stand_ins._replace(asked=None if tracks else set()))
 

@@ -25,7 +25,7 @@ from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
 from purepen._torch import graph, zeros
-from purepen._torch.attach import Pullback, Stored
+from purepen._torch.attach import Stored
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Result, restored, run_objective
@@ -146,14 +146,9 @@ def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
                 totals[leaf] = gradient.to(leaf.device) if old is None else old + gradient.to(leaf.device)
         return list(totals.values())
 
-    later: Pullback = pullback
-    return Result(
-        value,
-        aux,
-        run.state,
-        leaves,
-        later if wanted and not at_once else Stored(pullback(None, again=False)),
-    )
+    if wanted and not at_once:
+        return Result(value, aux, run.state, leaves, pullback)
+    return Result(value, aux, run.state, leaves, Stored(pullback(None, again=False)))
 
 
 def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: bool) -> tuple[Tree, Recorded]:

@@ -54,9 +54,7 @@ def _differentiate(call: TorchCall, run: Run, problem: Problem) -> list[Tensor]:
     """The tensors that it closes over. The comparison reports one that torch cannot differentiate twice."""
     parameters = run.parameters
     with contextlib.suppress(UnsupportedCritic), torch.enable_grad(), run.generators.forked():
-        stand_ins = StandIns.as_leaves(parameters, parameters.tensors, parameters.asked_for())._replace(
-            asked=None
-        )
+        stand_ins = StandIns.as_leaves(parameters, parameters.asked_for())._replace(asked=None)
         result = call.solve(call.bind(run, problem, stand_ins), problem, differentiates=True)
         result.pullback(torch.ones_like(result.value) if result.value.ndim else None, again=False)
         return [leaf for leaf in result.leaves if leaf not in stand_ins.origins]
