@@ -56,8 +56,6 @@ class _Attempts:
         data = problem.data
         parameters.check_against(options.data_name, data, any_dtype=self._any_dtype)
         generators = Generators(options.key, data.device)
-        if parameters.takes_params or options.score is not None:
-            self._settings.find_modules()
         if parameters.lazy or data.dtype is torch.float16:
             self._plan = Plan(parameters.lazy, float16=data.dtype is torch.float16 and not parameters.units)
         while True:
@@ -88,7 +86,7 @@ class _Attempts:
         self._settings.restore()
 
     def _start(self, parameters: Parameters, generators: Generators, *, is_first: bool = False) -> Run:
-        self._run = Run(parameters, generators, self._plan, is_first=is_first)
+        self._run = Run(parameters, generators, self._settings, self._plan, is_first=is_first)
         if not generators.is_unread or self._plan.draws or self._options.compile:
             generators.seed()
         return self._run

@@ -53,7 +53,7 @@ class Backward:
         run, problem = self._run, self._problem
         leaves = self._leaves(value) if self.differentiates and value is not None else []
         if not leaves or value is None or not value.requires_grad:
-            self._seal()
+            sealed(run, self.leaves)
             return leaves, Stored([])
         if value.ndim:
             changing = [*leaves, *inexact_in(xp, (problem.batches, problem.scalars))]
@@ -62,19 +62,11 @@ class Backward:
         if self.merges and run.used is not None:
             run.used.settle(self.leaves.nodes)
         pullback: Pullback = _Pullback(value, leaves, self)
-        pullback = seal.opened_for(pullback) if (seal := self._seal()) else pullback
+        pullback = seal.opened_for(pullback) if (seal := sealed(run, self.leaves)) else pullback
         # The second pass may not enter the forward graph, which is then freed before it.
         self.leaves.forget()
         self._zeros.clear()
         return leaves, pullback if value.ndim else Stored(pullback(None, again=False))
-
-    def _seal(self) -> Seal | None:
-        """Only where a tensor may have left the call, since it costs a hook on every node."""
-        run = self._run
-        overwrote = any(map(xp.is_trainable, run.snapshot.written()))
-        return (
-            Seal(self.leaves.nodes) if overwrote or run.stand_ins.origins or run.modules.have_hooks else None
-        )
 
     def _leaves(self, value: Tensor) -> list[Tensor]:
         run, problem, found = self._run, self._problem, self.leaves
@@ -98,6 +90,12 @@ class Backward:
             return [leaf for leaf in leaves if leaf in asked]
         inputs = [tensor for tensor in run.inputs if tensor.requires_grad]
         return list(dict.fromkeys(leaves + inputs)) if inputs else leaves
+
+
+def sealed(run: Run, leaves: Leaves) -> Seal | None:
+    """Only where a tensor may have left the call, since it costs a hook on every node."""
+    overwrote = any(map(xp.is_trainable, run.snapshot.written()))
+    return Seal(leaves.nodes) if overwrote or run.stand_ins.origins or run.modules.have_hooks else None
 
 
 class _Pullback:

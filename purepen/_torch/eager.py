@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from purepen._core.errors import no_path
-from purepen._core.evaluate import measure
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
 from purepen._core.options import Method
 from purepen._core.problem import Problem
@@ -21,7 +20,7 @@ from purepen._torch import float16, graph, merge
 from purepen._torch.backward import Backward
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engine import Result, reduced, restored
+from purepen._torch.engine import Result, restored, run_objective
 from purepen._torch.functions import checks
 from purepen._torch.plan import Again
 from purepen._torch.run import Run
@@ -33,10 +32,7 @@ T = TypeVar("T")
 def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
     with restored(run, problem) as run, torch.set_grad_enabled(differentiates):
         backward = Backward(run, problem, differentiates=differentiates)
-        critics = [
-            EagerCritic(backward, run, evaluation, problem.method) for evaluation in problem.evaluations
-        ]
-        value, aux = reduced(run, problem, measure(xp, critics, problem))
+        value, aux = run_objective(run, problem, functools.partial(EagerCritic, backward))
         leaves, pullback = backward.of(value)
     return Result(value if value is None else value.detach(), aux, run.state, leaves, pullback)
 
@@ -102,7 +98,7 @@ class EagerCritic(TorchCritic):
             weights, functions = backward.tracked(weights), checks.CustomFunctions()
             functions.check_first_pass(custom)
 
-        merged = merge.Merge(output.scores, x, seen) if may_merge and again else None
+        merged = merge.Merge(output.scores, x, part, seen) if may_merge and again else None
         with merged.listening() if merged else NO_CHANGE:
             found = private.gradients(scores, x, weights, keep=again, record=again)
         if all(gradient is None for gradient in found):

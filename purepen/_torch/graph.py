@@ -40,25 +40,6 @@ def behind(starts: Iterable[Node], besides: Iterable[Node] = ()) -> list[Node]:
     return nodes
 
 
-def children(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
-    """Those of `nodes` that use each node's results."""
-    found: dict[Node, list[Node]] = {}
-    for node in nodes:
-        for parent, _ in node.next_functions:
-            found.setdefault(parent, []).append(node)
-    return found
-
-
-def after(starts: Iterable[Node], children: dict[Node, list[Node]]) -> set[Node]:
-    """The nodes that were computed from the results of any of `starts`."""
-    pending, found = list(starts), set[Node]()
-    while pending:
-        fresh = set(children.get(pending.pop(), ())) - found
-        found |= fresh
-        pending += fresh
-    return found
-
-
 def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if type(node) is LeafNode]  # type: ignore[attr-defined]
 

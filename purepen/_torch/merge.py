@@ -41,7 +41,8 @@ def pays(data: Tensor, parameters: Sequence[Tensor]) -> bool:
 class Merge:
     """Of one evaluation. If no `obstacle` shows by the end of `listening`, the loss may use `scores`."""
 
-    def __init__(self, scores: Scores, x: Sequence[Tensor], seen: Seen) -> None:
+    def __init__(self, scores: Scores, x: Sequence[Tensor], part: graph.Part, seen: Seen) -> None:
+        """`part` is the graph of its pass."""
         self.obstacle: Obstacle | None = None
         self._entries: dict[Node, list[int]] = {}  # where parameters enter, and as which operands
         self._doubted: list[Node] = []
@@ -58,22 +59,20 @@ class Merge:
         else:
             self.scores = scores.detach().requires_grad_()
             try:
-                self._survey(x, graph.nodes_behind([scores]), has_hidden_code=seen.custom)
+                self._survey(x, part, has_hidden_code=seen.custom)
             except (AttributeError, RuntimeError):  # the latter for a nested tensor
                 self.obstacle = Obstacle("the graph does not show its shapes or arguments")
 
-    def _survey(self, x: Sequence[Tensor], nodes: Sequence[Node], *, has_hidden_code: bool) -> None:
-        children, self._size = graph.children(nodes), len(nodes)
-        inputs = [node for node in nodes if any(getattr(node, "variable", None) is leaf for leaf in x)]
-        live = {*inputs, *graph.after(inputs, children)}
-        for node in live:
+    def _survey(self, x: Sequence[Tensor], part: graph.Part, *, has_hidden_code: bool) -> None:
+        live, self._size = part.after(filter(None, part.edges(x))), len(part.nodes) + len(part.ends)
+        for node in live.intersection(part.parents):
             parents = [parent for parent, _ in node.next_functions]
             if others := [n for n, parent in enumerate(parents) if parent is not None and parent not in live]:
                 self._entries[node] = others
-        later = graph.after(self._entries, children)
-        self._region = later | set(self._entries)
+        self._region = part.after(self._entries)
+        later = {node for node in self._region if not self._region.isdisjoint(part.parents[node])}
         can_ask = self.scores.is_cpu and not private.is_tracing()  # elsewhere the host would have to wait
-        for node in filter(self._region.__contains__, nodes):
+        for node in filter(self._region.__contains__, part.parents):
             name, edges = node.name(), [edge for edge in node.next_functions if edge[0] in live]
             operands = [private.output_shapes(parent)[number] for parent, number in edges if node in later]
             # CopySlices wraps an op done in place on a view, which may be anyone's Function.

@@ -21,6 +21,7 @@ from purepen._torch.restore import stashes
 from purepen._torch.restore.snapshot import Snapshot
 from purepen._torch.restore.state import State
 from purepen._torch.seen import Seen
+from purepen._torch.settings import Settings
 from purepen._torch.stand_ins import StandIns, Substituting
 
 T = TypeVar("T")
@@ -46,10 +47,16 @@ class Run:
     state: State
 
     def __init__(
-        self, parameters: Parameters, generators: Generators, plan: Plan, *, is_first: bool = False
+        self,
+        parameters: Parameters,
+        generators: Generators,
+        settings: Settings,
+        plan: Plan,
+        *,
+        is_first: bool = False,
     ) -> None:
         """The `is_first` pass of lazy modules is to initialise them."""
-        self.parameters, self.generators, self.plan = parameters, generators, plan
+        self.parameters, self.generators, self.settings, self.plan = parameters, generators, settings, plan
         self.seen = Seen(float16=plan.float16)
         self.modules = Modules(parameters.modules, initialising=is_first)
         self.open: list[Snapshot] = []
@@ -115,6 +122,8 @@ class Run:
         if rules.order and (order != rules.order or plan.inner_gradient or plan.keeps_graph):
             recomputes = rules.recomputes and not plan.keeps_graph
             rules = rules._replace(order=3 if plan.inner_gradient else order, recomputes=recomputes)
+        if finds_modules:
+            self.settings.find_modules()
         for module in self.modules.scripted:
             private.forget_optimised_script(module)
         if not self.stand_ins.by_id:

@@ -64,14 +64,18 @@ class Settings:
     def find_modules(self) -> None:
         """Add a global hook, by which a pass meets the modules that a function closes over."""
         self._finds_modules = True
-        private.global_pre_hooks()[id(self)] = _before_call
-        warnings.filters.insert(0, _HOOK_WARNING)  # type: ignore[attr-defined]
+        if id(self) not in private.global_pre_hooks():
+            private.global_pre_hooks()[id(self)] = _before_call
+            warnings.filters.insert(0, _HOOK_WARNING)  # type: ignore[attr-defined]
 
-    def restore(self) -> None:
-        if self._finds_modules:
-            if id(self) in private.global_pre_hooks() and _HOOK_WARNING in warnings.filters:
+    def stop_finding_modules(self) -> None:
+        if self._finds_modules and id(self) in private.global_pre_hooks():
+            if _HOOK_WARNING in warnings.filters:
                 warnings.filters.remove(_HOOK_WARNING)  # type: ignore[attr-defined]
             private.global_pre_hooks().pop(id(self), None)
+
+    def restore(self) -> None:
+        self.stop_finding_modules()
         private.set_function_modes(self._modes)
         if private.count_transforms() > self._transforms:  # an interrupt left them open
             private.leave_transforms(self._transforms)

@@ -26,10 +26,11 @@ from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
 from purepen._torch import graph, zeros
 from purepen._torch.attach import Stored
+from purepen._torch.backward import sealed
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Result, restored, run_objective
-from purepen._torch.leaves import Leaves, Seal
+from purepen._torch.leaves import Leaves
 from purepen._torch.run import Run
 
 T = TypeVar("T")
@@ -125,8 +126,7 @@ def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
         by_torch, recorded = _recorded(run, problem, inputs, differentiates=differentiates)
         wanted = [inputs.tensors[number] for number in recorded.wanted]  # some are thawed only until here
         reached = [not inputs.reached.isdisjoint(graph.edges([tensor])) for tensor in wanted]
-    if run.modules.have_hooks or run.stand_ins.origins:
-        Seal(inputs.leaves.nodes)
+        sealed(run, inputs.leaves)
     arrays = inputs.in_jax()
     at_once = bool(wanted) and problem.objective.reduction == "mean"
     found, known = _run(solver(recorded, differentiates=at_once), arrays, None)

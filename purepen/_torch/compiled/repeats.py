@@ -34,7 +34,7 @@ from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Plan
 from purepen._torch.run import Run
 from purepen._torch.seen import Seen
-from purepen._torch.settings import ensuring
+from purepen._torch.settings import Settings, ensuring
 
 _TREES = ("params", "real", "fake", "alpha", "args", "kwargs", "fake_args", "fake_kwargs", "mask", "segments")
 _NO_ARGS = ()
@@ -159,7 +159,9 @@ class CompiledCall(TorchCall):
         outcome = Outcome(*result[:2])
         if objective.advances_state:
             outcome = outcome_of(
-                Run(Parameters(options.critic_fn, options.params), generators, Plan()), problem, result
+                Run(Parameters(options.critic_fn, options.params), generators, Settings(), Plan()),
+                problem,
+                result,
             )
         report(seen, objective)
         if not owed:

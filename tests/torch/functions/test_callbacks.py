@@ -34,6 +34,29 @@ def test_a_nested_backward_is_refused_before_it_writes_to_grad(second_derivative
     assert all(parameter.grad is None for parameter in net.parameters())
 
 
+class GivenWeights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, block, h, *weights):
+        ctx.block, ctx.h, ctx.weights = block, h, weights
+        return block(h)
+
+    @staticmethod
+    def backward(ctx, g):
+        h = ctx.h.detach().requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.block(h), [h, *ctx.weights], g)
+
+
+@pytest.mark.parametrize("second_derivative", ["exact", "difference"])
+def test_a_checkpoint_that_detaches_its_input_is_refused(second_derivative):
+    def critic(n, x):
+        return n[2](GivenWeights.apply(n[1], n[0](x), *n[1].parameters()).tanh())
+
+    net = layers((3, 4), (4, 4), (4, 1))
+    with pytest.raises(purepen.UnsupportedCritic, match="GivenWeights"):
+        purepen.penalty(critic, net, data(4, 3), kind="r1", second_derivative=second_derivative)
+
+
 class Noting(torch.autograd.Function):
     @staticmethod
     def forward(ctx, h, widths):
