@@ -489,7 +489,7 @@ def _backend(framework: str, backend: str, compile: bool) -> Callable[[Objective
     """Each is imported on first use, so that a call loads no framework that it does not need."""
     match framework, backend:
         case "torch", "torch" if compile:
-            from purepen._torch.compiled.repeats import CompiledCall
+            from purepen._torch.compiled.call import CompiledCall
 
             return CompiledCall
         case "torch", "torch":

@@ -3,25 +3,33 @@
 import contextlib
 from unittest import mock
 
-from purepen._torch.compat import private
-from purepen._torch.compiled import engine, repeats, tracing
+import torch
 
 
 @contextlib.contextmanager
 def left_out():
     """Yields the code of the graphs that would have been compiled."""
+    from purepen._torch.compat import dynamo
+
+    def uncompiled(module, *_):
+        # As Inductor does: a kernel's result may be laid out otherwise than the tracer predicted.
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            node.target = torch.ops.aten.reshape.default
+        module.recompile()
+        handed.append(module.code)
+        return torch.no_grad()(module)
+
     handed = []
-    _forget_compiled_calls()
+    forget_compiled_calls()
     try:
-        with mock.patch.object(
-            private, "inductor_compile", lambda graph, *_: handed.append(graph.code) or graph
-        ):
+        with mock.patch.object(dynamo, "inductor", uncompiled):
             yield handed
     finally:
-        _forget_compiled_calls()
+        forget_compiled_calls()
 
 
-def _forget_compiled_calls():
-    engine._entries.clear()
-    repeats._repeats.clear()
-    tracing.compiled.cache_clear()
+def forget_compiled_calls():
+    from purepen._torch.compiled import call
+
+    call._scripts.clear()
+    call._repeatable.clear()

@@ -109,7 +109,7 @@ def take(xp: Arrays, tree: Tree, samples: int, start: int, stop: int) -> Tree:
 
 def each_alone(xp: Arrays, x: list[Array], arrays: list[Array], pack: int) -> Tree:
     """A critic's arguments, for `vmap`."""
-    return by_sample(xp, (x, arrays), len(x[0]) // pack)
+    return by_sample(xp, (x, arrays), x[0].shape[0] // pack)
 
 
 def by_sample(xp: Arrays, tree: Tree, samples: int) -> Tree:

@@ -1,7 +1,6 @@
 """One objective for each public function: what it measures of each sample, and how it reduces that."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple, Self
@@ -225,7 +224,7 @@ class CriticLoss(Penalty):
         if self.reduction == "mean":
             return add_up([term.mean() for term in found]), None
         one_a_sample = found[0] if penalty is None else penalty  # with a pack, fewer than the rows
-        samples = Samples(xp, len(one_a_sample if segments is None else segments.sizes), segments)
+        samples = Samples(xp, (one_a_sample if segments is None else segments.sizes).shape[0], segments)
         return add_up([samples.means(term) for term in found]), None
 
 
@@ -335,14 +334,23 @@ class PathLength(Objective):
 
 
 def on_packed(name: str, function: object) -> Function:
-    """A function of the user's, from pytrees to a number and perhaps `aux`, as one that engines can run."""
     if not callable(function):
         raise TypeError(f"{name} must be a function; got {describe(function)}.")
-    return functools.partial(_on_packed, name, function)
+    return OnPacked(name, function)
 
 
-def _on_packed(name: str, function: Function, first: Packed, second: Packed | None) -> tuple[Array, Tree]:
-    xp, found = first.skeleton.xp, function(first.unpacked(), second and second.unpacked())
+class OnPacked(NamedTuple):
+    """A function of the user's, from pytrees to a number and perhaps `aux`, as one that engines can run."""
+
+    name: str
+    function: Function
+
+    def __call__(self, first: Packed, second: Packed | None) -> tuple[Array, Tree]:
+        found = self.function(first.unpacked(), second and second.unpacked())
+        return _checked(first.skeleton.xp, self.name, found)
+
+
+def _checked(xp: Arrays, name: str, found: Tree) -> tuple[Array, Tree]:
     value, aux = found if isinstance(found, tuple | list) and len(found) == 2 else (found, None)
     if not is_array(value) or value.ndim:
         raise ValueError(f"{name} must return a 0-d array; got {describe(value)}. Take the mean.")

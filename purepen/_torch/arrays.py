@@ -105,21 +105,30 @@ def from_host(draw: Callable[[], np.ndarray], like: Tensor) -> Tensor | None:
 
 
 def address(tensor: Tensor) -> int:
-    """Of its storage. A tensor with none gets a negative number of its own."""
+    """Of its storage. One with no memory, such as a tracer's fake tensor, gets a negative number."""
     tensor = private.plain(tensor)
     try:
-        return tensor.untyped_storage().data_ptr() or -id(tensor)
+        storage = tensor.untyped_storage()
+        return -id(storage) if storage.device.type == "meta" else storage.data_ptr() or -id(tensor)
     except (RuntimeError, NotImplementedError, ValueError):
         return -id(tensor)
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
     """`address` of each, in a quarter of the time."""
+    if private.is_tracing():
+        return list(map(address, tensors))
     try:
         found = list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors)))
     except (RuntimeError, NotImplementedError, ValueError):
         found = [0]
     return found if all(found) else list(map(address, tensors))
+
+
+def is_small(tensor: Tensor, bound: int = SMALL) -> bool:
+    """A size that is symbolic counts as large. Asking would tie the compiled code to the answer."""
+    size = tensor.numel()
+    return type(size) is int and size < bound
 
 
 def is_own(value: object) -> bool:
@@ -240,7 +249,7 @@ def fresh_uniform(size: int, like: Tensor) -> Tensor:
 
 
 def sum_of_squares(rows: Tensor) -> Tensor:
-    if rows.numel() < SMALL or private.in_transform():
+    if is_small(rows) or private.in_transform():
         return (rows * rows).sum(1)
     return PurepenSumOfSquares.apply(rows)
 

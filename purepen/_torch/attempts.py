@@ -28,17 +28,17 @@ _PLAIN = Plan()
 
 
 def perform(
-    objective: Objective, options: Options, task: Task[T], *, may_shard: bool = False, any_dtype: bool = False
+    objective: Objective, options: Options, task: Task[T], *, may_shard: bool = False, any_dtype: bool = False, problem: Problem | None = None
 ) -> T:
     """A task that `may_shard` can do with this rank's part of FSDP2's parameters.
 
-    One that takes `any_dtype` casts the data itself.
+    One that takes `any_dtype` casts the data itself. A `problem` that was made already has made its draws.
     """
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
             return perform(objective, options, task, may_shard=may_shard, any_dtype=any_dtype)
     attempts = _Attempts(objective, options, may_shard, any_dtype)
-    return ensuring(functools.partial(attempts.until_one_serves, task), attempts.clean_up)
+    return ensuring(functools.partial(attempts.until_one_serves, task, problem), attempts.clean_up)
 
 
 class _Attempts:
@@ -48,11 +48,11 @@ class _Attempts:
         self._settings, self._plan = Settings(), _PLAIN
         self._run: Run | None = None
 
-    def until_one_serves(self, task: Task[T]) -> T:
+    def until_one_serves(self, task: Task[T], problem: Problem | None) -> T:
         objective, options = self._objective, self._options
         self._settings.change()
         parameters = Parameters(options.critic_fn, options.params, self._stays_sharded)
-        problem = make_problem(xp, objective, options, parameters.device)
+        problem = problem or make_problem(xp, objective, options, parameters.device)
         data = problem.data
         parameters.check_against(options.data_name, data, any_dtype=self._any_dtype)
         generators = Generators(options.key, data.device)
@@ -87,7 +87,7 @@ class _Attempts:
 
     def _start(self, parameters: Parameters, generators: Generators, *, is_first: bool = False) -> Run:
         self._run = Run(parameters, generators, self._settings, self._plan, is_first=is_first)
-        if not generators.is_unread or self._plan.draws or self._options.compile:
+        if not generators.is_unread or self._plan.draws:
             generators.seed()
         return self._run
 

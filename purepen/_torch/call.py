@@ -1,10 +1,10 @@
 """One call for a torch critic: choose its engine, and shape the result."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purepen._core.arrays import Array, Tree
 from purepen._core.objectives import Objective
@@ -19,6 +19,8 @@ from purepen._torch.interaction import advance_as_whole_batch, refuse_if_unsplit
 from purepen._torch.per_sample import Gradients, spread
 from purepen._torch.plan import Rules
 from purepen._torch.restore import update
+from purepen._torch.parameters import Parameters
+from purepen._torch.restore.state import State
 from purepen._torch.run import Run
 from purepen._torch.stand_ins import StandIns
 
@@ -139,12 +141,16 @@ class TorchCall:
 
 
 def outcome_of(run: Run, problem: Problem, result: Result) -> Outcome:
+    outcome = Outcome(result.value, result.aux)
     if not problem.objective.advances_state:
-        return Outcome(result.value, result.aux)
-    parameters, state = run.parameters, result.state
-    pending = None if is_transformed() else update.update_of(state, run.modules.all.values())
+        return outcome
+    return with_state(outcome, run.parameters, run.modules.all.values(), result.state)
+
+
+def with_state(outcome: Outcome, parameters: Parameters, modules: Iterable[nn.Module], state: State) -> Outcome:
+    pending = None if is_transformed() else update.update_of(state, modules)
     buffers = update.named_buffers(parameters.named_roots(), parameters.in_place_of_own(), state)
-    return Outcome(result.value, result.aux, buffers, pending)
+    return Outcome(outcome.value, outcome.aux, buffers, pending)
 
 
 def by_tensor(

@@ -108,7 +108,7 @@ class TorchCritic:
         alone, arrays_alone = each_alone(xp, x, arrays, self.evaluation.pack)
         with refusals_explained():
             return definition.penalties(
-                summands, of_batch, (alone, x[0].new_ones(len(alone[0]))), arrays_alone
+                summands, of_batch, (alone, x[0].new_ones(alone[0].shape[0])), arrays_alone
             )
 
     def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Output:

@@ -50,7 +50,7 @@ class Merge:
         self._shares: list[Tensor] = []
         self._cotangents: dict[Node, Gradients] = {}
         self._size = 0
-        if not isinstance(scores, Tensor) or scores.numel() != len(scores):
+        if not isinstance(scores, Tensor) or scores.numel() != scores.shape[0]:
             self.obstacle = Obstacle("a sample has several scores")
         elif seen.float16:
             self.obstacle = Obstacle("float16 scales the two passes apart")
@@ -79,7 +79,7 @@ class Merge:
             is_ordinary = is_native(node) and not (has_hidden_code and name.endswith("CopySlices"))
             if _is_product(node, live):
                 return self._refuse(node, _CURVED)
-            if not rows.are_by_sample([*private.output_shapes(node), *operands], len(self.scores)):
+            if not rows.are_by_sample([*private.output_shapes(node), *operands], self.scores.shape[0]):
                 return self._refuse(node, _MIXES)
             if rows.plainly_keeps_rows(node, operands) if operands else (is_ordinary or name == _LAYER):
                 continue
@@ -139,7 +139,7 @@ class Merge:
             self._refuse(node, _CURVED)
         elif _has_sparse([*given, *on_path]):
             self._refuse(node, _SPARSE)
-        elif before and not rows.is_seen_to_keep_rows(node, given, on_path, len(self.scores)):
+        elif before and not rows.is_seen_to_keep_rows(node, given, on_path, self.scores.shape[0]):
             self._refuse(node, _MIXES)
 
     def _refuse(self, node: Node, reason: str) -> None:
@@ -162,7 +162,7 @@ def _to_bias(bias: GradientEdge, g: Tensor, by_score: Tensor) -> Root:
     """The commonest share. Summing first spares a tensor the size of the activations."""
     shape = private.output_shapes(bias.node)[bias.output_nr]
     within_rows = ((1,) * (g.ndim - len(shape)) + shape)[1:]
-    return bias, rows.scaled(g.sum_to_size(len(g), *within_rows), by_score).sum_to_size(shape)
+    return bias, rows.scaled(g.sum_to_size(g.shape[0], *within_rows), by_score).sum_to_size(shape)
 
 
 def _through(node: Node, given: Gradients, operands: Sequence[int], graph_size: int) -> list[Root]:

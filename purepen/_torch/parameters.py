@@ -70,7 +70,7 @@ class Parameters:
         self.critic_fn = critic_fn
         owner = owner_of(critic_fn)
         self.owner = owner if isinstance(owner, nn.Module) else None
-        self.takes_params = not (self.owner is critic_fn or (self.owner and _is_forward(critic_fn)))
+        self.takes_params = takes_params(critic_fn)
         if not self.takes_params and isinstance(params, Mapping):
             params = dict(params)
         self.structure: Structure = None
@@ -220,5 +220,8 @@ def dtype_mismatch(name: str, data: Tensor, parameter: Tensor) -> TypeError:
     )
 
 
-def _is_forward(method: Function) -> bool:
-    return getattr(method, "__name__", "") in ("forward", "__call__", "_wrapped_call_impl")
+def takes_params(critic_fn: Function) -> bool:
+    """A module does not, and nor does its forward."""
+    if not isinstance(owner := owner_of(critic_fn), nn.Module):
+        return True
+    return owner is not critic_fn and critic_fn.__name__ not in ("forward", "__call__", "_wrapped_call_impl")

@@ -39,6 +39,7 @@ class Run:
         inputs: The leaves that stand for the data and options, where those are trainable.
         is_lone: Whether the critic sees one sample at a time.
         is_replica: Whether the passes are extra ones without a graph, made for their state alone.
+        keeps_values: Whether `state` has the overwritten tensors' new values, even if no one is owed them.
         used: What the passes returned, if it matters whether they stored anything else.
     """
 
@@ -63,7 +64,7 @@ class Run:
         self.rules, self.stand_ins = Rules(0), StandIns.none(parameters)
         self.used: stashes.Used | None = None
         self.inputs: list[Tensor] = []
-        self.is_lone = self.is_replica = False
+        self.is_lone = self.is_replica = self.keeps_values = False
 
     def bound(self, stand_ins: StandIns, rules: Rules) -> "Run":
         """It shares all that this one has learnt, and will learn."""
@@ -95,7 +96,7 @@ class Run:
     def put_back(self) -> State:
         """What the passes have changed, which is now as before again."""
         seen, written = self.seen, self.snapshot.written()
-        state = self.snapshot.restore(keeps_values=self.used is not None)
+        state = self.snapshot.restore(keeps_values=self.keeps_values or self.used is not None)
         if written:
             seen.written.update(written)
         if state.flags:
@@ -140,7 +141,7 @@ class Run:
         def own(tensor: Tensor) -> Tensor:
             """A leaf cannot be overwritten, and a small tensor is cheap to guard from that."""
             return (
-                tensor.clone() if tensor.is_leaf or (guards_scores and tensor.numel() < xp.SMALL) else tensor
+                tensor.clone() if tensor.is_leaf or (guards_scores and xp.is_small(tensor)) else tensor
             )
 
         def as_a_pass(*given: Tree) -> Tree:

@@ -36,6 +36,7 @@ class Seen:
         flat: The numbers of the nodes that `zeros.py` is to know of.
         only_twice: An op ran in a form that has no third derivative.
         float16: An op returned float16.
+        redraws: A tape is to draw its random numbers again.
         hook: The critic may have put a hook on its graph.
         custom: The critic called an autograd Function or a custom op.
         obstacle: What kept the loss from sharing the penalty's backward pass, where that was tried.
@@ -55,12 +56,9 @@ class Seen:
     flat: set[int] = dataclasses.field(default_factory=set)
     only_twice: bool = False
     float16: bool = False
+    redraws: bool = False
     hook: bool = False
     custom: bool = False
     obstacle: Obstacle | None = None
     custom_calls: list[tuple[type[torch.autograd.Function], Arguments]] | None = None
     hooks: list[tuple[Function, Tensor]] | None = None
-
-    def findings(self) -> dict[str, bool | str | None]:
-        """What a call that runs compiled code, and not the critic, must be told."""
-        return {name: getattr(self, name) for name in ("batch_norm", "statistics", "changed", "stash")}

@@ -68,14 +68,24 @@ class Settings:
             private.global_pre_hooks()[id(self)] = _before_call
             warnings.filters.insert(0, _HOOK_WARNING)  # type: ignore[attr-defined]
 
-    def stop_finding_modules(self) -> None:
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """As far as Dynamo's guards can tell. The next pass that needs the global hook adds it again."""
+        self._stop_finding_modules()
+        try:
+            torch.set_autocast_cache_enabled(self._caching)
+            yield
+        finally:
+            torch.set_autocast_cache_enabled(False)
+
+    def _stop_finding_modules(self) -> None:
         if self._finds_modules and id(self) in private.global_pre_hooks():
             if _HOOK_WARNING in warnings.filters:
                 warnings.filters.remove(_HOOK_WARNING)  # type: ignore[attr-defined]
             private.global_pre_hooks().pop(id(self), None)
 
     def restore(self) -> None:
-        self.stop_finding_modules()
+        self._stop_finding_modules()
         private.set_function_modes(self._modes)
         if private.count_transforms() > self._transforms:  # an interrupt left them open
             private.leave_transforms(self._transforms)

@@ -50,6 +50,7 @@ class Checkpoints:
         if not outputs or (fault := fault_of(span, tape, outputs)):
             return result, fault if outputs else None
         recorder.erase(span)
+        self._seen.redraws |= tape.draws
         if recipe is Recipe:
             self._relied_on += [*span.inputs.values(), *_sharing_memory(outputs)]
         reached = self._reached_by_zeros(span, outputs) if self._seen.flat and not is_transformed else []
@@ -81,7 +82,7 @@ def _is_state(snapshot: Snapshot, tensor: Tensor) -> bool:
     """A small buffer may yet be overwritten."""
     if tensor.requires_grad:
         return False
-    may_change = tensor.numel() < xp.SMALL and not isinstance(tensor, nn.Parameter)
+    may_change = xp.is_small(tensor) and not isinstance(tensor, nn.Parameter)
     return snapshot.is_written(tensor) or (may_change and xp.address(tensor) in snapshot.guarded())
 
 

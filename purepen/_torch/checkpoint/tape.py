@@ -115,6 +115,7 @@ class Tape:
 
     def __init__(self, steps: list[Step], inputs: list[int], outputs: list[int], kind: str) -> None:
         self._steps, self._inputs, self._outputs, self._kind = steps, inputs, outputs, kind
+        self.draws = any(step.draws for step in steps)
         last = {
             slot: index
             for index, step in enumerate(steps)

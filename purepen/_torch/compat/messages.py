@@ -28,8 +28,9 @@ def is_dtype_mismatch(error: Exception) -> bool:
     return bool(_DTYPES.search(str(error)))
 
 
-def is_host_read_in_trace(error: Exception) -> bool:
-    return "out of a tracing tensor" in str(error)
+def is_about_a_value(error: Exception) -> bool:
+    """Whether a tracer needed a tensor's value."""
+    return bool(re.search(r"data.dependent", str(error), re.IGNORECASE))
 
 
 def is_missing_compiler(error: Exception) -> bool:

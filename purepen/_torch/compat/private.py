@@ -404,14 +404,8 @@ def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:
     return wrapper._post_forward(value)
 
 
-def inductor_compile(
-    graph: torch.fx.GraphModule, examples: list[Tensor], options: dict[str, bool]
-) -> Function:
-    """`torch.compile` would trace the graph again, and guard it against changes that cannot happen."""
-    from torch._inductor import compile, list_options
-
-    options = {name: value for name, value in options.items() if name in list_options()}
-    return compile(graph, examples, options)  # type: ignore[arg-type]
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return any(vars(module).get(name) for name in CALL_HOOKS[2:])
 
 
 def forget_optimised_script(module: Any) -> None:

@@ -94,6 +94,15 @@ def mark_spent(state: State, seen: Seen) -> None:
             state.edits[number] = edit._replace(new=pytree.tree_map_only(Tensor, spent, edit.new))
 
 
+def note_spent(state: State, seen: Seen, unused: Collection[Tensor], modules: Iterable[nn.Module]) -> None:
+    """`unused_loss` for compiled passes, whose tensors are `spent` already. Those that are `unused` are known."""
+    for edit in state.edits:
+        tensors = [t for t in _tensors_in(edit.new) if t.requires_grad and not isinstance(t, nn.Parameter)]
+        seen.stored.update([_place(edit)] if tensors else [])
+        if not set(unused).isdisjoint(tensors):
+            seen.stash = seen.stash or name_of(edit.box, edit.key, modules)
+
+
 def name_of(held: object, key: object, modules: Iterable[nn.Module]) -> str:
     """Of a tensor or a box that one of the modules holds, or of that box's entry."""
     for module in modules:

@@ -78,16 +78,14 @@ class State:
     Attributes:
         writes: By the tensor that was overwritten.
         flags: The new `requires_grad` of each parameter for which it changed.
-        fault: Why it is incomplete, if it is.
     """
 
     edits: list[Edit] = dataclasses.field(default_factory=list)
     writes: dict[Tensor, Write] = dataclasses.field(default_factory=dict)
     flags: dict[Tensor, bool] = dataclasses.field(default_factory=dict)
-    fault: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.writes or self.edits or self.flags or self.fault)
+        return bool(self.writes or self.edits or self.flags)
 
     def equals(self, other: "State") -> bool:
         ours, theirs = (pytree.tree_flatten(state._values()) for state in (self, other))

@@ -38,8 +38,6 @@ def named_buffers(
 
 def update_of(state: State, modules: Iterable[nn.Module]) -> Update:
     """It holds the new values, with no graph, and nothing else of the call."""
-    if state.fault:
-        return refusal(state.fault)
     if not state:
         return _nothing
     edits = [edit._replace(new=without_graph(edit.new)) for edit in state.edits]

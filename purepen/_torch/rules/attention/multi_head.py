@@ -45,7 +45,7 @@ def multi_head(
         return NotImplemented
     if query.is_nested or not (query.ndim == key.ndim == 3 and query.shape[2] == width) or width % heads:
         return NotImplemented
-    (length, batch, _), sources = query.shape, len(key)
+    (length, batch, _), sources = query.shape, key.shape[0]
     if not (key.shape[:2] == value.shape[:2] == (sources, batch) and length * batch * sources):
         return NotImplemented
     # Returned weights need torch's own ops, unless a mask may hide a whole row, for which those give NaN.
@@ -74,7 +74,7 @@ def multi_head(
     axes = (batch, heads) if long or need_weights else (batch * heads,)
     q, k, v = (
         F.linear(rows if tensor is query else tensor.flatten(0, 1), matrix, offset)
-        .view(len(tensor), *axes, -1)
+        .view(tensor.shape[0], *axes, -1)
         .movedim(0, -2)
         for tensor, matrix, offset in zip(
             (query, key, value), matrices, [None] * 3 if in_bias is None else in_bias.chunk(3), strict=True

@@ -33,7 +33,7 @@ def fusable(x: Tensor) -> bool:
 
 
 def has_large_input(input: Tensor, *args: object, **kwargs: object) -> bool:
-    return input.numel() >= xp.SMALL
+    return not xp.is_small(input)
 
 
 def needed(ctx: Context, index: int) -> bool:

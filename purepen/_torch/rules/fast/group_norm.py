@@ -40,7 +40,7 @@ class GroupNorm:
         return torch.native_group_norm(x, weight, bias, samples, channels, positions, self.groups, self.eps)
 
     def spelled_out(self, x: Tensor, weight: Tensor) -> Tensor:
-        return standardised(x.reshape(len(x), self.groups, -1), [2], self.eps)[0].view_as(x) * weight[:, None]
+        return standardised(x.reshape(x.shape[0], self.groups, -1), [2], self.eps)[0].view_as(x) * weight[:, None]
 
     def gradients(self, g: Tensor, saved: Saved, wanted: list[bool]) -> Sequence[Tensor]:
         by_x, gz, g_sums = _project(g.contiguous(), *saved)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 
 aten = torch.ops.aten
@@ -100,7 +101,7 @@ class Convolution:
     def _has_narrow_input(self, g: Tensor, x: Tensor) -> bool:
         """CPU kernels fill their vector lanes with input channels, of which an image has one or three."""
         plain = not self.transposed and self.groups == 1 and max(self.dilation) == 1
-        return plain and g.is_cpu and x.shape[1] <= 8 and max(self.stride) > 1 and g.numel() >= 2**14
+        return plain and g.is_cpu and x.shape[1] <= 8 and max(self.stride) > 1 and not xp.is_small(g, 2**14)
 
     def _input_gradient_by_phase(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """Each phase of the stride as a channel of one unstrided convolution, interleaved afterwards."""

@@ -57,7 +57,7 @@ class PurepenLayer(torch.autograd.Function):
         if ctx.shares is not None:
             by_x, share = private.apply(PurepenInputGradient, g, weight, bias, x.detach(), kernels, True)
             ctx.shares.append(share)
-        elif private.in_transform() or x.numel() < xp.SMALL:  # a second Function is slow
+        elif private.in_transform() or xp.is_small(x):  # a second Function is slow
             by_x = kernels.adjoint(g, x.detach(), weight)
         else:
             by_x, _ = private.apply(PurepenInputGradient, g, weight, None, x.detach(), kernels, False)
@@ -89,7 +89,7 @@ class PurepenInputGradient(torch.autograd.Function):
         ctx.kernels = kernels
         ctx.save_for_backward(g, weight, x if shares else None)
         ctx.set_materialize_grads(False)
-        return kernels.input_gradient(g, x, weight), g.new_empty(len(g)) if shares else None
+        return kernels.input_gradient(g, x, weight), g.new_empty(g.shape[0]) if shares else None
 
     @staticmethod
     def backward(ctx: Context, tangent: Tensor | None, by_row: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -70,7 +70,7 @@ class PurepenMasked(PurepenRectifier):
 
 
 def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
-    if x.numel() < xp.SMALL or private.is_tracing():
+    if xp.is_small(x) or private.is_tracing():
         sign = x.detach() if slope and not inplace else x.detach().clone()
     elif private.in_transform():
         sign = _passes(x, slope).to(torch.uint8)

@@ -114,9 +114,9 @@ def embedding_bag(
     ):
         return NotImplemented
     if input.ndim == 2 and offsets is None and input.shape[1] > 0:
-        bounds = torch.arange(len(input) + 1, device=input.device) * input.shape[1]
-    elif input.ndim == 1 and offsets is not None and offsets.ndim == 1 and len(offsets) > 0:
-        bounds = offsets if include_last_offset else F.pad(offsets, (0, 1), value=len(input))
+        bounds = torch.arange(input.shape[0] + 1, device=input.device) * input.shape[1]
+    elif input.ndim == 1 and offsets is not None and offsets.ndim == 1 and offsets.shape[0] > 0:
+        bounds = offsets if include_last_offset else F.pad(offsets, (0, 1), value=input.shape[0])
     else:
         return NotImplemented
 
@@ -125,8 +125,8 @@ def embedding_bag(
     if scales is not None:
         rows = rows * scales.reshape(-1, 1)
     # Padding goes to one more bag, which is dropped.
-    spare = len(bounds) - 1
-    bag = segment_of_each_row(bounds, len(indices))
+    spare = bounds.shape[0] - 1
+    bag = segment_of_each_row(bounds, indices.shape[0])
     if padding_idx is not None:
         bag = torch.where(indices == padding_idx % len(weight), spare, bag)
     bag_of_entry = bag.unsqueeze(1).expand_as(rows)

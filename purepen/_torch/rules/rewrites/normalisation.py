@@ -52,7 +52,7 @@ def _group(
 ) -> Normalised | None:
     if x.ndim < 2 or x.shape[1] % groups or not fits(x.shape[1:2], x, weight, bias):
         return None
-    z, mean, _, scale = standardised(x.reshape(len(x), groups, -1), [2], eps)
+    z, mean, _, scale = standardised(x.reshape(x.shape[0], groups, -1), [2], eps)
     output = _affine(z.view(x.shape), weight, bias, x.ndim - 2, x)
     return Normalised(output, mean[..., 0], scale[..., 0])
 

@@ -43,8 +43,8 @@ def _scan(
     steps = linear(data, weights.w_ih, weights.b_ih).split(sizes)
     outputs = []
     for step in steps[::-1] if reverse else steps:
-        size = len(step)
-        everyone = size == len(state[0])
+        size = step.shape[0]
+        everyone = size == state[0].shape[0]
         active = state if everyone else tuple(part[:size] for part in state)
         active = cell(step, linear(active[0], weights.w_hh, weights.b_hh), active)
         if weights.projection is not None:

@@ -87,7 +87,7 @@ def spellings(sample: Callable[[Tensor, Tensor, str, str, bool], Tensor], reason
             not (input.is_floating_point() and input.numel() and grid.numel())
             or (input.dtype, input.device, input.ndim) != (grid.dtype, grid.device, grid.ndim)
             or rank not in (2, 3)
-            or (len(grid), grid.shape[-1]) != (len(input), rank)
+            or (grid.shape[0], grid.shape[-1]) != (input.shape[0], rank)
             or mode not in MODES[: 5 - rank]
             or padding_mode not in PADDINGS
         ):

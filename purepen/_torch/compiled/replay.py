@@ -1,0 +1,155 @@
+"""Dynamo's graph as a critic and as the user's losses, which the engine runs like any others."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node, map_arg
+
+from purepen._core.arrays import Tree
+from purepen._core.evaluation import Batch, Evaluation, Scalars
+from purepen._core.problem import Problem
+from purepen._core.samples import Segments
+from purepen._core.trees import Hole, Packed, Skeleton
+from purepen._torch import arrays as xp
+from purepen._torch.arrays import Argument
+from purepen._torch.compiled import script
+from purepen._torch.restore.stashes import Used
+
+
+@dataclasses.dataclass(frozen=True)
+class Name:
+    """Heads a list of tensors that stands for the tree which `script.passes` returns under this name."""
+
+    name: str
+
+
+class Stretches(NamedTuple):
+    """A graph, cut at its marks.
+
+    Attributes:
+        start: The nodes up to the problem's mark.
+        by_name: Those of each pass and of each loss, which end in its `returned`.
+        end: The rest, which end in the graph's output.
+    """
+
+    module: GraphModule
+    start: list[Node]
+    by_name: dict[str, list[Node]]
+    end: list[Node]
+
+    @staticmethod
+    def of(module: GraphModule) -> "Stretches":
+        start, by_name, nodes = [], {}, list[Node]()
+        asides: list[int] = []
+        for node in module.graph.nodes:
+            if node.target is script.aside:
+                asides.append(len(nodes))
+                continue
+            if hasattr(node.target, "stands_for"):
+                first = asides.pop()
+                inside = {*nodes[first:], node}
+                if not asides and all(inside.issuperset(other.users) for other in nodes[first:]):
+                    del nodes[first:]  # unless the Function left one of its tensors somewhere
+            nodes += [] if node.op == "placeholder" else [node]
+            if node.target is script.problem:
+                start, nodes = nodes, []
+            elif node.target is script.returned:
+                by_name[str(node.args[0])], nodes = nodes, []
+        return Stretches(module, start, by_name, nodes)
+
+
+class Replay(Interpreter):
+    """Of one call, on `inputs`.
+
+    Attributes:
+        outputs: What the passes returned.
+        used: The graph behind those, and behind the losses.
+    """
+
+    def __init__(self, stretches: Stretches, inputs: Sequence[Argument]) -> None:
+        super().__init__(stretches.module, garbage_collect_values=False)
+        self._stretches, self.outputs, self.used = stretches, list[Tensor](), Used()
+        self.env = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
+
+    def problem(self, like: Problem) -> Problem:
+        """`like` on the inputs' arrays, with the graph for all of the user's code."""
+        fields, scalars = self._run(self._stretches.start)
+        batches = [Batch(*map(_plain, own[:-1]), own[-1] and Segments(*own[-1])) for own in fields]
+        return like._replace(
+            objective=like.objective.with_functions(
+                lambda function: function._replace(function=functools.partial(self._loss, function.name))  # type: ignore[attr-defined]
+            ),
+            evaluations=list(map(self._evaluation, like.evaluations, batches)),
+            batches=batches,
+            scalars=Scalars(*map(_plain, scalars)),
+        )
+
+    def critic(self, params: object, data: Tree, place: str, *arrays: Tensor) -> Tree:
+        _, scores, whole = self._run(self._stretches.by_name[place], [*xp.flatten(data)[0], *arrays])
+        self._scores = _plain(scores)
+        self.outputs += whole
+        self.used.add([*whole, self._scores])
+        return [Name(place), *whole]
+
+    def rest(self) -> Sequence[Argument]:
+        """The graph's own outputs, from which Dynamo's code makes its side effects."""
+        return self._run(self._stretches.end)[0]
+
+    def call_function(self, target: Argument, args: Argument, kwargs: Argument) -> Argument:
+        if target is torch.ops.higher_order.tag_activation_checkpoint:  # Inductor would not recompute it
+            return Interpreter(args[0]).run(*args[1:])
+        return target(*args, **kwargs)
+
+    def _evaluation(self, like: Evaluation, batch: Batch) -> Evaluation:
+        leaves = like.place, *[Hole.ARRAY] * len(batch.arrays)
+        return dataclasses.replace(
+            like,
+            arguments=Skeleton(xp, xp.flatten((leaves, {}))[1], leaves),
+            score=lambda output: self._scores,
+            segments=batch.segments and batch.segments.sizes.shape[0],
+        )
+
+    def _loss(self, name: str, *arguments: Tree) -> Tree:
+        """The critic's outputs reach it within the graph, so it is given only the last of its arguments."""
+        nodes, tensors = self._stretches.by_name[name], script.tensors_in(arguments)
+        count = sum(node.target is script.given for node in nodes)
+        _, value, aux = self._run(nodes, tensors[len(tensors) - count :])
+        self.used.add(value)
+        return value, [Name(name), *aux]
+
+    def _run(self, nodes: Sequence[Node], tensors: Sequence[Tensor] = ()) -> Argument:
+        """The last node's arguments."""
+        remaining = iter(tensors)
+        for node in nodes[:-1]:
+            try:
+                if node.target is script.given:
+                    self.env[node] = next(remaining)
+                elif applied := getattr(node.target, "stands_for", None):
+                    self.env[node] = applied(*map_arg(node.args[1:], self.env.__getitem__))
+                else:
+                    self.env[node] = self.run_node(node)
+            except Exception as error:
+                error.add_note(node.stack_trace or "")
+                raise
+        return map_arg(nodes[-1].args, self.env.__getitem__)
+
+
+def named(tree: Tree, replace: Argument) -> Tree:
+    """One of the library's trees, with `replace(name, arrays)` for each `Packed` that a `Name` heads."""
+    if type(tree) is Packed:
+        first = next(iter(tree.skeleton.leaves), None)
+        return replace(first.name, tree.arrays) if isinstance(first, Name) else tree
+    if not isinstance(tree, list | tuple):
+        return tree
+    children = map(named, tree, itertools.repeat(replace))
+    return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
+
+
+def _plain(value: Tree) -> Tree:
+    """FX has lists of its own."""
+    return list(value) if isinstance(value, list) else value

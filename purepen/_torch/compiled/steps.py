@@ -1,0 +1,190 @@
+"""The two ways to run a script. Each is a `capture.Caller`, and makes a result of what the program gives."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from purepen._core.arrays import Tree
+from purepen._core.evaluate import take
+from purepen._core.options import Function, Options
+from purepen._core.problem import Problem
+from purepen._core.stats import Outcome
+from purepen._core.trees import Packed, packed
+from purepen._torch import arrays as xp
+from purepen._torch import attach, eager, graph
+from purepen._torch.arrays import Argument
+from purepen._torch.attach import Pullback, Stored
+from purepen._torch.attempts import report
+from purepen._torch.call import with_state
+from purepen._torch.compiled.capture import Script, Variant
+from purepen._torch.compiled.program import Program
+from purepen._torch.compiled.refusals import refused
+from purepen._torch.compiled.replay import named
+from purepen._torch.delivery import delivering
+from purepen._torch.distributed import libraries
+from purepen._torch.engine import Result, restored
+from purepen._torch.generators import Generators, Position, rewound
+from purepen._torch.parameters import Parameters, takes_params
+from purepen._torch.restore import stashes
+from purepen._torch.restore.state import State
+from purepen._torch.run import Run
+from purepen._torch.seen import Seen
+from purepen._torch.settings import NO_CHANGE, ensuring
+
+
+class Declined(BaseException):
+    """Leaves Dynamo's code before that has any effect."""
+
+
+class Step:
+    """Within a `Run`, which puts back whatever Dynamo's code does to the critic."""
+
+    def __init__(self, run: Run, problem: Problem, *, differentiates: bool, only_captures: bool = False) -> None:
+        self._run, self._problem = run, problem
+        self._differentiates, self._only_captures = differentiates, only_captures
+        self.is_repeatable = False
+
+    def result(self, script: Script) -> Result:
+        problem = self._problem
+        with restored(self._run, problem) as self._run, self._run.settings.unchanged(), torch.enable_grad():
+            run = self._run
+            arguments = _arguments(run.parameters.critic_fn, run.stand_ins.leading, problem)
+            if (trees := script.run(self, arguments)) is None:
+                trees = script.capture(self, arguments)
+        if trees is None:
+            return eager.solve(run, problem, differentiates=self._differentiates)
+        solution = self._solution
+        run.seen.changed |= bool(solution.writes)
+        if problem.objective.advances_state:
+            run.state.writes.update((run.stand_ins.origins.get(t, t), w) for t, w in solution.writes.items())
+            stashes.note_spent(run.state, run.seen, self._unused, run.modules.all.values())
+        return Result(solution.value, _filled(solution.aux, trees, problem), run.state, solution.leaves, self._pullback)
+
+    def meets(self, module: nn.Module) -> bool:
+        run, evaluation = self._run, self._problem.evaluations[0]
+        if not (run.parameters.takes_params or evaluation.score) or module in run.parameters.modules:
+            return False
+        run.meet(module)
+        return True
+
+    def program(self, module: GraphModule, inputs: list[Argument]) -> Program:
+        inputs = self._standing_in(inputs)
+        return Program(module, inputs, self._run, self._problem, differentiates=self._differentiates)
+
+    def outputs(self, variant: Variant, inputs: Sequence[Argument]) -> Sequence[Argument]:
+        if self._only_captures:
+            raise Declined
+        run, program, inputs = self._run, variant.program, self._standing_in(inputs)
+        findings, wrappers = program.findings, run.modules.wrappers
+        for module in variant.modules:
+            run.meet(module())  # type: ignore[arg-type]
+        run.seen.batch_norm |= findings.batch_norm
+        run.seen.statistics |= findings.statistics
+        wrappers.reached.update(inputs[number] for number in (findings.reached if wrappers.found else ()))
+        if findings.draws and run.generators.is_unread:
+            run.generators.seed()
+
+        if program.is_deferred:
+            self._pullback = _deferred(program, inputs)
+            self._solution = solution = program([*inputs, program.ones(self._problem)])
+        else:
+            self._solution = solution = program(inputs)
+            self._pullback = Stored(solution.gradients)
+        if (asked := run.stand_ins.asked) is not None:
+            run.seen.others |= not asked.issuperset(solution.leaves)
+            if not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(solution.leaves))):
+                raise refused("it closes over a tensor that was computed from params", "Compute that in it")
+        outside = [target for target in solution.writes if xp.address(target) not in run.snapshot.guarded()]
+        for target in outside:
+            target.detach().copy_(solution.writes.pop(target).values)
+        self._unused = [solution.outputs[number] for number in findings.unused]
+        needs_run = wrappers.found or run.modules.sparse or outside or run.stand_ins.by_id
+        self.is_repeatable = variant.is_repeatable = variant.is_pure and not needs_run
+        return solution.outputs
+
+    def _standing_in(self, inputs: Sequence[Argument]) -> list[Argument]:
+        """Dynamo finds a module's own tensor wherever the critic has a second reference to it."""
+        by_id = self._run.stand_ins.by_id
+        return [by_id.get(id(value), value) for value in inputs] if by_id else list(inputs)
+
+
+class Repeat:
+    """Without a `Run`, for a variant that needs none. On a small critic that halves the call's own time."""
+
+    def __init__(self, options: Options, problem: Problem) -> None:
+        self._options, self._problem = options, problem
+
+    def outcome(self, script: Script) -> Outcome | None:
+        """None if it takes a `Step`."""
+        options, problem = self._options, self._problem
+        leading = (options.params,) if takes_params(options.critic_fn) else ()
+        try:
+            if (trees := script.run(self, _arguments(options.critic_fn, leading, problem))) is None:
+                return None
+        except Declined:
+            return None
+        solution, objective = self._solution, problem.objective
+        report(self._seen, objective)
+        libraries.refuse_private_optimiser(solution.leaves)
+        outcome = Outcome(solution.value, _filled(solution.aux, trees, problem))
+        pullback: Pullback = Stored(solution.gradients)
+        if objective.advances_state:
+            parameters = Parameters(options.critic_fn, options.params)
+            outcome = with_state(outcome, parameters, parameters.modules, State(writes=solution.writes))
+            pullback = delivering(outcome.update, pullback)
+        value = attach.attach(outcome.value, solution.leaves, pullback, [True] * len(solution.leaves))
+        return Outcome(value, *outcome[1:])
+
+    def outputs(self, variant: Variant, inputs: Sequence[Argument]) -> Sequence[Argument]:
+        program, key = variant.program, self._options.key
+        if not (variant.is_repeatable and program.layout.leaves):
+            raise Declined
+        self._seen = Seen(batch_norm=program.findings.batch_norm)
+        if key is None or not (program.findings.draws or isinstance(key, torch.Generator)):
+            self._solution = program(inputs)
+        else:
+            generators = Generators(key, program.device)
+            seeded = lambda: (program.findings.draws and generators.seed()) or program(inputs)  # noqa: E731
+            self._solution = ensuring(seeded, generators.close)
+        return self._solution.outputs
+
+
+def _arguments(critic_fn: Function, leading: tuple[object, ...], problem: Problem) -> tuple[Tree, ...]:
+    """Those of `script.passes`. The numbers become tensors, so that a new value is no new code."""
+    data, examples = problem.data, problem.batches
+    as_tensor = functools.partial(xp.as_tensor, device=data.device, dtype=xp.wide_dtype(data))
+    if problem.method == "vmap":
+        examples = [take(xp, batch, count, 0, 1) for batch, count in zip(examples, problem.samples, strict=True)]
+    return (
+        *(critic_fn, leading, problem.evaluations, problem.batches, xp.tree_map(as_tensor, problem.scalars)),
+        examples,
+        {own.name: own.function for own in problem.objective.functions},  # type: ignore[attr-defined]
+        problem.objective.shows_gradients,
+    )
+
+
+def _filled(aux: Tree, trees: dict[str, Tree], problem: Problem) -> Tree:
+    """With the structures of the `trees` that the script returned."""
+
+    def like_tree(name: str, arrays: list[Tensor]) -> Packed | None:
+        tree, rows = trees.get(name), len(arrays[0]) if arrays and problem.is_split else None
+        return None if tree is None else Packed(arrays, packed(xp, tree, name, rows=rows).skeleton)
+
+    return named(aux, like_tree) if trees else aux
+
+
+def _deferred(program: Program, inputs: Sequence[Argument]) -> Pullback:
+    """The program runs again for the caller's weights, on the values that the inputs have now."""
+    start = Position(program.device)
+    with torch.no_grad():
+        inputs = list(map(xp.copy, inputs))
+
+    def pullback(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
+        assert cotangent is not None
+        with rewound(program.device, to=start) if program.findings.draws else NO_CHANGE:
+            return program([*inputs, cotangent.contiguous()]).gradients
+
+    return pullback
