@@ -10,7 +10,19 @@ from pathlib import Path
 import jax
 import torch
 
-from bench import chart, counts, growth, leak, penalty, sharded, sizes, steps, training, transformer
+from bench import (
+    chart,
+    counts,
+    force_field,
+    growth,
+    leak,
+    penalty,
+    sharded,
+    sizes,
+    steps,
+    training,
+    transformer,
+)
 from bench.harness import WORKLOADS, Settings
 from purepen._torch.compat.features import find
 
@@ -20,6 +32,7 @@ OTHERS = {
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "gradient-loss": training.gradient_loss,
+    "force-field": force_field.run,
     "chunks": training.chunks,
     "per-sample": training.per_sample,
     "fsdp": sharded.run,

@@ -38,7 +38,7 @@ def _rows(settings: Settings, names: list[str], speeds: Speeds) -> Iterator[dict
 def _measure(settings: Settings, name: str, job: str) -> dict[str, object]:
     work, (by_hand, ours) = Workload.named(name, settings.device), JOBS[job]
     jobs = {"by hand": by_hand, "speed": ours}
-    if name in THIN:
+    if name in THIN or job == "step":
         jobs["compiled"] = functools.partial(ours, compile=True)  # type: ignore[call-arg]
     steps = {}
     for contender, loss in jobs.items():
@@ -52,7 +52,7 @@ def _measure(settings: Settings, name: str, job: str) -> dict[str, object]:
     cells: dict[str, object] = {"by hand": f"{statistics.median(theirs) * 1e3:.1f} ms"}
     cells |= {contender: Ratio.of(theirs, seconds) for contender, seconds in times.items()}
     if name in PUBLISHED:
-        peak, own_peak = (peak_bytes(step, settings.device) for step in steps.values())
+        peak, own_peak = (peak_bytes(step, settings.device) for step in (steps["by hand"], steps["speed"]))
         cells["memory"] = f"{own_peak / peak:.2f}"
         cells["FLOPs"] = f"{flops(steps['speed']) / flops(steps['by hand']):.2f}"
     return {f"{job} {column}": cell for column, cell in cells.items()}

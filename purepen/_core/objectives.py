@@ -339,7 +339,8 @@ def on_packed(name: str, function: object) -> Function:
     return OnPacked(name, function)
 
 
-class OnPacked(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class OnPacked:
     """A function of the user's, from pytrees to a number and perhaps `aux`, as one that engines can run."""
 
     name: str

@@ -28,7 +28,13 @@ _PLAIN = Plan()
 
 
 def perform(
-    objective: Objective, options: Options, task: Task[T], *, may_shard: bool = False, any_dtype: bool = False, problem: Problem | None = None
+    objective: Objective,
+    options: Options,
+    task: Task[T],
+    *,
+    may_shard: bool = False,
+    any_dtype: bool = False,
+    problem: Problem | None = None,
 ) -> T:
     """A task that `may_shard` can do with this rank's part of FSDP2's parameters.
 

@@ -16,10 +16,10 @@ from purepen._torch.attempts import perform
 from purepen._torch.compat import private
 from purepen._torch.engine import Engine, Result, on_leaves
 from purepen._torch.interaction import advance_as_whole_batch, refuse_if_unsplittable
+from purepen._torch.parameters import Parameters
 from purepen._torch.per_sample import Gradients, spread
 from purepen._torch.plan import Rules
 from purepen._torch.restore import update
-from purepen._torch.parameters import Parameters
 from purepen._torch.restore.state import State
 from purepen._torch.run import Run
 from purepen._torch.stand_ins import StandIns
@@ -147,7 +147,9 @@ def outcome_of(run: Run, problem: Problem, result: Result) -> Outcome:
     return with_state(outcome, run.parameters, run.modules.all.values(), result.state)
 
 
-def with_state(outcome: Outcome, parameters: Parameters, modules: Iterable[nn.Module], state: State) -> Outcome:
+def with_state(
+    outcome: Outcome, parameters: Parameters, modules: Iterable[nn.Module], state: State
+) -> Outcome:
     pending = None if is_transformed() else update.update_of(state, modules)
     buffers = update.named_buffers(parameters.named_roots(), parameters.in_place_of_own(), state)
     return Outcome(outcome.value, outcome.aux, buffers, pending)

@@ -45,7 +45,11 @@ def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
 
 def of_rows(factors: Tensor, tensor: Tensor) -> Tensor:
     factors = factors.to(tensor.device, tensor.dtype)
-    return factors if tensor.shape[0] == factors.shape[0] else factors.repeat_interleave(tensor.shape[0] // factors.shape[0])
+    return (
+        factors
+        if tensor.shape[0] == factors.shape[0]
+        else factors.repeat_interleave(tensor.shape[0] // factors.shape[0])
+    )
 
 
 def plainly_keeps_rows(node: Node, operands: Sequence[tuple[int, ...]]) -> bool:

@@ -140,9 +140,7 @@ class Run:
 
         def own(tensor: Tensor) -> Tensor:
             """A leaf cannot be overwritten, and a small tensor is cheap to guard from that."""
-            return (
-                tensor.clone() if tensor.is_leaf or (guards_scores and xp.is_small(tensor)) else tensor
-            )
+            return tensor.clone() if tensor.is_leaf or (guards_scores and xp.is_small(tensor)) else tensor
 
         def as_a_pass(*given: Tree) -> Tree:
             given = xp.tree_map(own, given)

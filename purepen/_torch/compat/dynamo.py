@@ -1,27 +1,39 @@
 """The private names of Dynamo and Inductor that `compile=True` uses. Importing this loads Dynamo."""
 
 import contextlib
+import functools
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 from unittest import mock
 
 import torch
 import torch._dynamo
+import torch.utils.checkpoint
 from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import trace_rules
+from torch._dynamo.exc import RestartAnalysis as Restart
 from torch._dynamo.exc import TorchDynamoException as Failure
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import AutogradFunctionVariable, UnspecializedNNModuleVariable, VariableTracker
+from torch._dynamo.variables import (
+    AutogradFunctionVariable,
+    TensorVariable,
+    UnspecializedNNModuleVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from purepen._core.options import Function
+from purepen._torch.compat.private import BUFFERS
 
-__all__ = ["Failure"]
+__all__ = ["Failure", "Restart"]
 
 T = TypeVar("T")
 Variable: TypeAlias = Any
@@ -75,7 +87,22 @@ def accepting_real_tensors() -> contextlib.AbstractContextManager[object]:
 def has_side_effects() -> bool:
     """In a backend: whether the captured code changes any object that it did not make."""
     changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
-    return not all(isinstance(item.mutation_type, AttributeMutationNew | ValueMutationNew) for item in changed)
+    is_new = AttributeMutationNew | ValueMutationNew
+    return not all(isinstance(item.mutation_type, is_new) or _holds_what_it_held(item) for item in changed)
+
+
+def _holds_what_it_held(table: Variable) -> bool:
+    """Spectral norm overwrites its buffers, and then assigns each to its own name."""
+
+    def held(items: dict[Any, Variable]) -> dict[object, int]:
+        tensors = {getattr(key, "vt", key).as_python_constant(): item for key, item in items.items()}
+        return {name: id(item.as_proxy().node.meta["example_value"]) for name, item in tensors.items()}
+
+    is_of_buffers = getattr(table.source, "member", None) == BUFFERS and hasattr(table, "original_items")
+    items = [*table.items.values(), *table.original_items.values()] if is_of_buffers else [None]
+    return all(isinstance(item, TensorVariable) for item in items) and held(table.items) == held(
+        table.original_items
+    )
 
 
 def hint(size: Any) -> Any:
@@ -88,7 +115,7 @@ def inductor(graph: GraphModule, examples: list[Any], options: dict[str, bool]) 
     from torch._inductor import compile, list_options
 
     options = {name: value for name, value in options.items() if name in list_options()}
-    return compile(graph, examples, options)  # type: ignore[arg-type]
+    return compile(graph, examples, options)
 
 
 class Translator:
@@ -125,7 +152,9 @@ class Detours(Protocol):
 
     def module(self, dynamo: Translator, module: nn.Module, args: Any, kwargs: Any) -> Variable: ...
 
-    def function(self, dynamo: Translator, function: type[torch.autograd.Function], args: Any) -> Variable: ...
+    def function(
+        self, dynamo: Translator, function: type[torch.autograd.Function], args: Any
+    ) -> Variable: ...
 
 
 @contextlib.contextmanager
@@ -147,5 +176,24 @@ def detoured(detours: Detours) -> Iterator[None]:
     with (
         mock.patch.object(UnspecializedNNModuleVariable, "call_function", call_module),
         mock.patch.object(AutogradFunctionVariable, "call_apply", call_apply),
+        mock.patch.object(trace_rules, "is_torch_inline_allowed", _may_follow),
+        mock.patch.object(GuardBuilder, "SEQUENCE_LENGTH", _guard_length),
     ):
         yield
+
+
+_MAY_FOLLOW, _GUARD_LENGTH = trace_rules.is_torch_inline_allowed, GuardBuilder.SEQUENCE_LENGTH
+
+
+def _may_follow(filename: str) -> bool:
+    """Into `checkpoint_sequential` too."""
+    return _MAY_FOLLOW(filename) or Path(filename) == Path(torch.utils.checkpoint.__file__)
+
+
+@functools.wraps(_GUARD_LENGTH)
+def _guard_length(builder: Any, guard: Any) -> None:
+    """`len` raises for e3nn's `Irrep`. A tuple cannot change, so its identity will do."""
+    try:
+        _GUARD_LENGTH(builder, guard)
+    except NotImplementedError:
+        builder.ID_MATCH(guard)

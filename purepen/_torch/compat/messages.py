@@ -33,5 +33,10 @@ def is_about_a_value(error: Exception) -> bool:
     return bool(re.search(r"data.dependent", str(error), re.IGNORECASE))
 
 
+def is_about_a_symbol(error: Exception) -> bool:
+    """Whether one of torch's kernels or derivatives needs a plain number in place of a symbolic one."""
+    return bool(re.search(r"SymInt|symbolic", str(error)))
+
+
 def is_missing_compiler(error: Exception) -> bool:
     return "C++ compiler" in str(error)

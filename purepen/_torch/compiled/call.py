@@ -100,7 +100,9 @@ class CompiledCall(TorchCall):
             if not (part := _beyond_dynamo(run)):
                 raise refusals.explained(error) from error
             _scripts[key] = None
-            warn(f"compile=True: torch cannot capture {part}{refusals.where(error)}, so this runs uncompiled.")
+            warn(
+                f"compile=True: torch cannot capture {part}{refusals.where(error)}, so this runs uncompiled."
+            )
         return result
 
 

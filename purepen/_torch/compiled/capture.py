@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import warn
+from purepen._core.options import Function
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import dynamo
 from purepen._torch.compat.dynamo import Translator, Variable
@@ -26,11 +27,14 @@ from purepen._torch.compiled.program import Program
 
 MOST_VARIANTS = 32
 _MISSES_BEFORE_WARNING = 3
-_LOGGING = {getattr(home, level) for home in (logging, logging.Logger) for level in ("debug", "info", "warning", "error")}
+_LOGGING = {
+    getattr(home, level)
+    for home in (logging, logging.Logger)
+    for level in ("debug", "info", "warning", "error")
+}
 _SETTINGS: dict[str, object] = {
     "allow_rnn": True,
     "trace_autograd_ops": True,
-    "dont_skip_tracing": True,  # of `checkpoint_sequential`, say
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     "reorderable_logging_functions": {print, warnings.warn},
     "ignore_logger_methods": _LOGGING,
@@ -55,11 +59,13 @@ class Variant:
     Attributes:
         modules: Those that a function closes over. Dynamo guards that they are these very ones.
         is_pure: Whether Dynamo's code leaves every Python object as it is.
+        outside: The inputs that it overwrites and that are no module's, once that is known.
         is_repeatable: Whether it has shown that it needs no `Run`.
     """
 
     def __init__(self, program: Program, modules: Sequence[nn.Module], *, is_pure: bool) -> None:
         self.program, self.modules, self.is_pure = program, list(map(weakref.ref, modules)), is_pure
+        self.outside: list[int] | None = None
         self.is_repeatable = False
 
     def outputs(self, *inputs: Argument) -> Sequence[Argument]:
@@ -92,7 +98,9 @@ class Script:
         self._passes = types.FunctionType(code, vars(script))
         weakref.finalize(self, dynamo.forget, code).atexit = False
         self._variants, self._misses, self._has_warned = 0, collections.Counter[str](), False
-        self.unfollowed: set[type] = set()
+        self._reasons: list[str] = []
+        """Each variant that does not serve a capture's call says why here, the latest first."""
+        self._unfollowed: set[type] = set()
         """The custom Functions whose backward Dynamo cannot follow."""
 
     def run(self, caller: Caller, arguments: Sequence[object]) -> dict[str, Tree] | None:
@@ -111,30 +119,34 @@ class Script:
                 if self._variants >= MOST_VARIANTS:
                     dynamo.forget(self._passes.__code__)
                     self._variants = 0
-                while True:
-                    capture, known = _Capture(caller, self.unfollowed), len(self.unfollowed)
-                    try:
-                        found = capture.of(self._passes, arguments)
-                        break
-                    except dynamo.Failure:
-                        if len(self.unfollowed) == known:
-                            raise
+                found = self._captured(caller, arguments)
         finally:
             _local.caller = outer
         self._variants += 1
-        if capture.misses:
-            self._note(capture.misses[0])
+        if self._reasons:
+            self._note(self._reasons[0])
         return found
+
+    def _captured(self, caller: Capturer, arguments: Sequence[object]) -> dict[str, Tree] | None:
+        while True:
+            self._reasons.clear()
+            known = len(self._unfollowed)
+            try:
+                return _Capture(caller, self._unfollowed).of(self._passes, arguments, self._reasons.append)
+            except dynamo.Failure:
+                if len(self._unfollowed) == known:
+                    raise
 
     def _note(self, miss: str) -> None:
         """Why the latest variant did not serve. One reason that keeps coming back earns a warning."""
-        miss = re.sub(r"^[\d/]+: ", "", miss.partition("\n")[0])
+        miss = " ".join(re.sub(r"^[\d/]+: ", "", miss.partition("\n")[0]).split())
         self._misses[kind := re.sub(r"-?\d[\d.e+-]*", "", miss.partition("#")[0]).strip()] += 1
         if self._misses[kind] == _MISSES_BEFORE_WARNING and not self._has_warned:
             self._has_warned = True
             warn(
                 f"compile=True keeps compiling this critic again, because this no longer holds: {miss}. Keep "
-                "a number that changes in a tensor, pad a size that the critic loops over, or leave compile off."
+                "a number that changes in a tensor, pad a size that the critic loops over, or leave compile "
+                "off."
             )
 
 
@@ -146,12 +158,12 @@ class _Capture:
         self._modules: dict[int, nn.Module] = {}
         self._applying: list[type] = []
         self._error: BaseException | None = None
-        self.misses: list[str] = []
 
-    def of(self, passes: Any, arguments: Sequence[object]) -> dict[str, Tree] | None:
+    def of(self, passes: Function, arguments: Sequence[object], on_miss: Function) -> dict[str, Tree] | None:
         try:
-            with dynamo.configured(_SETTINGS), dynamo.detoured(self):
-                return dynamo.captured(passes, arguments, self._backend, self.misses.append)
+            with dynamo.configured(_SETTINGS), dynamo.detoured(self), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The .grad attribute")  # which Dynamo itself reads
+                return dynamo.captured(passes, arguments, self._backend, on_miss)
         except dynamo.Failure:
             if self._error is None:
                 raise
@@ -176,7 +188,7 @@ class _Capture:
             self._applying.append(function)
             return dynamo.follow(
                 script.custom_function,
-                dynamo.variable(script.Applied(function, objects).mark()),
+                dynamo.variable(script.mark_for(function, objects)),
                 dynamo.variable(tuple(objects)),
                 dynamo.method("forward"),
                 dynamo.method("setup_context") if has_setup else nothing,
@@ -191,6 +203,7 @@ class _Capture:
 
     def _backend(self, module: GraphModule, inputs: list[Argument]) -> Any:
         try:
+            self._error = None
             program = self._caller.program(module, inputs)
         except Exception as error:
             self._error = error

@@ -12,12 +12,13 @@ from torch.fx import GraphModule
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import warn
+from purepen._core.objectives import OnPacked
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
 from purepen._torch import eager, graph
 from purepen._torch.arrays import HALF, Argument
-from purepen._torch.compat import dynamo, private
+from purepen._torch.compat import dynamo, messages, private
 from purepen._torch.compiled import tracing
 from purepen._torch.compiled.refusals import refused
 from purepen._torch.compiled.replay import Replay, Stretches
@@ -55,7 +56,7 @@ class Layout(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """Of one call. `outputs` are the captured graph's own, from which Dynamo's code makes its side effects."""
+    """Of one call. `outputs` are the captured graph's own, for the side effects of Dynamo's code."""
 
     value: Tensor
     aux: Tree
@@ -93,7 +94,7 @@ class Program:
         self._stretches, self._differentiates = Stretches.of(module), differentiates
         self._rules, self._plan, self.device = run.rules, Plan(float16=run.plan.float16), problem.data.device
         self._problem = problem._replace(
-            objective=problem.objective.with_functions(lambda function: function._replace(function=None)),  # type: ignore[attr-defined]
+            objective=problem.objective.with_functions(lambda function: OnPacked(function.name, id)),  # type: ignore[attr-defined]
             evaluations=[dataclasses.replace(e, arguments=None, score=None) for e in problem.evaluations],
             batches=[],
             scalars=None,  # type: ignore[arg-type]
@@ -104,15 +105,24 @@ class Program:
         self.findings, self._written = Findings(), set[int]()
 
         inputs = list(map(dynamo.hint, inputs))
-        fakes = tracing.fakes_for(module)
+        inputs += [self.ones(problem)] if self.is_deferred else []
+        self._rehearse(inputs)
+        try:
+            traced = tracing.traced(self._uncompiled, fakes := self._fakes(is_fixed=False), inputs)
+        except RuntimeError as error:
+            if not messages.is_about_a_symbol(error):
+                raise
+            traced = tracing.traced(self._uncompiled, fakes := self._fakes(is_fixed=True), inputs)
+        self._code = tracing.by_inductor(traced, fakes, self.device, draws=self.findings.draws)
+        self._unchecked = 2 if tracing.is_symbolic(fakes) else 1
+        self._checked_at: list[object] = []
+
+    def _fakes(self, *, is_fixed: bool) -> list[Argument]:
+        fakes = tracing.fakes_for(self._stretches.module, is_fixed=is_fixed)
         if self.is_deferred:
             with dynamo.fake_mode():
                 fakes.append(self.ones(Replay(self._stretches, fakes).problem(self._problem)))
-            inputs.append(self.ones(problem))
-        self._rehearse(inputs)
-        self._code = tracing.compiled(self._uncompiled, fakes, inputs, self.device, draws=self.findings.draws)
-        self._unchecked = 2 if any(isinstance(fake, torch.SymInt) for fake in fakes) else 1
-        self._checked_at: list[object] = []
+        return fakes
 
     @staticmethod
     def ones(problem: Problem) -> Tensor:
@@ -129,10 +139,16 @@ class Program:
         value, aux = with_arrays(xp, result, rest)
         writes = {inputs[number]: Write(next(rest), is_counted) for number, is_counted in written}
         outputs = [
-            inputs[kind] if isinstance(kind, int) else spent(next(rest)) if kind is Made.DIFFERENTIABLE else next(rest)
+            inputs[kind]
+            if isinstance(kind, int)
+            else spent(next(rest))
+            if kind is Made.DIFFERENTIABLE
+            else next(rest)
             for kind in made
         ]
-        return Solution(value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), writes, outputs)
+        return Solution(
+            value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), writes, outputs
+        )
 
     def _rehearse(self, inputs: Sequence[Argument]) -> None:
         """On real values, which the engine's own checks need."""
@@ -166,8 +182,10 @@ class Program:
         ]
         positions = {value: n for n, value in enumerate(inputs) if isinstance(value, Tensor)}
         replay, settings = Replay(self._stretches, inputs), Settings()
-        run = Run(Parameters(replay.critic, list(positions)), Generators(None, self.device), settings, self._plan)
-        run.rules, run.keeps_values = self._rules, True
+        run = Run(
+            Parameters(replay.critic, list(positions)), Generators(None, self.device), settings, self._plan
+        )
+        run.rules, run.keeps_values, run.inputs = self._rules, True, list(positions)
 
         def solve() -> list[Argument]:
             settings.change()
@@ -201,9 +219,15 @@ class Program:
             return positions[output]
         return Made.DIFFERENTIABLE if self._differentiates and xp.is_trainable(output) else Made.CONSTANT
 
-    def _learn(self, run: Run, replay: Replay, outputs: Sequence[Argument], positions: dict[Tensor, int]) -> None:
+    def _learn(
+        self, run: Run, replay: Replay, outputs: Sequence[Argument], positions: dict[Tensor, int]
+    ) -> None:
         used, is_lone = replay.used.settle(), self._is_lone
-        numbers = [n for n, kind in enumerate(self.layout.outputs) if kind is Made.DIFFERENTIABLE and outputs[n].numel() == 1]
+        numbers = [
+            n
+            for n, kind in enumerate(self.layout.outputs)
+            if kind is Made.DIFFERENTIABLE and outputs[n].numel() == 1
+        ]
         behind = graph.leaves_among(graph.nodes_behind(map(private.plain, replay.outputs)))
         self.findings = Findings(
             draws=run.generators.were_used(),
@@ -226,12 +250,19 @@ class Program:
         results = []
         for code, context in (self._code, autocast_off(self.device)), (self._uncompiled, NO_CHANGE):
             with context, rewound(self.device) if self.findings.draws else NO_CHANGE:
-                results.append([t.detach().cpu().to(torch.promote_types(t.dtype, torch.float64)) for t in code(*inputs) if xp.is_inexact(t)])
+                results.append(
+                    [
+                        t.detach().cpu().to(torch.promote_types(t.dtype, torch.float64))
+                        for t in code(*inputs)
+                        if xp.is_inexact(t)
+                    ]
+                )
         self._unchecked, self._checked_at = self._unchecked - 1, list(sizes)
-        if not _agree(*results, self._allowed()):
+        if not _agree(results[0], results[1], self._allowed()):
             warn(
-                "compile=True: the compiled code disagrees with the graph that it was made from, so the graph "
-                "runs uncompiled. Either Inductor is at fault, or this critic is very sensitive to rounding."
+                "compile=True: the compiled code disagrees with the graph that it was made from, so the "
+                "graph runs uncompiled. Either Inductor is at fault, or this critic is very sensitive to "
+                "rounding."
             )
             self._unchecked = 0
             self._code = functools.partial(self._under_autocast, xp.autocast_dtype(self.device.type))

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from purepen._core.arrays import Tree
 from purepen._core.evaluation import Batch, Evaluation, Scalars
+from purepen._core.objectives import OnPacked
 from purepen._core.problem import Problem
 from purepen._core.samples import Segments
 from purepen._core.trees import Hole, Packed, Skeleton
@@ -21,11 +22,8 @@ from purepen._torch.compiled import script
 from purepen._torch.restore.stashes import Used
 
 
-@dataclasses.dataclass(frozen=True)
-class Name:
+class Name(str):
     """Heads a list of tensors that stands for the tree which `script.passes` returns under this name."""
-
-    name: str
 
 
 class Stretches(NamedTuple):
@@ -44,23 +42,39 @@ class Stretches(NamedTuple):
 
     @staticmethod
     def of(module: GraphModule) -> "Stretches":
+        for part in module.modules():
+            if isinstance(part, GraphModule):
+                _make_runnable(part)
         start, by_name, nodes = [], {}, list[Node]()
-        asides: list[int] = []
         for node in module.graph.nodes:
-            if node.target is script.aside:
-                asides.append(len(nodes))
-                continue
-            if hasattr(node.target, "stands_for"):
-                first = asides.pop()
-                inside = {*nodes[first:], node}
-                if not asides and all(inside.issuperset(other.users) for other in nodes[first:]):
-                    del nodes[first:]  # unless the Function left one of its tensors somewhere
             nodes += [] if node.op == "placeholder" else [node]
             if node.target is script.problem:
                 start, nodes = nodes, []
             elif node.target is script.returned:
                 by_name[str(node.args[0])], nodes = nodes, []
         return Stretches(module, start, by_name, nodes)
+
+
+def _make_runnable(module: GraphModule) -> None:
+    """With the real `apply` of each custom Function, and with checkpoints as plain calls."""
+    graph, starts = module.graph, list[int]()
+    for number, node in enumerate(nodes := list(graph.nodes)):
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            node.target, node.kwargs = _called, {}
+        elif node.target is script.aside:
+            starts.append(number)
+        elif apply := getattr(node.target, "stands_for", None):
+            node.target, node.args = apply, node.args[1:]
+            aside = nodes[starts.pop() : number]
+            # It stays if the Function left one of its tensors somewhere.
+            if not starts and all(set(aside).issuperset(other.users) for other in aside):
+                for other in reversed(aside):
+                    graph.erase_node(other)
+    module.recompile()
+
+
+def _called(block: GraphModule, *args: Argument) -> Argument:
+    return block(*args)
 
 
 class Replay(Interpreter):
@@ -79,10 +93,10 @@ class Replay(Interpreter):
     def problem(self, like: Problem) -> Problem:
         """`like` on the inputs' arrays, with the graph for all of the user's code."""
         fields, scalars = self._run(self._stretches.start)
-        batches = [Batch(*map(_plain, own[:-1]), own[-1] and Segments(*own[-1])) for own in fields]
+        batches = [Batch._make([*map(_plain, own[:-1]), own[-1] and Segments(*own[-1])]) for own in fields]
         return like._replace(
             objective=like.objective.with_functions(
-                lambda function: function._replace(function=functools.partial(self._loss, function.name))  # type: ignore[attr-defined]
+                lambda function: OnPacked(function.name, functools.partial(self._loss, function.name))  # type: ignore[attr-defined]
             ),
             evaluations=list(map(self._evaluation, like.evaluations, batches)),
             batches=batches,
@@ -99,11 +113,6 @@ class Replay(Interpreter):
     def rest(self) -> Sequence[Argument]:
         """The graph's own outputs, from which Dynamo's code makes its side effects."""
         return self._run(self._stretches.end)[0]
-
-    def call_function(self, target: Argument, args: Argument, kwargs: Argument) -> Argument:
-        if target is torch.ops.higher_order.tag_activation_checkpoint:  # Inductor would not recompute it
-            return Interpreter(args[0]).run(*args[1:])
-        return target(*args, **kwargs)
 
     def _evaluation(self, like: Evaluation, batch: Batch) -> Evaluation:
         leaves = like.place, *[Hole.ARRAY] * len(batch.arrays)
@@ -127,12 +136,7 @@ class Replay(Interpreter):
         remaining = iter(tensors)
         for node in nodes[:-1]:
             try:
-                if node.target is script.given:
-                    self.env[node] = next(remaining)
-                elif applied := getattr(node.target, "stands_for", None):
-                    self.env[node] = applied(*map_arg(node.args[1:], self.env.__getitem__))
-                else:
-                    self.env[node] = self.run_node(node)
+                self.env[node] = next(remaining) if node.target is script.given else self.run_node(node)
             except Exception as error:
                 error.add_note(node.stack_trace or "")
                 raise
@@ -143,7 +147,7 @@ def named(tree: Tree, replace: Argument) -> Tree:
     """One of the library's trees, with `replace(name, arrays)` for each `Packed` that a `Name` heads."""
     if type(tree) is Packed:
         first = next(iter(tree.skeleton.leaves), None)
-        return replace(first.name, tree.arrays) if isinstance(first, Name) else tree
+        return replace(str(first), tree.arrays) if isinstance(first, Name) else tree
     if not isinstance(tree, list | tuple):
         return tree
     children = map(named, tree, itertools.repeat(replace))

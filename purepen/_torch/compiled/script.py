@@ -4,12 +4,13 @@ Marks in the graph show where the engine takes over. Dynamo runs them only on fa
 """
 
 import dataclasses
+import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import allow_in_graph
 from torch.nn.parallel import DistributedDataParallel
 
 from purepen._core.arrays import Tree
@@ -18,6 +19,9 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat.private import pytree
+
+F = TypeVar("F")
+allow_in_graph: Callable[[F], F] = torch.compiler.allow_in_graph
 
 
 @allow_in_graph
@@ -58,7 +62,8 @@ def passes(
     if not torch.compiler.is_dynamo_compiling():
         return None
     problem([tuple(batch) for batch in batches], tuple(scalars))
-    trees, outputs, scores = {}, {}, {}
+    trees: dict[str, Tree] = {}
+    outputs, scores = {}, {}
     for number, evaluation in enumerate(evaluations):
         x, arrays = examples[number].x, examples[number].arrays
         data, args, kwargs = evaluation.operands(xp, [given(t, True) for t in x], [given(t) for t in arrays])
@@ -170,21 +175,22 @@ def custom_function(
     return mark(output, *operands)
 
 
-@dataclasses.dataclass(frozen=True)
-class Applied:
-    """What a Function's mark stands for. `objects` are some of its arguments, by position."""
+def mark_for(function: type[torch.autograd.Function], objects: dict[int, object]) -> Function:
+    """The `mark` of one call. `objects` are some of its arguments, by position."""
 
-    function: type[torch.autograd.Function]
-    objects: dict[int, object]
-
-    def __call__(self, *operands: Argument) -> Argument:
+    def apply(*operands: Argument) -> Argument:
         fresh = (list(operand) if isinstance(operand, list) else operand for operand in operands)
-        return self.function.apply(*(self.objects.get(n, operand) for n, operand in enumerate(fresh)))
+        return function.apply(*(objects.get(n, operand) for n, operand in enumerate(fresh)))
 
-    def mark(self) -> Function:
-        def applied(output: Tree, *operands: Argument) -> Tree:
-            link = sum(operand.sum().real for operand in operands if xp.is_trainable(operand))
-            return pytree.tree_map(lambda t: t + 0 * link.to(t) if xp.is_inexact(t) else t, output) if torch.is_tensor(link) else output
+    def mark(output: Tree, *operands: Argument) -> Tree:
+        """Ties `output` to the operands, for Dynamo's own view of what requires a gradient."""
+        for operand in filter(xp.is_trainable, operands):
+            output = pytree.tree_map_only(xp.is_inexact, functools.partial(_tied, operand), output)
+        return output
 
-        applied.stands_for = self  # type: ignore[attr-defined]
-        return allow_in_graph(applied)
+    mark.stands_for = apply  # type: ignore[attr-defined]
+    return allow_in_graph(mark)
+
+
+def _tied(operand: Tensor, output: Tensor) -> Tensor:
+    return output + operand.sum().real.to(output)

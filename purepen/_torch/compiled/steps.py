@@ -20,7 +20,7 @@ from purepen._torch.attach import Pullback, Stored
 from purepen._torch.attempts import report
 from purepen._torch.call import with_state
 from purepen._torch.compiled.capture import Script, Variant
-from purepen._torch.compiled.program import Program
+from purepen._torch.compiled.program import Program, Solution
 from purepen._torch.compiled.refusals import refused
 from purepen._torch.compiled.replay import named
 from purepen._torch.delivery import delivering
@@ -42,7 +42,9 @@ class Declined(BaseException):
 class Step:
     """Within a `Run`, which puts back whatever Dynamo's code does to the critic."""
 
-    def __init__(self, run: Run, problem: Problem, *, differentiates: bool, only_captures: bool = False) -> None:
+    def __init__(
+        self, run: Run, problem: Problem, *, differentiates: bool, only_captures: bool = False
+    ) -> None:
         self._run, self._problem = run, problem
         self._differentiates, self._only_captures = differentiates, only_captures
         self.is_repeatable = False
@@ -61,7 +63,9 @@ class Step:
         if problem.objective.advances_state:
             run.state.writes.update((run.stand_ins.origins.get(t, t), w) for t, w in solution.writes.items())
             stashes.note_spent(run.state, run.seen, self._unused, run.modules.all.values())
-        return Result(solution.value, _filled(solution.aux, trees, problem), run.state, solution.leaves, self._pullback)
+        return Result(
+            solution.value, _filled(solution.aux, trees, problem), run.state, solution.leaves, self._pullback
+        )
 
     def meets(self, module: nn.Module) -> bool:
         run, evaluation = self._run, self._problem.evaluations[0]
@@ -97,11 +101,13 @@ class Step:
             run.seen.others |= not asked.issuperset(solution.leaves)
             if not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(solution.leaves))):
                 raise refused("it closes over a tensor that was computed from params", "Compute that in it")
-        outside = [target for target in solution.writes if xp.address(target) not in run.snapshot.guarded()]
-        for target in outside:
+        if variant.outside is None:
+            guarded = run.snapshot.guarded()
+            variant.outside = [n for n, _ in program.layout.written if xp.address(inputs[n]) not in guarded]
+        for target in map(inputs.__getitem__, variant.outside):
             target.detach().copy_(solution.writes.pop(target).values)
         self._unused = [solution.outputs[number] for number in findings.unused]
-        needs_run = wrappers.found or run.modules.sparse or outside or run.stand_ins.by_id
+        needs_run = wrappers.found or run.modules.sparse or variant.outside or run.stand_ins.by_id
         self.is_repeatable = variant.is_repeatable = variant.is_pure and not needs_run
         return solution.outputs
 
@@ -134,6 +140,7 @@ class Repeat:
         if objective.advances_state:
             parameters = Parameters(options.critic_fn, options.params)
             outcome = with_state(outcome, parameters, parameters.modules, State(writes=solution.writes))
+            assert outcome.update is not None
             pullback = delivering(outcome.update, pullback)
         value = attach.attach(outcome.value, solution.leaves, pullback, [True] * len(solution.leaves))
         return Outcome(value, *outcome[1:])
@@ -147,7 +154,12 @@ class Repeat:
             self._solution = program(inputs)
         else:
             generators = Generators(key, program.device)
-            seeded = lambda: (program.findings.draws and generators.seed()) or program(inputs)  # noqa: E731
+
+            def seeded() -> Solution:
+                if program.findings.draws:
+                    generators.seed()
+                return program(inputs)
+
             self._solution = ensuring(seeded, generators.close)
         return self._solution.outputs
 
@@ -157,7 +169,9 @@ def _arguments(critic_fn: Function, leading: tuple[object, ...], problem: Proble
     data, examples = problem.data, problem.batches
     as_tensor = functools.partial(xp.as_tensor, device=data.device, dtype=xp.wide_dtype(data))
     if problem.method == "vmap":
-        examples = [take(xp, batch, count, 0, 1) for batch, count in zip(examples, problem.samples, strict=True)]
+        examples = [
+            take(xp, batch, count, 0, 1) for batch, count in zip(examples, problem.samples, strict=True)
+        ]
     return (
         *(critic_fn, leading, problem.evaluations, problem.batches, xp.tree_map(as_tensor, problem.scalars)),
         examples,

@@ -154,6 +154,11 @@ def _put_back(backups: Sequence[_Backup]) -> None:
     plain = list(map(private.plain, tensors))
     private.copy_all(memories, values)
     for tensor, memory in zip(plain, memories, strict=True):
-        if memory.is_meta or private.is_tracing() or memory.layout is not torch.strided or not tensor.is_set_to(memory):
+        if (
+            memory.is_meta
+            or private.is_tracing()
+            or memory.layout is not torch.strided
+            or not tensor.is_set_to(memory)
+        ):
             tensor.data = memory
     private.set_versions(plain, versions)

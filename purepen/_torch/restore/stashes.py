@@ -95,7 +95,7 @@ def mark_spent(state: State, seen: Seen) -> None:
 
 
 def note_spent(state: State, seen: Seen, unused: Collection[Tensor], modules: Iterable[nn.Module]) -> None:
-    """`unused_loss` for compiled passes, whose tensors are `spent` already. Those that are `unused` are known."""
+    """`unused_loss` for compiled passes, whose tensors are `spent` already, and known if `unused`."""
     for edit in state.edits:
         tensors = [t for t in _tensors_in(edit.new) if t.requires_grad and not isinstance(t, nn.Parameter)]
         seen.stored.update([_place(edit)] if tensors else [])

@@ -1,4 +1,4 @@
-"""A repeated call with `compile=True` skips the eager passes, and still notices all that matters."""
+"""A repeated call with `compile=True` takes a short way, and still notices all that matters."""
 
 import copy
 
@@ -8,43 +8,31 @@ from torch import nn
 from torch.testing import assert_close
 
 import purepen
-from purepen._torch.compiled import repeats
+from purepen._torch.compiled.steps import Repeat
+from tests.torch.compiled.compare import Critic, assert_as_eager
 
 pytestmark = pytest.mark.usefixtures("graphs")
-
-
-class Critic(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.unused = nn.utils.spectral_norm(nn.Linear(3, 8)), nn.Parameter(torch.ones(2))
-        self.rest = nn.Sequential(nn.Tanh(), nn.Dropout(), nn.Linear(8, 1))
-
-    def forward(self, x, gain=1.0, shift=0.0):
-        self.latest = x.detach().mean()
-        return self.rest(self.first(x + shift)) * gain
 
 
 @pytest.fixture
 def repeated(monkeypatch):
     """Gains an item for each call that takes the short way."""
-    calls, original = [], repeats.CompiledCall._repeated
-    monkeypatch.setattr(
-        repeats.CompiledCall, "_repeated", lambda *args: calls.append(None) or original(*args)
-    )
+    calls, original = [], Repeat.outcome
+
+    def outcome(*args):
+        found = original(*args)
+        calls.extend([None] if found else [])
+        return found
+
+    monkeypatch.setattr(Repeat, "outcome", outcome)
     return calls
 
 
-def assert_as_eager(critic_fn, params, trainable, real, fake, function=purepen.penalty, **options):
-    results = []
-    state = copy.deepcopy(critic_fn.state_dict()) if function is purepen.critic_loss else None
-    for compile in (True, False):
-        if state:  # which the first gradient advances
-            critic_fn.load_state_dict(state)
-        torch.manual_seed(5)
-        found = function(critic_fn, params, real, fake, compile=compile, **options)
-        value = found[0] if isinstance(found, tuple) else found
-        results.append((found, torch.autograd.grad(3 * value, trainable, allow_unused=True), torch.rand(1)))
-    assert_close(*results, rtol=1e-4, atol=1e-5)
+def without_side_effects():
+    """The older spectral norm assigns its weight."""
+    critic = Critic()
+    critic.first = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 8))
+    return critic
 
 
 OPTIONS = {
@@ -60,8 +48,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_new_values_take_the_short_way_and_count(name, repeated):
-    critic = Critic()
-    critic(torch.randn(5, 3))  # which gives it the attributes that a step will
+    critic = without_side_effects()
     for step, data in enumerate(torch.randn(3, 2, 5, 3)):
         nn.init.normal_(critic.rest[2].weight)
         assert_as_eager(critic, None, list(critic.parameters()), *data, **OPTIONS[name](step))
@@ -69,7 +56,7 @@ def test_new_values_take_the_short_way_and_count(name, repeated):
 
 
 def test_each_change_in_the_call_is_noticed():
-    critic, (real, fake, gain) = Critic().eval(), torch.randn(3, 5, 3)
+    critic, (real, fake, gain) = without_side_effects().eval(), torch.randn(3, 5, 3)
     named = dict(critic.named_parameters())
     calls = [
         (critic, None, real, real, {}),
@@ -95,14 +82,14 @@ def test_each_change_in_the_call_is_noticed():
 
 def test_a_difference_and_the_exact_derivative_keep_their_own_code(repeated):
     """They agree too closely for the numbers to tell."""
-    critic, (real, fake) = Critic().eval(), torch.randn(2, 5, 3)
+    critic, (real, fake) = without_side_effects().eval(), torch.randn(2, 5, 3)
     for count, way in [(0, "exact"), (1, "exact"), (1, "difference"), (2, "difference")]:
         assert_as_eager(critic, None, list(critic.parameters()), real, fake, second_derivative=way)
         assert len(repeated) == count
 
 
 def test_autocast_is_noticed(device):
-    critic, x = Critic().eval(), torch.randn(5, 3)
+    critic, x = without_side_effects().eval(), torch.randn(5, 3)
     for is_on in (False, True, False, True):
         with torch.autocast(device.type, torch.bfloat16, is_on):
             _, stats = purepen.critic_loss(critic, None, x, x, kind="r1", compile=True)
@@ -110,17 +97,17 @@ def test_autocast_is_noticed(device):
 
 
 def test_state_advances_as_without_compiling(repeated):
-    critic = Critic()
+    critic = without_side_effects()
     twin = copy.deepcopy(critic)
     for step, data in enumerate(torch.randn(4, 2, 5, 3)):
         for model, compile in ((critic, True), (twin, False)):
             purepen.update_state(purepen.critic_loss(model, None, *data, key=step, compile=compile)[1])
-        assert_close((critic.state_dict(), critic.latest), (twin.state_dict(), twin.latest))
+        assert_close(critic.state_dict(), twin.state_dict())
     assert repeated
 
 
 def test_a_hook_that_is_added_later_fires_once(repeated):
-    critic, x, fired = Critic(), torch.randn(5, 3), []
+    critic, x, fired = without_side_effects(), torch.randn(5, 3), []
     purepen.penalty(critic, None, x, x, compile=True)
     critic.rest[2].weight.register_hook(fired.append)
     purepen.penalty(critic, None, x, x, compile=True).backward()

@@ -46,7 +46,7 @@ def multi_head(
     if query.is_nested or not (query.ndim == key.ndim == 3 and query.shape[2] == width) or width % heads:
         return NotImplemented
     (length, batch, _), sources = query.shape, key.shape[0]
-    if not (key.shape[:2] == value.shape[:2] == (sources, batch) and length * batch * sources):
+    if not (key.shape[:2] == value.shape[:2] == (sources, batch) and length * batch * sources > 0):
         return NotImplemented
     # Returned weights need torch's own ops, unless a mask may hide a whole row, for which those give NaN.
     long, is_masked = is_long(length, sources), attn_mask is not None or key_padding_mask is not None
@@ -56,15 +56,16 @@ def multi_head(
     bias = None
     shapes: Argument
     for mask, shapes in (
-        (attn_mask, {(length, sources): (1, 1), (batch * heads, length, sources): (batch, heads)}),
-        (key_padding_mask, {(batch, sources): (batch, 1)}),
+        (attn_mask, [((length, sources), (1, 1)), ((batch * heads, length, sources), (batch, heads))]),
+        (key_padding_mask, [((batch, sources), (batch, 1))]),
     ):
         if mask is not None:
-            if mask.shape not in shapes or mask.dtype not in (torch.bool, query.dtype):
+            front = [axes for shape, axes in shapes if len(shape) == mask.ndim and shape == mask.shape]
+            if not front or mask.dtype not in (torch.bool, query.dtype):
                 return NotImplemented
             if mask.dtype == torch.bool:
                 mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask, -math.inf)
-            mask = mask.reshape(*shapes[tuple(mask.shape)], -1, sources)
+            mask = mask.reshape(*front[0], -1, sources)
             bias = mask if bias is None else bias + mask
 
     separate = [rare[f"{name}_proj_weight"] for name in "qkv"]

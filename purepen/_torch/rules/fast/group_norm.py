@@ -16,6 +16,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from purepen._torch.compat import private
 from purepen._torch.rules.fast.closed_form import PurepenNorm, Saved
 from purepen._torch.rules.rewrites.normalisation import standardised
 
@@ -40,7 +41,10 @@ class GroupNorm:
         return torch.native_group_norm(x, weight, bias, samples, channels, positions, self.groups, self.eps)
 
     def spelled_out(self, x: Tensor, weight: Tensor) -> Tensor:
-        return standardised(x.reshape(x.shape[0], self.groups, -1), [2], self.eps)[0].view_as(x) * weight[:, None]
+        return (
+            standardised(x.reshape(x.shape[0], self.groups, -1), [2], self.eps)[0].view_as(x)
+            * weight[:, None]
+        )
 
     def gradients(self, g: Tensor, saved: Saved, wanted: list[bool]) -> Sequence[Tensor]:
         by_x, gz, g_sums = _project(g.contiguous(), *saved)
@@ -84,6 +88,12 @@ def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> t
     The kernel would add those sums over the batch, so it is shown the batch as one sample's channels.
     """
     samples, channels, positions = x.shape
+    if private.is_tracing():  # the kernel's number of groups cannot be symbolic
+        g, x = (tensor.view(*mean.shape, -1, positions) for tensor in (g, x))
+        r = r[..., None, None]
+        z, u = (x - mean[..., None, None]) * r, g * weight.view(mean.shape[1], -1, 1)
+        by_x = r * (u - u.mean((2, 3), keepdim=True) - z * (u * z).mean((2, 3), keepdim=True))
+        return by_x.flatten(1, 2), (g * z).sum(3).flatten(1), g.sum(3).flatten(1)
     if mean.numel() > MOST_GROUPS and samples > 1:
         parts = (tensor.split(max(1, MOST_GROUPS // mean.shape[1])) for tensor in (g, x, mean, r))
         slabs = [_project(g, x, weight, mean, r) for g, x, mean, r in zip(*parts, strict=True)]

@@ -66,7 +66,9 @@ def _step(
 ) -> Tensor | State:
     """Outside `vmap` the native cells are right, CUDA's fused ones included."""
     state = initial_state(hx)
-    if not batched(input, *state, w_ih, w_hh, b_ih, b_hh) or any(part.shape[0] != input.shape[0] for part in state):
+    if not batched(input, *state, w_ih, w_hh, b_ih, b_hh) or any(
+        part.shape[0] != input.shape[0] for part in state
+    ):
         return NotImplemented
     state = cell(linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state)
     return state[0] if isinstance(hx, Tensor) else state

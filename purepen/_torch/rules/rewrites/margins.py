@@ -1,5 +1,7 @@
 """Margin losses: the multi-class ones have no second derivative, and the soft one's overflows."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,7 +33,7 @@ def multi_margin_loss(
         or p not in (1, 2)
         or input.ndim not in (1, 2)
         or target.ndim > 1
-        or target.numel() != input.shape[:-1].numel()
+        or target.numel() != math.prod(input.shape[:-1])
         or target.dtype != torch.int64
         or (weight is not None and weight.shape != input.shape[-1:])
     ):

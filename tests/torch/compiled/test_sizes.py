@@ -1,0 +1,77 @@
+"""After a second size, one compilation serves them all."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import purepen
+from tests.torch.compiled.compare import assert_as_eager
+from tests.torch.critics.harness import Net
+
+SIZES = [(4, 6), (5, 7), (9, 12), (3, 10), (7, 7)]
+
+
+def encoded(net, x):
+    padding = torch.arange(x.shape[1]) >= x.shape[1] - 1
+    return net.layer(x, src_key_padding_mask=padding.expand(len(x), -1)).mean((1, 2))
+
+
+SEQUENCES = {
+    "convolution": lambda: Net(
+        lambda net, x: net.body(x.mT).mean((1, 2)),
+        body=nn.Sequential(nn.Conv1d(8, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv1d(4, 1, 1)),
+    ),
+    "transformer": lambda: Net(
+        encoded, layer=nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
+    ),
+    "causal attention": lambda: Net(
+        lambda net, x: F.scaled_dot_product_attention(net.query(x), x, x, is_causal=True).sum((1, 2)),
+        query=nn.Linear(8, 8),
+    ),
+}
+
+
+@pytest.mark.parametrize("function", [purepen.penalty, purepen.critic_loss])
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_batch_sizes_and_lengths(name, function, graphs):
+    critic = SEQUENCES[name]()
+    for rows, length in SIZES:
+        assert_as_eager(critic, None, critic.parameters(), *torch.randn(2, rows, length, 8), function)
+    assert len(graphs) == 2
+
+
+def test_a_size_that_the_critic_branches_on_is_guarded(graphs):
+    layer = nn.Linear(3, 1)
+    for rows in (4, 5, 6, 9, 5):
+        data = torch.randn(2, rows, 3)
+        assert_as_eager(
+            lambda layer, x: layer(x) ** (2 if len(x) < 8 else 3), layer, layer.parameters(), *data
+        )
+    assert len(graphs) == 3
+
+
+def energies(net, positions, edges, molecule, molecules):
+    distances = (positions[edges[0]] - positions[edges[1]]).norm(dim=1, keepdim=True)
+    return positions.new_zeros(molecules).index_add(0, molecule[edges[0]], net(distances)[:, 0])
+
+
+def test_inductor_on_changing_numbers_of_nodes_edges_and_graphs():
+    net = nn.Sequential(nn.Linear(1, 8), nn.SiLU(), nn.Linear(8, 1))
+    for molecules, atoms, bonds in (2, 6, 9), (4, 7, 12), (3, 10, 8), (5, 5, 5), (2, 9, 20):
+        positions, forces = torch.randn(2, atoms, 3)
+        first = torch.randint(atoms, (bonds,))
+        molecule = torch.arange(atoms) * molecules // atoms
+        args, sizes = (torch.stack([first, (first + 1) % atoms]), molecule, molecules), molecule.bincount()
+
+        def loss(energy, gradient, forces=forces):
+            return energy.square().mean() + (gradient + forces).square().mean()
+
+        totals = [
+            purepen.gradient_loss(energies, net, positions, loss=loss, args=args, segments=sizes, compile=on)[
+                0
+            ]
+            for on in (True, False)
+        ]
+        assert_close(*[(total, torch.autograd.grad(total, list(net.parameters()))) for total in totals])
