@@ -38,7 +38,7 @@ $(VERSIONS): test-%: $(VENV)/.dev
 gpu-report:
 	$(PYTHON) -m bench.report --device $(DEVICE) $(if $(PARTS),--parts $(PARTS)) $(ARGS)
 
-bench: $(VENV)/.all
+bench: $(VENV)/.dev
 	$(BIN)/python -m bench $(ARGS)
 
 clean:

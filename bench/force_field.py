@@ -1,4 +1,4 @@
-"""PyG's SchNet, trained on energies and forces, with other numbers of molecules, atoms and bonds each step."""
+"""PyG's SchNet, trained on energies and forces. Each step has other numbers of molecules and atoms."""
 
 import itertools
 import statistics

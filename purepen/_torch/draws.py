@@ -45,7 +45,7 @@ def may_ever_draw(func: Function) -> bool:
 def is_foreign(func: Function) -> bool:
     """Whether it is a custom op, or a custom Function under `torch.func`, which may do anything."""
     home = getattr(func, "__module__", None) or "torch"
-    is_custom_op = home.startswith(("torch._ops", "torch.ops")) and "aten" not in home
+    is_custom_op = home.startswith(("torch._ops", "torch.ops")) and not home.endswith((".aten", ".prim"))
     return (
         home.partition(".")[0] != "torch"
         or is_custom_op

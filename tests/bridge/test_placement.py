@@ -89,7 +89,7 @@ def test_compiled_code_has_no_float64_unless_the_call_does(device, monkeypatch):
         dtypes.update(example.dtype for example in examples)
         return graph
 
-    monkeypatch.setattr("purepen._torch.compat.private.inductor_compile", uncompiled)
+    monkeypatch.setattr("purepen._torch.compat.dynamo.inductor", uncompiled)
     x = torch.randn(5, 7, device=device)
     purepen.penalty(nn.Linear(7, 1).to(device), None, x, kind="dragan", weight=3.0, key=1, compile=True)
     assert dtypes == {torch.float32, torch.int64}

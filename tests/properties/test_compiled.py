@@ -3,16 +3,33 @@
 import jax
 from hypothesis import given
 
+from tests import inductor
 from tests.properties import twins
 from tests.properties.checks import assert_agree, examples
 from tests.properties.problems import LOSSES, problems
 from tests.properties.running import solve
 
 
+def assert_agree_at_each_size(problem, device):
+    for samples in (problem.samples, 6, 7):
+        sized = problem.but(shape=(samples * problem.critic.pack, *problem.shape[1:]))
+        assert_agree(solve(sized, device, compile=True), solve(sized, device, backend="jax"))
+
+
 @examples(1)
-@given(problems(each=("convolution", "ReLU in place", "group_norm", "GELU"), losses=(*LOSSES, None)))
-def test_a_compiled_torch_critic_equals_the_oracle(device, problem):
-    assert_agree(solve(problem, device, compile=True), solve(problem, device, backend="jax"))
+@given(
+    problems(each=("convolution", "ReLU in place", "group_norm", "GELU"), losses=(*LOSSES, None), mask=None)
+)
+def test_a_compiled_torch_critic_equals_the_oracle_as_the_batch_changes(device, problem):
+    assert_agree_at_each_size(problem, device)
+
+
+@examples(8)
+@given(problems(losses=(*LOSSES, None), mask=None))
+def test_the_traced_engine_equals_the_oracle_as_the_batch_changes(device, problem):
+    """Without Inductor. The second size is traced symbolically, and that trace serves the third."""
+    with inductor.left_out():
+        assert_agree_at_each_size(problem, device)
 
 
 @examples(2)

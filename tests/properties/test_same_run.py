@@ -212,6 +212,7 @@ def train(model, plan, total):
     return state, missing
 
 
+@pytest.mark.filterwarnings("ignore:compile=True keeps compiling.*gain")
 @pytest.mark.parametrize(
     ("route", "count"), [("default", 150), ("chunks", 25), ("vmap", 40), ("compiled", 6), ("oracle", 8)]
 )

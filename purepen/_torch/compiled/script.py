@@ -5,6 +5,7 @@ Marks in the graph show where the engine takes over. Dynamo runs them only on fa
 
 import dataclasses
 import functools
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -123,6 +124,20 @@ def through(wrapper: DistributedDataParallel, *args: Argument, **kwargs: Argumen
     if wrapper._forward_pre_hooks or wrapper._forward_hooks:
         raise ValueError("Put the hook on the wrapper's module, and not on DistributedDataParallel.")
     return wrapper.module(*args, **kwargs)
+
+
+def spelled_out(getter: Argument) -> Function:
+    """An `operator.itemgetter` or `attrgetter`, which is written in C."""
+    kind, keys = getter.__reduce__()
+
+    def get(output: Tree) -> Tree:
+        if kind is operator.itemgetter:
+            found = [output[key] for key in keys]
+        else:
+            found = [functools.reduce(getattr, key.split("."), output) for key in keys]
+        return found[0] if len(found) == 1 else tuple(found)
+
+    return get
 
 
 def identify(module: torch.nn.Module) -> int:

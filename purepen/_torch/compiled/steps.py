@@ -1,6 +1,8 @@
 """The two ways to run a script. Each is a `capture.Caller`, and makes a result of what the program gives."""
 
+import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -23,6 +25,7 @@ from purepen._torch.compiled.capture import Script, Variant
 from purepen._torch.compiled.program import Program, Solution
 from purepen._torch.compiled.refusals import refused
 from purepen._torch.compiled.replay import named
+from purepen._torch.compiled.script import spelled_out
 from purepen._torch.delivery import delivering
 from purepen._torch.distributed import libraries
 from purepen._torch.engine import Result, restored
@@ -166,14 +169,16 @@ class Repeat:
 
 def _arguments(critic_fn: Function, leading: tuple[object, ...], problem: Problem) -> tuple[Tree, ...]:
     """Those of `script.passes`. The numbers become tensors, so that a new value is no new code."""
-    data, examples = problem.data, problem.batches
+    data, examples, evaluations = problem.data, problem.batches, problem.evaluations
+    if isinstance(score := evaluations[0].score, operator.itemgetter | operator.attrgetter):
+        evaluations = [dataclasses.replace(own, score=spelled_out(score)) for own in evaluations]
     as_tensor = functools.partial(xp.as_tensor, device=data.device, dtype=xp.wide_dtype(data))
     if problem.method == "vmap":
         examples = [
             take(xp, batch, count, 0, 1) for batch, count in zip(examples, problem.samples, strict=True)
         ]
     return (
-        *(critic_fn, leading, problem.evaluations, problem.batches, xp.tree_map(as_tensor, problem.scalars)),
+        *(critic_fn, leading, evaluations, problem.batches, xp.tree_map(as_tensor, problem.scalars)),
         examples,
         {own.name: own.function for own in problem.objective.functions},  # type: ignore[attr-defined]
         problem.objective.shows_gradients,

@@ -3,7 +3,9 @@
 Tests with the `graphs` fixture leave Inductor out. The `test_inductor`s and the property suite run it.
 """
 
+import collections
 import gc
+import operator
 import os
 import subprocess
 import sys
@@ -81,6 +83,19 @@ def test_options(options, graphs):
     critic = Critic()
     for rows in (5, 5, 4, 7):
         assert_as_eager(critic, None, critic.parameters(), *torch.randn(2, rows, 3), key=0, **options)
+
+
+@pytest.mark.parametrize(
+    "score", [operator.itemgetter(1), operator.itemgetter(0, 1), operator.attrgetter("max.real")]
+)
+def test_a_score_from_the_operator_module(score, graphs):
+    layer = nn.Linear(3, 4)
+    assert_as_eager(
+        lambda layer, x: Ends(*layer(x).sin().chunk(2, 1)), layer, layer.parameters(), score=score
+    )
+
+
+Ends = collections.namedtuple("Ends", "min max")
 
 
 class Irrep(tuple):

@@ -45,7 +45,7 @@ def findings_of(script, tmp_path_factory):
             process.communicate()
 
 
-@pytest.mark.parametrize("step", [*two_ranks.STEPS, "value_and_grad"])
+@pytest.mark.parametrize("step", [*two_ranks.STEPS, "value_and_grad", "compiled"])
 @pytest.mark.parametrize("wrapper", two_ranks.WRAPPERS)
 def test_gradients_equal_one_process(ranks, wrapper, step):
     assert all(results[f"{wrapper}, {step}"] < 1e-12 for results in ranks)

@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import purepen
+from tests import inductor
 
 
 class Critic(nn.Module):
@@ -88,6 +89,12 @@ WRAPPERS = {
 
 def closed_over(critic, real, fake, alpha):
     return purepen.penalty(lambda _, x: critic(x), None, real, fake, alpha=alpha)
+
+
+def compiled(critic, real, fake, alpha):
+    if isinstance(critic, FSDPModule):
+        warnings.filterwarnings("ignore", "compile=True: torch cannot capture FSDP2")
+    return purepen.critic_loss(critic, None, real, fake, alpha=alpha, compile=type(critic) is not Critic)[0]
 
 
 def whole(tensor):
@@ -181,6 +188,8 @@ def findings(rank):
         for wrapper, name in itertools.product(WRAPPERS, STEPS)
     }
     results["ddp, closed over"] = error("ddp", closed_over, rank)
+    with inductor.left_out():
+        results |= {f"{wrapper}, compiled": error(wrapper, compiled, rank) for wrapper in WRAPPERS}
     results |= {f"{wrapper}, value_and_grad": own_gradient_error(wrapper, rank) for wrapper in WRAPPERS}
     mesh = init_device_mesh("cpu", (2,))
     results |= {
