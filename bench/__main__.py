@@ -11,6 +11,7 @@ import jax
 import torch
 
 from bench import (
+    attention,
     chart,
     counts,
     force_field,
@@ -42,11 +43,11 @@ PRECISIONS = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 def main() -> None:
-    sections = ["penalty", "published", "transformer", *OTHERS, *PRECISIONS]
+    sections = ["penalty", "published", "transformer", *OTHERS, "attention", *PRECISIONS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
-        "--sections", nargs="+", choices=sections, help="default: all, less the last two on a CPU"
+        "--sections", nargs="+", choices=sections, help="default: all, less the last three on a CPU"
     )
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=5, help="of timing for each row")
@@ -91,6 +92,8 @@ def main() -> None:
     for name, section in OTHERS.items():
         if name in options.sections:
             section(settings)
+    if "attention" in options.sections:
+        attention.run(settings)
     sizes.run(settings, [dtype for name, dtype in PRECISIONS.items() if name in options.sections])
 
 

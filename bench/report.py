@@ -16,6 +16,7 @@ GRACE = 15
 """Seconds that an interrupted part has to say how far it got. xdist waits ten for its workers."""
 MINUTES_EACH, MINUTES_AT_MOST = 2.9, 9
 ORACLES, PROPERTIES, PLATFORMS = "tests/properties/test_oracles.py", "tests/properties", "tests/platforms"
+KERNELS = "tests/torch/rules/attention/test_fused.py"
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 """For each test worker."""
@@ -46,14 +47,21 @@ def parts(device: str, out: Path) -> dict[str, Part]:
     pytest = ["pytest", "--device", device, "-q", "-n", workers, "--dist", "loadgroup", "--tb", "short"]
     pytest += ["--show-capture", "no", "-rfEs"]
     properties = [[*pytest, ORACLES], [*pytest, PROPERTIES, "--ignore", ORACLES]]
-    tests = [[*pytest, PLATFORMS], [*pytest, "--ignore", PROPERTIES, "--ignore", PLATFORMS]]
+    tests = [
+        [*pytest, PLATFORMS, KERNELS],
+        [*pytest, "--ignore", PROPERTIES, "--ignore", PLATFORMS, "--ignore", KERNELS],
+    ]
     bench = ["bench", "--device", device, "--seconds", "0.3", "--sections", "bfloat16", "float32"]
+    attention = [*bench[:-2], "attention"]
     if device == "cpu":  # where bfloat16 may be emulated, a hundred times slower
         bench += ["--workloads", "periods", "tiny"]
     demo = ["purepen", "demo", "--device", device, "--steps", "300", "--backend"]
     return {
         "properties": Part("torch against JAX, by Hypothesis", properties, 0),
         "tests": Part("The CUDA tests, and then the rest", tests, 0.3),
+        "attention": Part(
+            "The kernel for attention's second derivative", [attention], 0.1, prints_markdown=True
+        ),
         "bench": Part("Benchmark", [bench], 0.2, prints_markdown=True),
         "demo": Part("Demo", [[*demo, name, "--out", str(out / name)] for name in ("torch", "jax")], 0.08),
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ ROWS = [
     *((name, "WGAN-GP") for name in CRITICS),
 ]
 """The most telling first, since a run may be cut short."""
+CAPTURED_COMPILED = "periods"
+"""One workload alone, since compiling takes most of a minute."""
 
 
 def run(settings: Settings, dtypes: list[torch.dtype]) -> None:
@@ -66,6 +69,11 @@ def _measure(
             graphs = [_captured(step(job, dtype)) for job in jobs]
             seconds = settings.time({"by hand": graphs[0].replay, "purepen": graphs[1].replay})
             cells["both in CUDA graphs"] = f"{Ratio.of(seconds['by hand'], seconds['purepen']).median:.2f}"
+            cells["and compile=True"] = ""
+            if name == CAPTURED_COMPILED and dtype == torch.bfloat16:
+                compiled = _captured(step(functools.partial(jobs[1], compile=True), dtype))  # type: ignore[call-arg]
+                seconds = settings.time({"by hand": graphs[0].replay, "purepen": compiled.replay})
+                cells["and compile=True"] = f"{Ratio.of(seconds['by hand'], seconds['purepen']).median:.2f}"
     return cells
 
 

@@ -51,6 +51,7 @@ SLOW = """
     properties/test_closed_forms properties/test_compiled properties/test_functions
     properties/test_invariances properties/test_merged_pass properties/test_purity
     torch/compat/ torch/compiled/ torch/critics/test_options torch/distributed/ torch/rules/test_control
+    torch/rules/attention/test_fused torch/rules/attention/test_triton_kernels
     properties/test_same_run_nnx torch/test_devices torch/test_interrupts
 """
 """What `make test` leaves to `make test-slow`: mostly, tests that compile or start processes."""

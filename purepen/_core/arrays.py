@@ -102,7 +102,7 @@ class Arrays(Protocol):
         """With Bessel's correction."""
 
     def sum_of_squares(self, rows: Array, /) -> Array:
-        """Of each row of a matrix."""
+        """Over all axes but the first, of at least two."""
 
     def sqrt(self, array: Array, /) -> Array: ...
     def log(self, array: Array, /) -> Array: ...

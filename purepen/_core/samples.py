@@ -35,7 +35,7 @@ class Samples(NamedTuple):
     def totals(self, array: Array) -> Array:
         """The sum of each sample's numbers."""
         if array.ndim > 1:
-            array = (array if array.ndim == 2 else array.reshape((array.shape[0], -1))).sum(1)
+            array = array.sum(tuple(range(1, array.ndim)))
         return self.summed(array)
 
     def means(self, array: Array) -> Array:

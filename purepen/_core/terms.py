@@ -12,9 +12,7 @@ def squared_norms(xp: Arrays, kind: Kind, gradients: list[Array], samples: Sampl
     def of_rows(gradient: Array) -> Array:
         if kind.axes is not None:
             return (gradient**2).sum(kind.axes)
-        return xp.sum_of_squares(
-            gradient if gradient.ndim == 2 else gradient.reshape((gradient.shape[0], -1))
-        )
+        return xp.sum_of_squares(gradient if gradient.ndim > 1 else gradient[:, None])
 
     return samples.summed(add_up([of_rows(xp.widen(gradient)) for gradient in gradients]))
 

@@ -194,7 +194,7 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 
 
 def sum_of_squares(rows: Array) -> Array:
-    return (rows * rows).sum(1)
+    return (rows * rows).sum(tuple(range(1, rows.ndim)))
 
 
 def std(array: Array) -> Array:

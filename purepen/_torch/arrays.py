@@ -250,7 +250,7 @@ def fresh_uniform(size: int, like: Tensor) -> Tensor:
 
 def sum_of_squares(rows: Tensor) -> Tensor:
     if is_small(rows) or private.in_transform():
-        return (rows * rows).sum(1)
+        return (rows * rows).sum(tuple(range(1, rows.ndim)))
     return PurepenSumOfSquares.apply(rows)
 
 
@@ -260,11 +260,12 @@ class PurepenSumOfSquares(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, rows: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
-        return rows.square().sum(1)
+        return rows.square().sum(tuple(range(1, rows.ndim)))
 
     @staticmethod
     def backward(ctx: Context, g: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * (2 * g[:, None])
+        (rows,) = ctx.saved_tensors
+        return rows * (2 * g).view(-1, *[1] * (rows.ndim - 1))
 
 
 def softplus(array: Tensor) -> Tensor:

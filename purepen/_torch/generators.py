@@ -19,18 +19,18 @@ class Position:
     """Where torch's global generators of the host and of `device` are now."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._states = device, [torch.default_generator.get_state()]
+        self._device, self.states = device, [torch.default_generator.get_state()]
         if _has_generator(device):
-            self._states.append(_module(device).get_rng_state(device))
+            self.states.append(_module(device).get_rng_state(device))
 
     def restore(self) -> None:
-        torch.set_rng_state(self._states[0])
+        torch.set_rng_state(self.states[0])
         if _has_generator(self._device):
-            _module(self._device).set_rng_state(self._states[1], self._device)
+            _module(self._device).set_rng_state(self.states[1], self._device)
 
     def is_current(self) -> bool:
         with private.unobserved():
-            return all(map(torch.equal, self._states, Position(self._device)._states))
+            return all(map(torch.equal, self.states, Position(self._device).states))
 
 
 class FullPosition(Position):

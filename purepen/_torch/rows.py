@@ -22,7 +22,7 @@ _WITHIN_ROWS = re.compile(
     r"(Add|Sub|Rsub|Mul|Div|Neg|Where|MaskedFill|Maximum|Minimum|Clamp|ClampMin|ClampMax|Clone|Alias|ToCopy"
     r"|Expand|Slice|Bmm|NativeDropout|LeakyReluBackward|ThresholdBackward|Upsample\w+|Pixel(Uns|S)huffle)"
     r"Backward\d"
-    r"|torch::autograd::CopyBackwards|Purepen(Layer|LinearMap|Rectifier)Backward"
+    r"|torch::autograd::CopyBackwards|Purepen(Layer|Layout|LinearMap|Overwrite|Rectifier)Backward"
 )
 # These keep rows unless they act on axis 0. The value: the saved arguments that name their axes.
 _ALONG_AXES = {

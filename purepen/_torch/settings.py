@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend
 
 from purepen._torch.arrays import autocast_dtype
 from purepen._torch.compat import patches, private
+from purepen._torch.compat.features import find
 
 T = TypeVar("T")
 NO_CHANGE = contextlib.nullcontext()
@@ -180,3 +181,9 @@ def attention_kernels() -> list[SDPBackend]:
         SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
     }
     return [kernel for kernel, is_allowed in allowed.items() if is_allowed]
+
+
+def allows_tf32() -> bool:
+    """Where torch has `fp32_precision`, reading `allow_tf32` raises once the two have been mixed."""
+    precision = find("backends.cuda.matmul.fp32_precision")
+    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"

@@ -108,7 +108,15 @@ def captured(step):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"kind": "r1+r2"}, {"kind": "dragan"}, {"kind": "approx-r1"}, {"method": "vmap"}, {"key": 5}],
+    [
+        {},
+        {"kind": "r1+r2"},
+        {"kind": "dragan"},
+        {"kind": "approx-r1"},
+        {"method": "vmap"},
+        {"key": 5},
+        {"compile": True},
+    ],
     ids=str,
 )
 def test_a_whole_step_in_a_cuda_graph(options):

@@ -18,7 +18,7 @@ from purepen._bridge.torch_to_jax.tracker import Tracker
 from purepen._core.attention import is_long
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.arrays import given
-from purepen._torch.compat.private import overriding_subclass, set_grad_enabled
+from purepen._torch.compat.private import in_transform, overriding_subclass, set_grad_enabled
 from purepen._torch.rules.attention.scaled import attention
 
 _CHECKPOINT = CheckpointFunction.forward.__code__
@@ -85,6 +85,8 @@ class FunctionWatch(TorchFunctionMode):
         elif (subclass := overriding_subclass(types)) and getattr(func, "__name__", "") != "__get__":
             if any(type(arg) is subclass and arg.requires_grad and not is_lazy(arg) for arg in args):
                 raise UnsupportedCritic(refusals.subclassed(subclass))
+        elif func is F.group_norm and in_transform():  # where it fails on a channels-last input
+            args = args[0].contiguous(), *args[1:]
         elif func in _RECURRENT:
             # cuDNN runs a whole stack as one op, with dropout masks that it does not return.
             with _switching:

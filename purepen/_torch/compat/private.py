@@ -114,6 +114,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def with_autograd() -> contextlib.AbstractContextManager[object]:
+    """Inside a custom op, where torch has switched it off."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
+
+
 def unseen(fn: Callable[..., T], *args: object) -> T:
     """`fn(*args)`, `unobserved`. This is the quicker, outside `torch.func`."""
     if in_transform():

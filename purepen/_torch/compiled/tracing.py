@@ -67,7 +67,10 @@ def by_inductor(
         options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
     if device.type == "cpu":
         options["layout_optimization"] = False  # only the forward convolutions would go channels-last
-        options["cpp_wrapper"] = True  # no Python between the kernels
+        # No Python between the kernels. That wrapper can crash on a custom op.
+        options["cpp_wrapper"] = all(
+            getattr(node.target, "namespace", "aten") == "aten" for node in module.graph.nodes
+        )
         for node in module.graph.find_nodes(op="placeholder"):
             node.meta.pop("val", None)  # or that wrapper takes the graph for an export, without sizes
     try:

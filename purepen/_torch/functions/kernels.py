@@ -20,9 +20,9 @@ from purepen._torch.checkpoint.recomputed import PurepenRecomputed, Recipe, Resu
 from purepen._torch.checkpoint.recorder import Span
 from purepen._torch.checkpoint.tape import Tape
 from purepen._torch.compat import private
-from purepen._torch.compat.features import find
 from purepen._torch.compat.private import pytree
 from purepen._torch.generators import rewound
+from purepen._torch.settings import allows_tf32
 
 _lacking: dict[Function, bool] = {}
 
@@ -130,9 +130,3 @@ def _epsilon(tensors: Sequence[Tensor]) -> float:
     if tensors[0].is_cuda and torch.float32 in dtypes and allows_tf32():
         dtypes.add(torch.float16)
     return max(torch.finfo(dtype).eps for dtype in dtypes)
-
-
-def allows_tf32() -> bool:
-    """Where torch has `fp32_precision`, reading `allow_tf32` raises once the two have been mixed."""
-    precision = find("backends.cuda.matmul.fp32_precision")
-    return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"

@@ -75,3 +75,19 @@ def test_inductor_on_changing_numbers_of_nodes_edges_and_graphs():
             for on in (True, False)
         ]
         assert_close(*[(total, torch.autograd.grad(total, list(net.parameters()))) for total in totals])
+
+
+@pytest.mark.parametrize("name", ["causal", "dropout", "a learnt mask"])
+def test_inductor_on_long_attention_of_changing_length(name):
+    def attended(net, x):
+        options = {"dropout": {"dropout_p": 0.2}, "causal": {"is_causal": True}}.get(name)
+        options = options or {"attn_mask": net.query(x)[..., 0][:, None]}
+        return (
+            F.scaled_dot_product_attention(F.dropout(net.query(x), 0.1), x, x, **options).tanh().mean((1, 2))
+        )
+
+    critic = Net(attended, query=nn.Linear(8, 8))
+    for length in (300, 310, 333):
+        assert_as_eager(
+            critic, None, critic.parameters(), *torch.randn(2, 2, length, 8), kind="r1", weight=1e4
+        )

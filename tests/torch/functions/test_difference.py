@@ -255,7 +255,7 @@ def test_path_length():
 
 TF32 = """
 import torch
-from purepen._torch.functions.kernels import allows_tf32
+from purepen._torch.settings import allows_tf32
 
 for setting in {}:
     exec("torch.backends.cuda.matmul." + setting)

@@ -10,22 +10,25 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
 from purepen._torch.generators import Position, rewound
-from purepen._torch.rules.attention import spelled_out
+from purepen._torch.rules.attention import fused, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.settings import NO_CHANGE, attention_kernels, autocast_off
 
 
 def attention(blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    return PurepenAttention.apply(Attention(blocks, q.device, mask), 0, q, k, v, mask)[0]
+    learns_mask = mask is not None and mask.is_floating_point() and _may_learn(mask)
+    kind = Attention
+    if private.is_tracing():
+        from purepen._torch.rules.attention.traced import Traced as kind
+    start = Position(q.device) if blocks.dropout_p else None
+    return PurepenAttention.apply(kind(blocks, start, learns_mask=learns_mask), 0, q, k, v, mask)[0]
 
 
 class Attention:
-    """What the derivatives of one call share: its draws, or the graph of its fused kernel."""
+    """What the derivatives of one call share: the `start` of its draws, or the graph of its fused kernel."""
 
-    def __init__(self, blocks: Blocks, device: torch.device, mask: Tensor | None) -> None:
-        self.blocks = blocks
-        self.learns_mask = mask is not None and mask.is_floating_point() and _may_learn(mask)
-        self._start = Position(device) if blocks.dropout_p else None
+    def __init__(self, blocks: Blocks, start: Position | None, *, learns_mask: bool) -> None:
+        self.blocks, self.learns_mask, self._start = blocks, learns_mask, start
         self._graph: tuple[Tensor, list[Tensor]] | None = None
 
     def derivative(
@@ -34,7 +37,7 @@ class Attention:
         """`rest` holds the cotangents of each lower derivative's results."""
         with autocast_off(q.device), rewound(q.device, self._start) if order and self._start else NO_CHANGE:
             if order == 2:
-                return self.blocks.second(q, k, v, mask, *rest)
+                return fused.second(self.blocks, q, k, v, mask, *rest)
             if not self._fuse(q, k, v, mask):
                 if order == 0:
                     return [self.blocks.output(q, k, v, mask).to(q.dtype)]

@@ -40,9 +40,9 @@ def attention(
         key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
     blocks = Blocks(1 / math.sqrt(query.shape[-1]) if scale is None else scale, is_causal, dropout_p)
     operands = _aligned(query, key, value, attn_mask)
-    # The compiler would unroll the blocks; and neither `vmap` nor a CUDA graph lets draws be repeated.
+    # Neither `vmap` nor a CUDA graph lets draws be repeated.
     repeats = not dropout_p or not (private.in_transform() or xp.is_capturing(query.device))
-    if operands and fast and repeats and not private.is_tracing():
+    if operands and fast and repeats:
         return long.attention(blocks, *operands)
     dropout = blocks.dropped if operands and not query.is_cpu else functools.partial(F.dropout, p=dropout_p)
     with autocast_off(query.device):

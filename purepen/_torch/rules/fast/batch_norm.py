@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from purepen._torch.arrays import widen
 from purepen._torch.rules.fast.closed_form import PurepenNorm, Saved
 from purepen._torch.rules.rewrites.normalisation import standardised
 
@@ -34,7 +35,9 @@ class BatchNorm:
         return torch.native_batch_norm(x, weight, bias, *running, True, self.momentum, self.eps)
 
     def spelled_out(self, x: Tensor, weight: Tensor) -> Tensor:
-        return standardised(x, _all_but_channels(x), self.eps)[0] * _by_channel(weight, x)
+        return (standardised(x, _all_but_channels(x), self.eps)[0] * weight.view(-1, *[1] * (x.ndim - 2))).to(
+            x.dtype
+        )
 
     def gradients(self, g: Tensor, saved: Saved, wanted: list[bool]) -> Sequence[Tensor]:
         return self._backward(g, *saved)
@@ -47,20 +50,30 @@ class BatchNorm:
         return gradient, [gradient, gz]
 
     def second(self, v: Tensor, g: Tensor, saved: Saved, kept: Sequence[Tensor]) -> Sequence[Tensor]:
-        (x, weight, mean, r), (gradient, gz) = saved, kept
+        (x, *numbers), (gradient, gz) = saved, kept
+        weight, mean, r = map(widen, numbers)
         p, vz, _ = self._backward(v, x, torch.ones_like(weight), mean, r)
-        scratch = g * p
-        gp = scratch.sum(_all_but_channels(x))
-        factors = torch.stack([weight * gp * r, vz, weight * gz]).mul_(r * (-len(r) / x.numel()))
-        of_x, of_gradient, of_p = factors.view(3, -1, *[1] * (x.ndim - 2))
-        by_x = torch.sub(x, _by_channel(mean, x), out=scratch).mul_(of_x)
-        by_x.addcmul_(gradient, of_gradient).addcmul_(p, of_p)
+        # By batch norm's own kernels, which work in float32 and need no wider copy of a half tensor.
+        zeros, ones = torch.zeros_like(mean), torch.ones_like(mean)
+        gp = self._backward(g, p, weight, zeros, ones, wanted=[False, True, False])[1]
+        of_x, *others = torch.stack([weight * gp * r, vz, weight * gz]).mul_(r * (-r.shape[0] / x.numel()))
+        by_x = torch.native_batch_norm(x, of_x, None, mean, ones, False, 0.0, 0.0)[0]
+        for part, factor in zip((gradient, p), others, strict=True):
+            by_x.addcmul_(part, _by_channel(factor, x))
         return p.mul_(_by_channel(weight, x)), by_x, gp
 
-    def _backward(self, g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> Sequence[Tensor]:
+    def _backward(
+        self,
+        g: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        mean: Tensor,
+        r: Tensor,
+        wanted: Sequence[bool] = (True,) * 3,
+    ) -> Sequence[Tensor]:
         """The input gradient, and each channel's sums of `g * z` and of `g`."""
         kernel = aten.native_batch_norm_backward.default
-        return kernel(g, x, weight, None, None, mean, r, True, self.eps, [True] * 3)
+        return kernel(g, x, widen(weight), None, None, widen(mean), widen(r), True, self.eps, wanted)
 
 
 def _all_but_channels(x: Tensor) -> list[int]:
@@ -68,4 +81,4 @@ def _all_but_channels(x: Tensor) -> list[int]:
 
 
 def _by_channel(numbers: Tensor, x: Tensor) -> Tensor:
-    return numbers.view(-1, *[1] * (x.ndim - 2))
+    return numbers.to(x.dtype).view(-1, *[1] * (x.ndim - 2))

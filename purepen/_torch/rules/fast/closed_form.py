@@ -1,4 +1,7 @@
-"""A norm layer as two autograd Functions: the layer, and its input gradient with a closed-form derivative."""
+"""A norm layer as two autograd Functions: the layer, and its input gradient with a closed-form derivative.
+
+In half precision they keep what torch's kernels would, and the closed forms work in float32.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

@@ -1,11 +1,13 @@
 """What the fast rules have in common."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
@@ -28,8 +30,26 @@ def tracked(x: Tensor) -> bool:
 
 
 def fusable(x: Tensor) -> bool:
-    """Whether a closed-form second derivative applies. They work in place, and in `x`'s own precision."""
-    return tracked(x) and x.dtype not in xp.HALF and not private.in_transform() and not xp.autocasts(x)
+    """Whether a closed-form second derivative applies. They work in place."""
+    return tracked(x) and not private.in_transform()
+
+
+def as_autocast_has_it(trial: Function, x: Tensor, *others: Tensor | None) -> list[Argument]:
+    """In float32, if autocast would run the op so. Each device has its own list, so `trial` tries the op."""
+    if (dtype := xp.autocast_dtype(x.device.type)) and _is_widened(trial, x.device, dtype):
+        return [tensor if tensor is None else xp.widen(tensor) for tensor in (x, *others)]
+    return [x, *others]
+
+
+@functools.cache
+def _is_widened(trial: Function, device: torch.device, dtype: torch.dtype) -> bool:
+    with private.unobserved():
+        return trial(torch.ones(1, 2, 2, dtype=dtype, device=device)).dtype == torch.float32
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """In a new tensor, of float32 at least."""
+    return a.float().mul_(b) if a.dtype in xp.HALF else a * b
 
 
 def has_large_input(input: Tensor, *args: object, **kwargs: object) -> bool:
@@ -44,19 +64,6 @@ def needed(ctx: Context, index: int) -> bool:
 def per_axis(value: Sizes, axes: int) -> list[int]:
     values: list[Argument] = list(value) if isinstance(value, tuple | list) else [value]
     return values * axes if len(values) == 1 else values
-
-
-def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
-    """`y`, channels-last if `x` is, as torch's op would leave it. Dropout's draws follow the layout."""
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
-    if (
-        layout is None
-        or private.in_transform()
-        or x.is_contiguous()
-        or not x.is_contiguous(memory_format=layout)
-    ):
-        return y
-    return y.contiguous(memory_format=layout)
 
 
 def autocast_operands(*operands: Tensor | None) -> list[Argument]:

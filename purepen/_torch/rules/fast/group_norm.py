@@ -16,8 +16,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from purepen._torch.arrays import widen
 from purepen._torch.compat import private
 from purepen._torch.rules.fast.closed_form import PurepenNorm, Saved
+from purepen._torch.rules.fast.common import wide_product
 from purepen._torch.rules.rewrites.normalisation import standardised
 
 aten = torch.ops.aten
@@ -41,10 +43,8 @@ class GroupNorm:
         return torch.native_group_norm(x, weight, bias, samples, channels, positions, self.groups, self.eps)
 
     def spelled_out(self, x: Tensor, weight: Tensor) -> Tensor:
-        return (
-            standardised(x.reshape(x.shape[0], self.groups, -1), [2], self.eps)[0].view_as(x)
-            * weight[:, None]
-        )
+        z = standardised(x.reshape(x.shape[0], self.groups, -1), [2], self.eps)[0]
+        return (z.view_as(x) * weight[:, None]).to(x.dtype)
 
     def gradients(self, g: Tensor, saved: Saved, wanted: list[bool]) -> Sequence[Tensor]:
         by_x, gz, g_sums = _project(g.contiguous(), *saved)
@@ -61,7 +61,8 @@ class GroupNorm:
         (x, weight, mean, r), (gz, g_sums) = saved, kept
         v, g = v.contiguous(), g.contiguous()
         projected, vz, v_sums = _project(v, x, torch.ones_like(weight), mean, r)
-        scratch = g * v
+        scratch = wide_product(g, v)
+        weight, mean, r, gz, g_sums, vz, v_sums = map(widen, (weight, mean, r, gz, g_sums, vz, v_sums))
 
         # From here on the axes are (sample, group, channel in group, position).
         shape = (*mean.shape, -1, x.shape[2])
@@ -89,11 +90,11 @@ def _project(g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor) -> t
     """
     samples, channels, positions = x.shape
     if private.is_tracing():  # the kernel's number of groups cannot be symbolic
-        g, x = (tensor.view(*mean.shape, -1, positions) for tensor in (g, x))
+        dtype, (g, x) = x.dtype, (widen(tensor).view(*mean.shape, -1, positions) for tensor in (g, x))
         r = r[..., None, None]
         z, u = (x - mean[..., None, None]) * r, g * weight.view(mean.shape[1], -1, 1)
         by_x = r * (u - u.mean((2, 3), keepdim=True) - z * (u * z).mean((2, 3), keepdim=True))
-        return by_x.flatten(1, 2), (g * z).sum(3).flatten(1), g.sum(3).flatten(1)
+        return by_x.flatten(1, 2).to(dtype), (g * z).sum(3).flatten(1), g.sum(3).flatten(1)
     if mean.numel() > MOST_GROUPS and samples > 1:
         parts = (tensor.split(max(1, MOST_GROUPS // mean.shape[1])) for tensor in (g, x, mean, r))
         slabs = [_project(g, x, weight, mean, r) for g, x, mean, r in zip(*parts, strict=True)]

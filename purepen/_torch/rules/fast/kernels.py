@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
+from purepen._torch.rules.layout import layout_of
 
 aten = torch.ops.aten
 
@@ -123,9 +124,11 @@ class Convolution:
 
         sizes = [size * step for size, step in zip(phases.shape[2:], self.stride, strict=True)]
         order = [axis for index in range(axes) for axis in (2 + axes + index, 2 + index)]
-        padded = (
-            phases.unflatten(1, (channels, *self.stride)).permute(0, 1, *order).reshape(-1, channels, *sizes)
-        )
+        phases = phases.unflatten(1, (channels, *self.stride))
+        if layout_of(g) == torch.contiguous_format:
+            padded = phases.permute(0, 1, *order).reshape(-1, channels, *sizes)
+        else:
+            padded = phases.permute(0, *order, 1).reshape(-1, *sizes, channels).movedim(-1, 1)
         crop = [
             (-pad, pad + size - full)
             for pad, size, full in zip(self.padding, x.shape[2:], sizes, strict=True)

@@ -14,7 +14,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from purepen._torch.arrays import widen
 from purepen._torch.rules.fast.closed_form import PurepenNorm, Saved
+from purepen._torch.rules.fast.common import wide_product
 from purepen._torch.rules.rewrites.normalisation import standardised
 
 aten = torch.ops.aten
@@ -34,7 +36,7 @@ class LayerNorm:
         return torch.native_layer_norm(x, x.shape[1:], weight, bias, self.eps)
 
     def spelled_out(self, x: Tensor, weight: Tensor) -> Tensor:
-        return standardised(x, [1], self.eps)[0] * weight
+        return (standardised(x, [1], self.eps)[0] * weight).to(x.dtype)
 
     def gradients(self, g: Tensor, saved: Saved, wanted: list[bool]) -> Sequence[Tensor]:
         return _backward(g, *saved, wanted)
@@ -48,9 +50,9 @@ class LayerNorm:
 
     def second(self, v: Tensor, g: Tensor, saved: Saved, kept: Sequence[Tensor]) -> Sequence[Tensor]:
         (x, weight, mean, r), (gradient,) = saved, kept
-        p = _backward(v, x, None, mean, r, [True, False, False])[0]
-        z, column, factor = (x - mean).mul_(r), weight[:, None], r / -x.shape[1]
-        scratch = g * p
+        p = _backward(v, x, torch.ones_like(weight), mean, r, [True, False, False])[0]
+        z, column, factor = (x - widen(mean)).mul_(r), widen(weight)[:, None], widen(r) / -x.shape[1]
+        scratch = wide_product(g, p)
         by_weight, up = scratch.sum(0), scratch @ column
         uz = torch.mul(g, z, out=scratch) @ column
         vz = torch.mul(v, z, out=scratch).sum(1, keepdim=True)
@@ -59,7 +61,7 @@ class LayerNorm:
 
 
 def _backward(
-    g: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, r: Tensor, wanted: list[bool]
+    g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, r: Tensor, wanted: list[bool]
 ) -> Sequence[Tensor]:
     """The kernel reads only the bias's shape, so the weight stands in for it."""
     return aten.native_layer_norm_backward.default(g, x, x.shape[1:], mean, r, weight, weight, wanted)

@@ -1,17 +1,27 @@
 """The norm layers, by the closed forms in `batch_norm`, `group_norm` and `layer_norm`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from torch.nn import functional as F
 
+from purepen._torch import arrays as xp
 from purepen._torch.rules.fast.batch_norm import BatchNorm, PurepenBatchNorm
-from purepen._torch.rules.fast.common import Sizes, fusable, has_large_input, laid_out_like
+from purepen._torch.rules.fast.common import Sizes, as_autocast_has_it, fusable, has_large_input
 from purepen._torch.rules.fast.group_norm import GroupNorm, PurepenGroupNorm
 from purepen._torch.rules.fast.layer_norm import LayerNorm, PurepenLayerNorm
+from purepen._torch.rules.layout import on_contiguous
 from purepen._torch.rules.rewrites.normalisation import fits
 from purepen._torch.rules.rule import Rule
+
+
+def _try_group_norm(x: Tensor) -> Tensor:
+    return F.group_norm(x, 1)
+
+
+def _try_layer_norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[1:])
 
 
 def group_norm(
@@ -20,16 +30,20 @@ def group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
+    like: Callable[[Tensor], Tensor] = _try_group_norm,
 ) -> Tensor:
     if input.ndim < 2 or input.shape[1] % num_groups or not fits(input.shape[1:2], input, weight, bias):
         return NotImplemented
-    samples, channels = input.shape[:2]
     if not fusable(input):
         return NotImplemented
-    weight = input.new_ones(channels) if weight is None else weight
-    x = input.contiguous().view(samples, channels, -1)
-    y = PurepenGroupNorm.apply(x, weight, bias, GroupNorm(num_groups, eps))
-    return laid_out_like(input, y.view(input.shape))
+    input, weight, bias = as_autocast_has_it(like, input, weight, bias)
+    gain, norm = _gain(weight, input.shape[1], bias, input), GroupNorm(num_groups, eps)
+    return on_contiguous(
+        lambda x: PurepenGroupNorm.apply(x.view(*x.shape[:2], -1), gain, bias, norm).view(x.shape),
+        input,
+        like,
+    )
 
 
 def layer_norm(
@@ -44,8 +58,9 @@ def layer_norm(
         return NotImplemented
     if not fusable(input):
         return NotImplemented
+    input, weight, bias = as_autocast_has_it(_try_layer_norm, input, weight, bias)
     x = input.contiguous().view(-1, math.prod(shape))
-    weight = x.new_ones(x.shape[1]) if weight is None else weight.flatten()
+    weight = _gain(weight, x.shape[1], bias, x).flatten()
     bias = None if bias is None else bias.flatten()
     return PurepenLayerNorm.apply(x, weight, bias, LayerNorm(eps)).view(input.shape)
 
@@ -62,7 +77,19 @@ def instance_norm(
 ) -> Tensor:
     if not use_input_stats or running_mean is not None or math.prod(input.shape[2:]) == 1:
         return NotImplemented
-    return group_norm(input.contiguous(), input.shape[1], weight, bias, eps)
+    if input.dtype not in xp.HALF:
+        return group_norm(input, input.shape[1], weight, bias, eps, like=F.instance_norm)
+    if not (fusable(input) and fits(input.shape[1:2], input, weight, bias)):
+        return NotImplemented
+    # As torch does. Only batch norm's kernels take float32 weights beside such an input on every device.
+    samples, norm = input.shape[0], BatchNorm(None, None, momentum, eps)
+    gain = xp.widen(_gain(weight, input.shape[1], input)).repeat(samples)
+    shift = None if bias is None else xp.widen(bias).repeat(samples)
+    return on_contiguous(
+        lambda x: PurepenBatchNorm.apply(x.view(1, gain.shape[0], -1), gain, shift, norm).view(x.shape),
+        input,
+        F.instance_norm,
+    )
 
 
 def batch_norm(
@@ -83,8 +110,13 @@ def batch_norm(
         return NotImplemented
     if not training:
         return _frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
-    weight = input.new_ones(input.shape[1]) if weight is None else weight
+    weight = _gain(weight, input.shape[1], bias, running_mean, input)
     return PurepenBatchNorm.apply(input, weight, bias, BatchNorm(running_mean, running_var, momentum, eps))
+
+
+def _gain(weight: Tensor | None, size: int, *likes: Tensor | None) -> Tensor:
+    """A kernel's parameters share one dtype, which may be float32 beside an input in half precision."""
+    return next(like for like in likes if like is not None).new_ones(size) if weight is None else weight
 
 
 def _frozen_batch_norm(
@@ -98,10 +130,11 @@ def _frozen_batch_norm(
     """A gain and a shift. torch's own op would send its zero second derivative through the forward graph."""
     if mean is None or variance is None or mean.requires_grad or variance.requires_grad:
         return NotImplemented
-    gain = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
+    gain = (xp.widen(variance) + eps).rsqrt()
+    gain = gain if weight is None else gain * weight
     shift = -mean * gain if bias is None else -mean * gain + bias
     by_channel = (-1, *[1] * (x.ndim - 2))
-    return (x * gain.view(by_channel)).add_(shift.view(by_channel))
+    return (x * gain.view(by_channel)).add_(shift.view(by_channel)).to(x.dtype)
 
 
 RULES = [

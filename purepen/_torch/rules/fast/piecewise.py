@@ -16,6 +16,7 @@ from purepen._torch.arrays import Context
 from purepen._torch.compat import private
 from purepen._torch.rules.common import transformed
 from purepen._torch.rules.fast.common import has_large_input, tracked
+from purepen._torch.rules.layout import overwritten
 from purepen._torch.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -80,7 +81,7 @@ def _rectify(x: Tensor, slope: float, inplace: bool) -> Tensor:
 
 
 def _result(x: Tensor, y: Tensor, inplace: bool) -> Tensor:
-    return x.copy_(y) if inplace else y
+    return overwritten(x, y) if inplace else y
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -108,7 +109,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     if not tracked(input):
         return NotImplemented
-    return _result(input, input.masked_fill(input <= threshold, value), inplace)
+    return _result(input, torch.where(input <= threshold, value, input), inplace)
 
 
 def absolute(input: Tensor, inplace: bool = False) -> Tensor:

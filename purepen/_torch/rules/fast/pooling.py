@@ -16,7 +16,8 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
-from purepen._torch.rules.fast.common import Sizes, has_large_input, laid_out_like, per_axis, tracked
+from purepen._torch.rules.fast.common import Sizes, has_large_input, per_axis, tracked
+from purepen._torch.rules.layout import layout_of
 from purepen._torch.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -39,14 +40,18 @@ class PurepenLinearMap(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Tensor, LinearMap], output: Tensor) -> None:
-        ctx.shape, ctx.linear = inputs[0].shape, inputs[1]
+        ctx.shape, ctx.memory_format, ctx.linear = inputs[0].shape, layout_of(inputs[0]), inputs[1]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Context, g: Tensor | None) -> tuple[Tensor | None, None]:
         if g is None:
             return None, None
-        shaped = torch.empty((), dtype=g.dtype, device=g.device).expand(ctx.shape)
+        # The kernel reads a shape and a layout from it. A broadcast number will do for the usual layout.
+        size = () if ctx.memory_format == torch.contiguous_format else ctx.shape
+        shaped = torch.empty(size, dtype=g.dtype, device=g.device, memory_format=ctx.memory_format).expand(
+            ctx.shape
+        )
         return ctx.linear.adjoint(g, shaped, *ctx.linear.adjoint_options), None
 
     @staticmethod
@@ -101,7 +106,10 @@ def max_pool(axes: int, with_indices: Function, input: Tensor, *args: Argument, 
         return NotImplemented
     kwargs.pop("return_indices", None)
     _, indices = with_indices(input.detach(), *args, **kwargs)
-    return laid_out_like(input, input.flatten(2).gather(2, indices.flatten(2)).view(indices.shape))
+    if layout_of(input) == torch.contiguous_format:
+        return input.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
+    input, indices = input.movedim(1, -1), indices.movedim(1, -1)
+    return input.flatten(1, -2).gather(1, indices.flatten(1, -2)).view(indices.shape).movedim(-1, 1)
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:

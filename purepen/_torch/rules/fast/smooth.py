@@ -8,9 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from purepen._torch import arrays as xp
 from purepen._torch.arrays import Context
 from purepen._torch.compat.features import find
-from purepen._torch.rules.fast.common import backward_of_gradient, fusable, has_large_input, needed
+from purepen._torch.rules.fast.common import (
+    as_autocast_has_it,
+    backward_of_gradient,
+    fusable,
+    has_large_input,
+    needed,
+)
+from purepen._torch.rules.layout import overwritten
 from purepen._torch.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -22,7 +30,8 @@ class Smooth:
 
     Attributes:
         gradient: `(g, kept)` to the input gradient, which is also the Jacobian applied to a tangent.
-        curvature: `(v, g, kept)` to the derivative of `sum(v * gradient(g, kept))` by `kept`.
+        curvature: `(v, g, kept)` to the derivative of `sum(v * gradient(g, kept))` by `kept`. It is given
+            `kept` in float32 at least.
     """
 
     op: Callable[[Tensor], Tensor]
@@ -66,7 +75,7 @@ class PurepenSmoothGradient(torch.autograd.Function):
             if smooth.keeps_output:
                 return *torch.func.vjp(smooth.gradient, g, kept)[1](v), None
             return *backward_of_gradient(smooth.op, g, [kept], v), None
-        by_kept = smooth.curvature(v, g, kept) if needed(ctx, 1) else None
+        by_kept = smooth.curvature(v, g, xp.widen(kept)).to(kept.dtype) if needed(ctx, 1) else None
         return smooth.gradient(v, kept) if needed(ctx, 0) else None, by_kept, None
 
 
@@ -111,7 +120,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     if not fusable(input):
         return NotImplemented
     return (
-        input.copy_(PurepenSmooth.apply(input.clone(), _SILU))
+        overwritten(input, PurepenSmooth.apply(input.clone(), _SILU))
         if inplace
         else PurepenSmooth.apply(input, _SILU)
     )
@@ -146,12 +155,26 @@ class PurepenSoftplus(torch.autograd.Function):
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     if not (fusable(input) and isinstance(beta, int | float) and isinstance(threshold, int | float)):
         return NotImplemented
-    return PurepenSoftplus.apply(input, beta, threshold)[0]
+    (input,) = as_autocast_has_it(F.softplus, input)
+    if input.dtype not in xp.HALF:
+        return PurepenSoftplus.apply(input, beta, threshold)[0]
+
+    # A slope near 1 has too few digits here to be kept in the input's place.
+    def gradient(g: Tensor, x: Tensor) -> Tensor:
+        return aten.softplus_backward.default(g, x, beta, threshold)
+
+    def curvature(v: Tensor, g: Tensor, x: Tensor) -> Tensor:
+        s = gradient(x.new_ones(()), x)
+        return s.addcmul_(s, s, value=-1).mul_(v).mul_(g).mul_(beta)
+
+    return PurepenSmooth.apply(input, Smooth(lambda x: F.softplus(x, beta, threshold), gradient, curvature))
 
 
 def softmax(input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    if not (_softmax_backward and fusable(input) and isinstance(dim, int) and dtype in (None, input.dtype)):
+    is_real = dtype is None or dtype.is_floating_point
+    if not (_softmax_backward and fusable(input) and isinstance(dim, int) and is_real):
         return NotImplemented
+    (input,) = [input.to(dtype)] if dtype else as_autocast_has_it(_try_softmax, input)
 
     def curvature(v: Tensor, g: Tensor, y: Tensor) -> Tensor:
         scratch = g * y
@@ -163,8 +186,12 @@ def softmax(input: Tensor, dim: int | None = None, dtype: torch.dtype | None = N
         return _softmax_backward(g, y, dim, y.dtype)
 
     return PurepenSmooth.apply(
-        input, Smooth(lambda x: x.softmax(dim), gradient, curvature, keeps_output=True)
+        input, Smooth(lambda x: x.softmax(dim, x.dtype), gradient, curvature, keeps_output=True)
     )
+
+
+def _try_softmax(x: Tensor) -> Tensor:
+    return x.softmax(0)
 
 
 def _functional_softmax(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from purepen._torch.arrays import widen
 from purepen._torch.rules.common import batched, builtin
+from purepen._torch.rules.layout import overwritten
 from purepen._torch.rules.rule import Rule
 
 
@@ -16,7 +17,7 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     if not input.is_floating_point():
         return NotImplemented
     if inplace:
-        return input.copy_(hardsigmoid(input.clone()))
+        return overwritten(input, hardsigmoid(input.clone()))
     return ((F.hardtanh(widen(input), -3.0, 3.0) + 3) / 6).to(input.dtype)
 
 
@@ -25,7 +26,7 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     if not input.is_floating_point():
         return NotImplemented
     if inplace:
-        return input.copy_(mish(input.clone()))
+        return overwritten(input, mish(input.clone()))
     x = widen(input)
     return (x * F.softplus(x).tanh()).to(input.dtype)
 
@@ -67,7 +68,9 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     dtype = torch.result_type(input, other)
     if not dtype.is_floating_point or input.device != other.device:
         return NotImplemented
-    return widen(torch.stack(torch.broadcast_tensors(input, other))).logsumexp(0).to(dtype)
+    a, b = widen(input.to(dtype)), widen(other.to(dtype))
+    peak = torch.maximum(a, b).detach().nan_to_num(0, 0, 0)
+    return (peak + ((a - peak).exp() + (b - peak).exp()).log()).to(dtype)
 
 
 def logaddexp2(input: Tensor, other: Tensor) -> Tensor:

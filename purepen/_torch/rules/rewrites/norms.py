@@ -30,7 +30,7 @@ def safe_norm(
     zero = torch.linalg.vector_norm(x.detach(), p, dim, True, dtype=dtype) == 0
     x = x + zero
     if p != 2:
-        x = x.masked_fill(x == 0, 0)
+        x = torch.where(x == 0, 0, x)
     norm = torch.linalg.vector_norm(x, p, dim, keepdim, dtype=dtype)
     return norm.masked_fill(zero.reshape(norm.shape), 0)
 

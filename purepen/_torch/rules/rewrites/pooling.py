@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,13 +23,13 @@ def lp_pool(
     if not 1 < norm_type < math.inf or not input.is_floating_point():
         return NotImplemented
     if norm_type < 2:
-        input = input.masked_fill(input == 0, 0)
+        input = torch.where(input == 0, 0, input)
     window = (kernel_size,) * rank if isinstance(kernel_size, int) else kernel_size
     total = average(
         input.pow(norm_type), window, window if stride is None else stride, 0, ceil_mode
     ) * math.prod(window)
     zero = total == 0
-    return total.masked_fill(zero, 1).pow(1 / norm_type).masked_fill(zero, 0)
+    return torch.where(zero, 0, torch.where(zero, 1, total).pow(1 / norm_type))
 
 
 RULES = [

@@ -19,14 +19,14 @@ def angle(input: Tensor) -> Tensor:
     if not input.is_complex():
         return NotImplemented
     zero = input == 0
-    return torch.where(zero, input.detach().angle(), input.masked_fill(zero, 1).angle())
+    return torch.where(zero, input.detach().angle(), torch.where(zero, 1, input).angle())
 
 
 def sgn(input: Tensor) -> Tensor:
     if not input.is_complex():
         return NotImplemented
     zero = input == 0
-    return input.masked_fill(zero, 1).sgn().masked_fill(zero, 0)
+    return torch.where(zero, 0, torch.where(zero, 1, input).sgn())
 
 
 def atan2(input: Tensor, other: Tensor) -> Tensor:
@@ -45,11 +45,11 @@ def sinc(input: Tensor) -> Tensor:
         return NotImplemented
     x = widen(input)
     near = x.abs() < _SERIES_RADIUS
-    square = (math.pi * x.masked_fill(~near, 0)).square()
+    square = (math.pi * torch.where(near, x, 0)).square()
     series = torch.zeros_like(x)
     for coefficient in reversed(_SERIES):
         series = series * square + coefficient
-    return torch.where(near, series, x.masked_fill(near, 1).sinc()).to(input.dtype)
+    return torch.where(near, series, torch.where(near, 1, x).sinc()).to(input.dtype)
 
 
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
@@ -57,7 +57,7 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
     if eps is None or not 0 < eps < 0.5 or not input.is_floating_point():
         return NotImplemented
     clamped = (input < eps) | (input > 1 - eps)
-    return torch.where(clamped, input.detach().logit(eps), input.masked_fill(clamped, 0.5).logit(eps))
+    return torch.where(clamped, input.detach().logit(eps), torch.where(clamped, 0.5, input).logit(eps))
 
 
 RULES = [

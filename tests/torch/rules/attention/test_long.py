@@ -186,12 +186,14 @@ CALLS = {
     "causal": (purepen.penalty, {"is_causal": True}),
     "dropout": (purepen.penalty, {"dropout_p": 0.1}),
     "vmap": (functools.partial(purepen.penalty, method="vmap"), {}),
+    "compiled": (functools.partial(purepen.penalty, compile=True), {}),
+    "compiled, with dropout": (functools.partial(purepen.penalty, compile=True), {"dropout_p": 0.1}),
     "a step with dropout": (lambda *a, **k: purepen.critic_loss(*a, a[2], **k)[0], {"dropout_p": 0.1}),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_memory_is_linear_in_the_length(name):
+def test_memory_is_linear_in_the_length(name, graphs):
     call, options = CALLS[name]
     critic = attending(**options)
     short, long = (
