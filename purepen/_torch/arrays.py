@@ -125,10 +125,10 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return found if all(found) else list(map(address, tensors))
 
 
-def is_small(tensor: Tensor, bound: int = SMALL) -> bool:
+def is_small(tensor: Tensor, bound: int | None = None) -> bool:
     """A size that is symbolic counts as large. Asking would tie the compiled code to the answer."""
     size = tensor.numel()
-    return type(size) is int and size < bound
+    return type(size) is int and size < (bound or SMALL)
 
 
 def is_own(value: object) -> bool:

@@ -15,15 +15,6 @@ from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.settings import NO_CHANGE, attention_kernels, autocast_off
 
 
-def attention(blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    learns_mask = mask is not None and mask.is_floating_point() and _may_learn(mask)
-    kind = Attention
-    if private.is_tracing():
-        from purepen._torch.rules.attention.traced import Traced as kind
-    start = Position(q.device) if blocks.dropout_p else None
-    return PurepenAttention.apply(kind(blocks, start, learns_mask=learns_mask), 0, q, k, v, mask)[0]
-
-
 class Attention:
     """What the derivatives of one call share: the `start` of its draws, or the graph of its fused kernel."""
 
@@ -86,6 +77,14 @@ class Attention:
             output = F.scaled_dot_product_attention(*operands, **options).reshape(*q.shape[:-1], -1)
             self._graph = output if unseeing is None else output.masked_fill(unseeing, 0), inputs
         return True
+
+
+def attention(
+    kind: type[Attention], blocks: Blocks, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> Tensor:
+    learns_mask = mask is not None and mask.is_floating_point() and _may_learn(mask)
+    start = Position(q.device) if blocks.dropout_p else None
+    return PurepenAttention.apply(kind(blocks, start, learns_mask=learns_mask), 0, q, k, v, mask)[0]
 
 
 class PurepenAttention(torch.autograd.Function):

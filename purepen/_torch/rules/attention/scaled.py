@@ -14,6 +14,7 @@ from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.rules.attention import long, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
+from purepen._torch.rules.attention.traced import Traced
 from purepen._torch.rules.fast import smooth
 from purepen._torch.rules.fast.common import autocast_operands
 from purepen._torch.rules.rule import Rule
@@ -43,7 +44,7 @@ def attention(
     # Neither `vmap` nor a CUDA graph lets draws be repeated.
     repeats = not dropout_p or not (private.in_transform() or xp.is_capturing(query.device))
     if operands and fast and repeats:
-        return long.attention(blocks, *operands)
+        return long.attention(Traced if private.is_tracing() else long.Attention, blocks, *operands)
     dropout = blocks.dropped if operands and not query.is_cpu else functools.partial(F.dropout, p=dropout_p)
     with autocast_off(query.device):
         return spelled_out.attention(

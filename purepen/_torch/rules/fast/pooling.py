@@ -106,7 +106,7 @@ def max_pool(axes: int, with_indices: Function, input: Tensor, *args: Argument, 
         return NotImplemented
     kwargs.pop("return_indices", None)
     _, indices = with_indices(input.detach(), *args, **kwargs)
-    if layout_of(input) == torch.contiguous_format:
+    if layout_of(indices) == torch.contiguous_format:
         return input.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
     input, indices = input.movedim(1, -1), indices.movedim(1, -1)
     return input.flatten(1, -2).gather(1, indices.flatten(1, -2)).view(indices.shape).movedim(-1, 1)
