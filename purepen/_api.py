@@ -55,6 +55,7 @@ def penalty(
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
+    noise: Tree = None,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
@@ -75,8 +76,9 @@ def penalty(
     The call changes nothing that it is given, and a returned torch value holds no activations.
 
     Args:
-        critic_fn: A module, or a function `(params, x, *args, **kwargs)`, that scores a batch.
-        params: Any pytree, or a module. For a module as `critic_fn`, None or a dict by name.
+        critic_fn: A function `(params, x, *args, **kwargs)` that scores a batch. Or a module, its method or
+            another function that takes no `params`.
+        params: Any pytree, or a module. None if `critic_fn` takes none; a module also accepts a dict by name.
         real: An array with the batch axis first, or a pytree of them.
         fake: Like `real`; needed by the kinds that use generated samples.
         kind: A name such as `"wgan-gp"`, `"r1"` or `"dragan"`, or a `Kind`.
@@ -84,7 +86,8 @@ def penalty(
         weight: Multiplies the penalty. There is no hidden 10 or 1/2.
         key: Makes the random draws repeatable, a torch critic's dropout included.
         alpha: The weights of `real` in the mix, of shape `(batch,)` or the data's, instead of drawn ones.
-        args: Passed to the critic after `x`. Arrays in it are per-sample, batch axis first.
+        noise: For `"approx-r1"`, standard normal noise shaped like the data, instead of drawn noise.
+        args: Passed to the critic after `x`. An array is per-sample if its first axis is the batch's.
         kwargs: Likewise, by name.
         fake_args: Used instead of `args` where the critic is evaluated on `fake` itself.
         fake_kwargs: Likewise, instead of `kwargs`.
@@ -94,7 +97,7 @@ def penalty(
         reduction: `"none"` gives one value a sample.
         method: `"vmap"` takes each sample's gradient alone; `"batch"` that of the summed scores.
         chunk_size: Work on this many samples at a time, in bounded memory.
-        compile: Compile once for each critic, shape and mode.
+        compile: Compile the critic and both derivatives, by `torch.compile`'s machinery or `jax.jit`.
         detach: False lets the gradient reach `real` and `fake` too.
         detach_args: True makes the arrays in `args` and `kwargs` constants.
         second_derivative: `"difference"` estimates that of the kernels that have none.
@@ -108,10 +111,7 @@ def penalty(
     >>> gp.item(), w.grad
     (16.0, tensor([4.8000, 6.4000]))
     """
-    options = Options(
-        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
-    )  # fmt: skip
+    options = Options.of(locals())
     return _call(Penalty(as_kind(kind), reduction), options).value().value
 
 
@@ -127,6 +127,7 @@ def value_and_grad(
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
+    noise: Tree = None,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
@@ -150,10 +151,7 @@ def value_and_grad(
     >>> purepen.value_and_grad(lambda p, x: x @ p["w"], params, jnp.ones((8, 2)), kind="r1")
     (Array(25., dtype=float32), {'w': Array([6., 8.], dtype=float32)})
     """
-    options = Options(
-        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
-    )  # fmt: skip
+    options = Options.of(locals())
     return _call(Penalty(as_kind(kind)), options).value_and_grad()
 
 
@@ -184,13 +182,10 @@ def input_gradients(
     >>> purepen.input_gradients(lambda _, x: (x**2).sum(1), None, torch.tensor([[1.0, 2.0]]))
     tensor([[2., 4.]])
     """
-    options = Options(
-        critic_fn, params, x, backend=backend, key=key, args=args, kwargs=kwargs, score=score, mask=mask,
-        method=method, chunk_size=chunk_size, compile=compile, detach=False, segments=segments,
-        data_name="x",
-    )  # fmt: skip
+    options = Options.of(locals(), data_name="x", detach=False)
     objective = InputGradients(Kind(points="real", pack=as_kind(kind).pack))
-    return _call(objective, options).value().aux[0].unpacked()
+    (gradients,) = _call(objective, options).value().aux
+    return gradients.unpacked()
 
 
 @untraced
@@ -219,7 +214,8 @@ def gradient_loss(
 
     `loss(output, gradient)` is called once, on the whole batch. It gets all that the network returned, and
     each sample's gradient of its summed scores, shaped like `x`. It returns a 0-d array, or that and a
-    pytree `aux`. The other options are `penalty`'s, but `x` gets a gradient unless `detach` is set.
+    pytree `aux`. The other options are `penalty`'s, but `x` gets a gradient unless `detach` is set, and
+    neither `x` nor the scores need a batch axis unless the batch is split.
     `backward()` on the total also advances the network's state.
 
     Returns:
@@ -233,10 +229,7 @@ def gradient_loss(
     >>> total.item(), w.grad
     (16.0, tensor([4.8000, 6.4000]))
     """
-    options = Options(
-        critic_fn, params, x, None, backend, weight, key, None, args, kwargs, None, score, mask,
-        method, chunk_size, compile, detach, second_derivative, None, detach_args, segments, data_name="x",
-    )  # fmt: skip
+    options = Options.of(locals(), data_name="x")
     outcome = _call(GradientLoss(Kind.named("r1"), loss=on_packed("loss", loss)), options).value()
     offer_update(outcome.update, outcome.value)
     return outcome.value, outcome.aux and outcome.aux.unpacked()
@@ -255,6 +248,7 @@ def per_sample_grads(
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
+    noise: Tree = None,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
@@ -278,10 +272,7 @@ def per_sample_grads(
     >>> purepen.per_sample_grads(critic, torch.tensor(1.0), torch.tensor([[1.0], [2.0]]), kind="r1")
     tensor([2., 8.])
     """
-    options = Options(
-        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        "batch", chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args,
-    )  # fmt: skip
+    options = Options.of(locals())
     if kind is not None and as_kind(kind).points == "near-real":
         raise ValueError(
             "per_sample_grads cannot take a kind that perturbs by the batch's standard deviation (dragan), "
@@ -307,6 +298,7 @@ def critic_loss(
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
+    noise: Tree = None,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
@@ -324,8 +316,9 @@ def critic_loss(
 ) -> tuple[A, Stats[A]]:
     """The adversarial loss plus `weight` times the penalty, sharing passes where it can.
 
-    `loss` is `"wasserstein"`, `"logistic"`, `"hinge"`, `"least-squares"`, `"relativistic"`, or a function
-    of `(real_scores, fake_scores)`. `loss=None` or `kind=None` leaves that part out.
+    `loss` is `"wasserstein"`, `"logistic"` (or `"non-saturating"`), `"hinge"`, `"least-squares"`,
+    `"relativistic"`, or a function of `(real_scores, fake_scores)`. `loss=None` or `kind=None` leaves that
+    part out.
 
     `extra(real_output, fake_output)` gets all that the critic returned, and gives a 0-d array to add to the
     total. Each function is called once, and may return `(array, aux)`. The other options are `penalty`'s.
@@ -343,10 +336,7 @@ def critic_loss(
     """
     if reduction == "none" and callable(loss):
         raise ValueError('reduction="none" needs a named loss; got a function. Use reduction="mean".')
-    options = Options(
-        critic_fn, params, real, fake, backend, weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, compile, detach, second_derivative, fake_kwargs, detach_args, segments,
-    )  # fmt: skip
+    options = Options.of(locals())
     outcome = _call(_critic_loss(loss, kind, reduction, extra, has_fake=fake is not None), options).value()
     auxes = tuple(aux.unpacked() for aux in outcome.aux.aux if aux is not None)
     aux = auxes if len(auxes) > 1 else next(iter(auxes), None)
@@ -393,16 +383,10 @@ def path_length(
     >>> purepen.path_length(lambda _, w: 2 * w, None, torch.ones(1, 2), 0.0, decay=0.5, noise=noise)
     (tensor(25.), tensor(5.))
     """
-    options = Options(
-        generator_fn, params, latents, backend=backend, key=key, args=args, kwargs=kwargs, score=score,
-        detach=False, noise=noise, constants={"running_mean": running_mean, "decay": decay},
-        data_name="latents", detach_args=detach_args, second_derivative=second_derivative,
-    )  # fmt: skip
+    own = {"running_mean": running_mean, "decay": decay}
+    options = Options.of(locals(), data_name="latents", critic_fn=generator_fn, detach=False, constants=own)
     objective = PathLength(
-        Kind.named("r1"),
-        has_noise=noise is not None,
-        channel_axis=channel_axis,
-        channels_first=options.framework == "torch",
+        Kind.named("r1"), channel_axis=channel_axis, channels_first=options.framework == "torch"
     )
     return _call(objective, options).value()[:2]
 
@@ -418,6 +402,7 @@ def crosscheck(
     weight: float | Array = 1.0,
     key: Key = None,
     alpha: Array | None = None,
+    noise: Tree = None,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     fake_args: Sequence[object] | None = None,
@@ -442,10 +427,7 @@ def crosscheck(
     >>> report.ok
     True
     """
-    options = Options(
-        critic_fn, params, real, fake, "auto", weight, key, alpha, args, kwargs, fake_args, score, mask,
-        method, chunk_size, False, detach, second_derivative, fake_kwargs, detach_args, segments,
-    )  # fmt: skip
+    options = Options.of(locals())
     objective = Penalty(as_kind(kind), reduction)
     require_extra("jax", "crosscheck", "jax")
     require_torch("crosscheck")

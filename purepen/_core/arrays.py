@@ -92,6 +92,9 @@ class Arrays(Protocol):
     def fresh_uniform(self, size: int, like: Array, /) -> Array | None:
         """Draws from the global generator, where the framework has one."""
 
+    def fresh_normal(self, like: Array, /) -> Array | None:
+        """Likewise, in at least float32."""
+
     # Arithmetic
     def broadcast_to(self, array: Array, shape: tuple[int, ...], /) -> Array: ...
     def zeros_like(self, array: Array, /) -> Array: ...

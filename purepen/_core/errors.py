@@ -29,9 +29,17 @@ def interacting(needed_by: str) -> ValueError:
 
 def shared_array() -> ValueError:
     return ValueError(
-        'method="vmap" gives each sample its own row of the arrays in args and kwargs, but critic_fn uses '
-        "the other rows too, so one of them is shared and only happens to have the batch's length. Let "
-        "critic_fn close over that array."
+        'chunk_size, method="vmap" and per_sample_grads split each array in args and kwargs that has the '
+        "batch's length, but critic_fn uses the other rows too, so one of them is shared and only happens to "
+        "have that length. Let critic_fn close over that array."
+    )
+
+
+def scale_lost_in_rounding() -> ValueError:
+    return ValueError(
+        "approx-r1 subtracts the scores at two points, and in half precision its default noise scale, 0.01, "
+        'is lost in their rounding. Choose a larger one, as in Kind.named("approx-r1", noise=0.1); or run '
+        'this call in float32; or use kind="r1", which is exact.'
     )
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from purepen._core.arrays import Array, Arrays, Structure, Tree
-from purepen._core.frameworks import describe, is_array
+from purepen._core.frameworks import check_depth, describe, is_array
 from purepen._core.options import Function
-from purepen._core.samples import Samples, Segments
+from purepen._core.samples import Samples, Segments, rows_of
 from purepen._core.trees import Hole, Packed, Skeleton, packed
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Batch(NamedTuple):
         toward: The other end of an interpolation from `x`.
         arrays: Those in `args` and `kwargs`.
         rows: Each row's number in the whole batch, from which its noise is drawn.
+        noise: The caller's own, in place of that.
         segments: Only of a batch that is never sliced.
     """
 
@@ -49,11 +50,11 @@ class Batch(NamedTuple):
     masks: list[Array]
     arrays: list[Array]
     rows: Array | None
-    noise: Array | None
+    noise: list[Array]
     segments: Segments | None
 
     def samples(self, xp: Arrays, pack: int) -> Samples:
-        size = self.x[0].shape[0] // pack if self.segments is None else self.segments.sizes.shape[0]
+        size = rows_of(self.x) // pack if self.segments is None else self.segments.sizes.shape[0]
         return Samples(xp, size, self.segments)
 
 
@@ -73,7 +74,9 @@ class Critic(Protocol):
 
     def output(self, x: list[Array], arrays: list[Array]) -> Output: ...
 
-    def output_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Output, Output]:
+    def output_pair(
+        self, x: list[Array], other: list[Array], arrays: list[Array], *, refuses_half: bool
+    ) -> tuple[Output, Output]:
         """At two points, with the same state and randomness."""
 
     def differentiate(
@@ -91,6 +94,7 @@ class Evaluation:
         segments: How many samples there are, if they are of unequal size.
         keeps_output: Whether the objective needs more of the critic's output than the scores.
         is_split: Whether the critic sees a chunk or a sample at a time.
+        needs_batch: Whether the scores must have a batch axis.
         squeezed: A lone sample's scores came without a batch axis. `squeeze()` does that and is harmless; a
             mean over the batch does too, and only a larger batch tells them apart.
     """
@@ -103,6 +107,7 @@ class Evaluation:
     segments: int | None = None
     keeps_output: bool = False
     is_split: bool = False
+    needs_batch: bool = True
     squeezed: bool = False
 
     def operands(
@@ -111,7 +116,7 @@ class Evaluation:
         """The critic's data, `args` and `kwargs`: copies, which it may overwrite."""
         args, kwargs = (), {}
         if self.arguments is not None:
-            # A trainable 0-d tensor is passed as it is, as if the critic closed over it.
+            # A trainable tensor that all samples share is passed as it is, as if the critic closed over it.
             args, kwargs = self.arguments.filled(
                 map(xp.copy, arrays), lambda leaf: leaf if xp.is_trainable(leaf) else xp.copy(leaf)
             )
@@ -130,6 +135,7 @@ class Evaluation:
     def picked(self, xp: Arrays, data: Tree, output: Tree) -> Tree:
         """What is needed of the critic's output."""
         if not self.keeps_output:
+            check_depth("critic_fn's output", output)
             return output if self.score is None else self.score(output)
         rows = xp.flatten(data)[0][0].shape[0] if self.is_split else None
         whole = packed(xp, output, "critic_fn's output", rows=rows)
@@ -164,7 +170,7 @@ class Evaluation:
                 "Return the logits, not a decision."
             )
         samples = self.segments or rows // self.pack
-        if scores.ndim and scores.shape[0] in (rows, samples):
+        if not self.needs_batch or (scores.ndim and scores.shape[0] in (rows, samples)):
             return scores
         if samples == 1:
             self.squeezed = True

@@ -3,6 +3,7 @@
 A framework that is not in `sys.modules` cannot have made any of the caller's objects.
 """
 
+import contextlib
 import sys
 import types
 from collections.abc import Iterable
@@ -13,6 +14,8 @@ import numpy as np
 from purepen._core.arrays import Array, Tree
 
 Framework = Literal["torch", "jax"]
+_DEEPEST = 100
+"""Both frameworks flatten a pytree by recursion, several frames to a level."""
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -54,6 +57,23 @@ def framework_of(tree: Tree) -> Framework | None:
     if is_instance(tree, "jax", "Array") or is_instance(tree, "flax.nnx", "Module"):
         return "jax"
     return next(filter(None, map(framework_of, _children(tree))), None)
+
+
+def check_depth(name: str, tree: Tree) -> None:
+    level = [tree]
+    with contextlib.suppress(RecursionError):  # in a registered container
+        for _ in range(_DEEPEST):
+            nodes = {id(node): node for node in level if not (is_array(node) or is_module(node))}
+            if not (level := [child for node in nodes.values() for child in _children(node)]):
+                return
+    raise too_deep(name)
+
+
+def too_deep(name: str) -> ValueError:
+    return ValueError(
+        f"{name} must be a pytree of at most {_DEEPEST} levels, but it contains itself or is nested deeper. "
+        "Flatten it, or let critic_fn close over what is not data."
+    )
 
 
 def _children(tree: Tree) -> Iterable[Tree]:

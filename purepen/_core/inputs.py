@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from purepen._core.arrays import Array, Arrays, Device, Structure, Tree
-from purepen._core.frameworks import describe, is_array, is_jax_key
-from purepen._core.samples import Samples
+from purepen._core.frameworks import check_depth, describe, is_array, is_jax_key
+from purepen._core.options import Arguments
+from purepen._core.samples import Samples, rows_of
 from purepen._core.trees import Hole, Skeleton
 
 
@@ -20,7 +21,9 @@ class Data(NamedTuple):
     rows: int
 
 
-def checked_data(xp: Arrays, name: str, tree: Tree, device: Device, pack: int, *, detach: bool) -> Data:
+def checked_data(
+    xp: Arrays, name: str, tree: Tree, device: Device, pack: int, *, detach: bool, needs_batch: bool
+) -> Data:
     leaves, structure = xp.flatten(tree)
     if not leaves or not all(map(is_array, leaves)):
         raise TypeError(
@@ -34,7 +37,7 @@ def checked_data(xp: Arrays, name: str, tree: Tree, device: Device, pack: int, *
                 f"{name} must be real floating-point to have a gradient; got dtype {leaf.dtype}. Cast it to "
                 "a float, pass labels in args, and split complex data into real and imaginary parts."
             )
-        if leaf.ndim == 0 or leaf.shape[0] != leaves[0].shape[0]:
+        if needs_batch and (leaf.ndim == 0 or leaf.shape[0] != leaves[0].shape[0]):
             raise ValueError(
                 f"{name} needs a leading batch axis, of one size in all its arrays; got {_shapes(leaves)}. "
                 f"Are params and {name} swapped? The order is (critic_fn, params, real, fake)."
@@ -42,7 +45,7 @@ def checked_data(xp: Arrays, name: str, tree: Tree, device: Device, pack: int, *
         if 0 in leaf.shape:
             raise ValueError(f"{name} must not be empty; got shape {tuple(leaf.shape)}. Skip empty batches.")
         check_device(xp, name, leaf, leaves[0])
-    rows = leaves[0].shape[0]
+    rows = rows_of(leaves)
     if rows % pack:
         raise ValueError(f"{name} needs a multiple of pack={pack} rows; got {rows}. Drop the spare rows.")
     return Data(name, [xp.constant(leaf) for leaf in leaves] if detach else leaves, structure, rows)
@@ -74,30 +77,30 @@ def check_device(xp: Arrays, name: str, array: Array, data: Array) -> None:
 
 
 def checked_arguments(
-    xp: Arrays, name: str, given: Tree, data: Data, samples: Samples, *, detach: bool
+    xp: Arrays, given: Arguments, data: Data, samples: Samples | None, *, detach: bool
 ) -> tuple[Skeleton | None, list[Array]]:
-    """Split `(args, kwargs)` into the per-sample arrays and the rest. With segments, any shape will do."""
-    if not any(given):
+    """The arrays that travel with the batch, and the rest.
+
+    With `samples` the batch may be split, so an array with another first axis is left in the rest.
+    """
+    if not (given.args or given.kwargs):
         return None, []
-    leaves, structure = xp.flatten((tuple(given[0]), dict(given[1] or {})))
+    keys = {}
+    for key, value in given.by_key().items():
+        check_depth(key, value)
+        keys.update(dict.fromkeys(map(id, xp.flatten(value)[0]), key))
+    leaves, structure = xp.flatten((given.args, given.kwargs))
     arrays = []
     for slot, leaf in enumerate(leaves):
         if not is_array(leaf) or isinstance(leaf, np.generic):
             continue
         if is_jax_key(leaf) and (leaf.dtype == np.uint32 or leaf.shape[:1] != (data.rows,)):
             continue
-        array = xp.convert(name, leaf, xp.device_of(data.leaves[0]))
+        array = xp.convert(keys.get(id(leaf), "args"), leaf, xp.device_of(data.leaves[0]))
         leaves[slot] = array = xp.constant(array) if detach else array
-        if array.ndim == 0:
-            continue
-        if samples.segments is None and array.shape[0] not in (data.rows, samples.size):
-            raise ValueError(
-                f"The arrays in {name} and kwargs are per-sample, so they need {data.name}'s {data.rows} "
-                f"rows; got shape {tuple(array.shape)}. Let critic_fn close over an array that all samples "
-                "share, give fake its own in fake_args, and describe a batch of graphs with segments=."
-            )
-        leaves[slot] = Hole.ARRAY
-        arrays.append(array)
+        if array.ndim and (samples is None or array.shape[0] in (data.rows, samples.size)):
+            leaves[slot] = Hole.ARRAY
+            arrays.append(array)
     return Skeleton(xp, structure, tuple(leaves)), arrays
 
 
@@ -127,15 +130,28 @@ def checked_masks(xp: Arrays, mask: Tree, data: Data) -> list[Array]:
                 f"mask must broadcast to {data.name}'s shape {tuple(leaf.shape)}; got {tuple(given.shape)}. "
                 "Add axes of size 1 where it is shared."
             )
-        masks.append(xp.broadcast_to(given, (data.rows, *shape[1:])))
+        masks.append(xp.broadcast_to(given, (*leaf.shape[:1], *shape[1:])))
     return masks
+
+
+def checked_noise(xp: Arrays, noise: Tree, data: Data) -> list[Array]:
+    arrays = _for_each_leaf(xp, "noise", noise, data)
+    if any(not xp.is_float(a) or a.shape != b.shape for a, b in zip(arrays, data.leaves, strict=True)):
+        raise ValueError(
+            f"noise must be floating-point, with {data.name}'s shape {_shapes(data.leaves)}; got "
+            f"{' / '.join(map(describe, arrays))}. Leave it out to have it drawn."
+        )
+    return arrays
 
 
 def _for_each_leaf(xp: Arrays, name: str, given: Tree, data: Data) -> list[Array]:
     """`given` is one array for all of the data's leaves, or a pytree like the data."""
     leaves = [given] * len(data.leaves) if is_array(given) else _leaves_like(xp, data, name, given)
     if not all(map(is_array, leaves)):
-        raise TypeError(f"{name} must be an array, or a pytree of them like the data; got {describe(given)}.")
+        hint = " Its scale is the kind's: Kind.named(..., noise=0.1)." if name == "noise" else ""
+        raise TypeError(
+            f"{name} must be an array, or a pytree of them like the data; got {describe(given)}.{hint}"
+        )
     arrays = [xp.convert(name, leaf, xp.device_of(data.leaves[0])) for leaf in leaves]
     for array in arrays:
         check_device(xp, name, array, data.leaves[0])

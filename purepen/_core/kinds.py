@@ -41,6 +41,8 @@ class Kind:
             `|D(x + noise * N(0, 1)) - D(x)| / noise` in place of `n`, which needs no second derivative.
         power: The exponent of the term, at least 1.
         noise: The noise scale of `"near-real"` (default 0.5) or `"difference"` (default 0.01).
+        per_score: For `"difference"`, `n²` is the mean over a sample's scores of each one's squared
+            difference, and not the squared difference of their sum.
         target: The norm at which the penalty is zero.
         eps: Added inside the root.
         axes: The data's axes that the norm covers; the term is averaged over the others.
@@ -57,6 +59,7 @@ class Kind:
     term: Term = "two-sided"
     power: float = 2
     noise: float | None = None
+    per_score: bool = False
     target: float = 1.0
     eps: float = 0.0
     axes: int | tuple[int, ...] | None = None
@@ -70,6 +73,13 @@ class Kind:
         check_count("Kind's pack", self.pack)
         if self.noise is not None:
             _check_number("noise", self.noise, 0)
+        if not isinstance(self.per_score, bool):
+            raise TypeError(f"Kind's per_score must be True or False; got {describe(self.per_score)}.")
+        if self.per_score and self.term != "difference":
+            raise ValueError(
+                'Kind(per_score=True) is for term="difference", as in approx-r1. An exact gradient is that '
+                f"of a sample's summed scores; got {self}."
+            )
         if self.axes is not None:
             object.__setattr__(self, "axes", _checked_axes(self.axes))
         if self.term == "difference" and (self.points == "near-real" or self.axes or self.noise == 0):

@@ -9,7 +9,7 @@ from typing import Literal
 
 from purepen._core.arrays import Array, Arrays
 
-LossName = Literal["wasserstein", "logistic", "hinge", "least-squares", "relativistic"]
+LossName = Literal["wasserstein", "logistic", "non-saturating", "hinge", "least-squares", "relativistic"]
 
 LOSSES: dict[str, Callable[[Arrays, Array, Array], tuple[Array, ...]]] = {
     "wasserstein": lambda xp, real, fake: (-real, fake),
@@ -18,3 +18,4 @@ LOSSES: dict[str, Callable[[Arrays, Array, Array], tuple[Array, ...]]] = {
     "least-squares": lambda xp, real, fake: ((real - 1) ** 2, fake**2),
     "relativistic": lambda xp, real, fake: (xp.softplus(fake - real),),
 }
+LOSSES["non-saturating"] = LOSSES["logistic"]

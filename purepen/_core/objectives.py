@@ -101,7 +101,7 @@ class Objective:
         return self.kind is not None and self.kind.term != "difference"
 
     @property
-    def draws_noise(self) -> bool:
+    def uses_noise(self) -> bool:
         return self.kind is not None and (self.kind.points == "near-real" or self.kind.term == "difference")
 
     @property
@@ -135,9 +135,8 @@ class Penalty(Objective):
         if self.takes_input_gradient:
             return critic.differentiate(of_gradients, x, batch.arrays)
         other = points.shifted(xp, x, kind.noise_scale, place, batch, scalars)
-        output, moved = critic.output_pair(x, other, batch.arrays)
-        before, after = (terms.totals(xp, each(found.scores), samples) for found in (output, moved))
-        return of_squares(((after - before) / kind.noise_scale) ** 2, output)
+        output, moved = critic.output_pair(x, other, batch.arrays, refuses_half=kind.noise is None)
+        return of_squares(terms.squared_slopes(xp, kind, output.scores, moved.scores, samples), output)
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
         return _weighted(xp, self._penalty(xp, results), scalars.weight), None
@@ -236,8 +235,7 @@ class InputGradients(Objective):
         x, samples = points.points(xp, self.kind, place, batch, scalars), batch.samples(xp, self.pack)
 
         def as_they_are(gradients: list[Array], output: Output) -> PerSample:
-            flags = terms.one_or_nan(xp, x, output.scores, samples)
-            shown = [terms.scaled(g, flags, samples) for g in points.masked(xp, gradients, batch)]
+            shown = terms.flagged(xp, points.masked(xp, gradients, batch), x, output.scores, samples)
             if not self.has_gradient:
                 shown = [xp.cast(g, leaf.dtype) for g, leaf in zip(shown, x, strict=True)]
             return PerSample(output if self.kept else None, gradients=critic.evaluation.like_data(xp, shown))
@@ -257,8 +255,8 @@ class GradientLoss(InputGradients):
     has_gradient = shows_gradients = advances_state = True
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
-        output, _, _, gradients, _ = results["real"]
-        value, aux = self.loss(output and output.whole, gradients)
+        found = results["real"]
+        value, aux = self.loss(found.output and found.output.whole, found.gradients)
         return _weighted(xp, value, scalars.weight), aux
 
     def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
@@ -276,7 +274,6 @@ class PathLength(Objective):
     Without a `channel_axis`, images that leave it in doubt are taken as `channels_first`, or refused.
     """
 
-    has_noise: bool = False
     channel_axis: int | None = None
     channels_first: bool = True
 
@@ -286,9 +283,9 @@ class PathLength(Objective):
         samples = batch.samples(xp, 1)
 
         def cotangent(images: Array) -> Array:
-            if batch.noise is None:
+            if not batch.noise:
                 noise = random.noise(xp, scalars.seed, 0, batch.rows, images, normal=True)
-            elif (noise := batch.noise).shape != images.shape:
+            elif (noise := batch.noise[0]).shape != images.shape:
                 raise ValueError(
                     f"noise must have the shape of the generator's output, {tuple(images.shape)}; got "
                     f"{tuple(noise.shape)}. Leave it out to have it drawn."
@@ -325,8 +322,8 @@ class PathLength(Objective):
         return math.prod(shape[1:]) // shape[axis]
 
     @property
-    def draws_noise(self) -> bool:
-        return not self.has_noise
+    def uses_noise(self) -> bool:
+        return True
 
     @property
     def is_mean_of_samples(self) -> bool:

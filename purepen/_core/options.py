@@ -1,14 +1,17 @@
 """A call's arguments, with every check that needs no framework."""
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from purepen._core.arrays import Array, Tree
 from purepen._core.errors import require_extra
 from purepen._core.frameworks import (
     Framework,
+    check_depth,
     describe,
     framework_of,
     is_array,
@@ -27,15 +30,30 @@ Function: TypeAlias = Callable[..., Any]
 """One of the user's: a critic, a `score`, a `loss` or an `extra`."""
 Key: TypeAlias = Any
 """None, an int (traced or not), a `torch.Generator` or a JAX key."""
+_FORWARDS = ("forward", "__call__", "_wrapped_call_impl")
 
 
-@dataclasses.dataclass(slots=True)
+class Arguments(NamedTuple):
+    """What follows `x` in the critic's call, and the names of the options that gave it."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    options: tuple[str, str]
+
+    def by_key(self) -> dict[str, object]:
+        """As an error names them."""
+        keyed = zip(self.options, (enumerate(self.args), self.kwargs.items()), strict=True)
+        return {f"{option}[{key!r}]": value for option, items in keyed for key, value in items}
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
 class Options:
-    """The public functions' arguments, in their order. `docs/reference.md` gives their meaning.
+    """The public functions' arguments. `docs/reference.md` gives their meaning.
 
     Attributes:
         constants: An objective's own numbers, such as a running mean, by their arguments' names.
         data_name: What the public function calls `real`.
+        takes_params: Whether `params` precedes the data in the critic's call.
     """
 
     critic_fn: Function
@@ -46,23 +64,30 @@ class Options:
     weight: float | Array = 1.0
     key: Key = None
     alpha: Array | None = None
+    noise: Tree = None
     args: Sequence[object] = ()
     kwargs: Mapping[str, object] | None = None
     fake_args: Sequence[object] | None = None
+    fake_kwargs: Mapping[str, object] | None = None
     score: Function | None = None
     mask: Tree = None
+    segments: Array | None = None
     method: Method = "batch"
     chunk_size: int | None = None
     compile: bool = False
     detach: bool = True
-    second_derivative: SecondDerivative = "exact"
-    fake_kwargs: Mapping[str, object] | None = None
     detach_args: bool = False
-    segments: Array | None = None
-    noise: Array | None = None
+    second_derivative: SecondDerivative = "exact"
     constants: Mapping[str, float | Array] = dataclasses.field(default_factory=dict)
     data_name: str = "real"
     framework: Framework = dataclasses.field(init=False)
+    takes_params: bool = dataclasses.field(init=False)
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any], data_name: str = "real", **others: Any) -> "Options":
+        """From a public function's `locals()`, of which the objective takes the rest."""
+        named = {name: value for name, value in arguments.items() if name in _FIELDS}
+        return Options(**named | others | {"real": arguments[data_name]}, data_name=data_name)
 
     def __post_init__(self) -> None:
         self._check_critic()
@@ -70,12 +95,37 @@ class Options:
         self._check_arguments()
         self._check_key()
         self._choose_backend()
+        self.takes_params = self._takes_params()
 
-    def arguments(self, *, of_fake: bool) -> tuple[Sequence[object], Mapping[str, object] | None]:
-        """What follows `x` in the critic's call."""
-        args = self.fake_args if of_fake and self.fake_args is not None else self.args
-        kwargs = self.fake_kwargs if of_fake and self.fake_kwargs is not None else self.kwargs
-        return args, kwargs if kwargs is None else dict(kwargs)
+    def arguments(self, *, of_fake: bool) -> Arguments:
+        args = "fake_args" if of_fake and self.fake_args is not None else "args"
+        kwargs = "fake_kwargs" if of_fake and self.fake_kwargs is not None else "kwargs"
+        return Arguments(tuple(getattr(self, args)), dict(getattr(self, kwargs) or {}), (args, kwargs))
+
+    def _takes_params(self) -> bool:
+        """A module's method takes them only if it must. Any other function does unless it cannot."""
+        critic = self.critic_fn
+        inner = critic.func if isinstance(critic, functools.partial) else critic
+        is_method = is_module(owner_of(inner))
+        if is_module(critic) or (is_method and getattr(critic, "__name__", None) in _FORWARDS):
+            return False
+        if self.params is not None and not (is_method and inner is critic and isinstance(self.params, Mapping)):
+            return True
+        try:
+            signature = inspect.signature(critic)
+        except ValueError:  # written in C
+            return False
+
+        def accepts(leading: int) -> bool:
+            try:
+                signature.bind(*[None] * leading, *self.args, **self.kwargs or {})
+            except TypeError:
+                return False
+            return True
+
+        second = list(signature.parameters.values())[1:2]
+        prefers_none = is_method or any(p.default is not p.empty for p in second)  # lambda x, t=t: D(x, t)
+        return not (accepts(1) and (prefers_none or not accepts(2)))
 
     def _check_critic(self) -> None:
         if not callable(self.critic_fn):
@@ -110,6 +160,9 @@ class Options:
             _check_scalar(name, number)
 
     def _check_arguments(self) -> None:
+        for name in ("params", "real", "fake", "alpha", "noise", "mask"):
+            if (tree := getattr(self, name)) is not None:
+                check_depth(self.data_name if name == "real" else name, tree)
         for name, given in (("args", self.args), ("fake_args", self.fake_args)):
             if not isinstance(given, tuple | list) and (given is not None or name == "args"):
                 raise TypeError(f"{name} must be a tuple; got {describe(given)}. Write {name}=(labels,).")
@@ -151,6 +204,9 @@ class Options:
         self.framework = found or ("jax" if self.backend == "jax" else "torch")
         if self.backend == "auto":
             self.backend = self.framework
+
+
+_FIELDS = frozenset(field.name for field in dataclasses.fields(Options))
 
 
 def _check_scalar(argument: str, value: Array) -> None:

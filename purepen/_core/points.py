@@ -26,8 +26,8 @@ def shifted(
     xp: Arrays, x: list[Array], scale: float, place: Place, batch: Batch, scalars: Scalars
 ) -> list[Array]:
     """The second point of a finite difference. Masking its direction masks the gradient that it probes."""
-    steps = masked(xp, _noise(xp, place, batch, scalars, normal=True), batch)
-    return [xp.cast(leaf + scale * step, leaf.dtype) for leaf, step in zip(x, steps, strict=True)]
+    steps = masked(xp, batch.noise or _noise(xp, place, batch, scalars, normal=True), batch)
+    return [xp.cast(leaf + scale * xp.widen(step), leaf.dtype) for leaf, step in zip(x, steps, strict=True)]
 
 
 def masked(xp: Arrays, arrays: list[Array], batch: Batch) -> list[Array]:

@@ -41,10 +41,13 @@ class Probe:
             return
         count, scores = self._trial(chunk_size)
         if self._changed_by_others(scores, count) or self._changed_by_size(scores, count, chunk_size):
+            self.refuse_shared_arrays()
             raise interacting(needed_by)
 
     def refuse_shared_arrays(self) -> None:
         """If a sample's score depends on the other rows of its arguments, and not on the other samples."""
+        if self.samples < 2 or not self.inputs[1]:
+            return
         try:
             count, scores = self._trial(None)
         except REJECTIONS:  # it takes nothing but one sample

@@ -7,9 +7,9 @@ from purepen._core.arrays import Array, Arrays, Device, Tree
 from purepen._core.evaluation import Batch, Evaluation, Place, Scalars
 from purepen._core.frameworks import is_array
 from purepen._core.inputs import Data
-from purepen._core.objectives import Objective
+from purepen._core.objectives import Objective, PathLength
 from purepen._core.options import Key, Method, Options
-from purepen._core.samples import Samples, checked_segments
+from purepen._core.samples import Samples, checked_segments, rows_of
 
 
 class Problem(NamedTuple):
@@ -30,26 +30,43 @@ class Problem(NamedTuple):
     @property
     def samples(self) -> list[int]:
         pairs = zip(self.evaluations, self.batches, strict=True)
-        return [evaluation.segments or batch.x[0].shape[0] // evaluation.pack for evaluation, batch in pairs]
+        return [evaluation.segments or rows_of(batch.x) // evaluation.pack for evaluation, batch in pairs]
 
     @property
     def is_split(self) -> bool:
         return self.evaluations[0].is_split
+
+    def with_other_arrays(self) -> list["Problem"]:
+        """Each evaluation whose per-sample arguments are not the first's, as a problem of its own."""
+        first = set(map(id, self.batches[0].arrays))
+        return [
+            self._replace(evaluations=[evaluation], batches=[batch])
+            for evaluation, batch in zip(self.evaluations, self.batches, strict=True)
+            if not first.issuperset(map(id, batch.arrays))
+        ]
 
 
 def make_problem(xp: Arrays, objective: Objective, options: Options, device: Device) -> Problem:
     """`device` is that of the parameters, or None."""
     pack, penalised = objective.pack, objective.penalised
     places = tuple(dict.fromkeys(objective.scored + penalised))
-    real, fake = _checked_data(xp, objective, options, places, device)
-    like = real.leaves[0]
-    segments = None if options.segments is None else checked_segments(xp, options.segments, real.name, like)
+    needs_batch = not objective.shows_gradients or options.method == "vmap" or bool(options.chunk_size)
+    real, fake = _checked_data(xp, objective, options, places, device, needs_batch=needs_batch)
+    like, segments = real.leaves[0], None
+    if options.segments is not None:
+        longest = max(real.leaves, key=lambda leaf: leaf.shape[:1])
+        segments = checked_segments(xp, options.segments, real.name, longest)
     count = None if segments is None else segments.sizes.shape[0]
     splits = options.chunk_size and options.chunk_size < max(real.rows, fake.rows) // pack
     size = options.chunk_size if splits else None
+    is_split = options.method == "vmap" or size is not None
+    may_split = segments is None and (is_split or objective.reduction == "none")  # as per_sample_grads does
 
     mixes, alpha = "between" in places or "near-real" in places, []
-    seed = random.seed_of(xp, options.key, like) if objective.draws_noise else None
+    noises = {place: _noise(xp, objective, options, fake if place == "fake" else real) for place in penalised}
+    seed = (
+        random.seed_of(xp, options.key, like) if objective.uses_noise and not all(noises.values()) else None
+    )
     samples = Samples(xp, count or real.rows // pack, segments)
     if mixes and options.alpha is not None:
         alpha = inputs.checked_alpha(xp, options.alpha, real, samples)
@@ -57,19 +74,18 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
         drawn = _draw_alpha(xp, options.key, seed, samples.size, like)
         alpha = [samples.spread(drawn, leaf) for leaf in real.leaves]
 
-    given = [options.arguments(of_fake=place == "fake") for place in places]
     evaluations, batches = [], []
-    for place, passed in zip(places, given, strict=True):
-        data = fake if place == "fake" else real
-        name = "fake_args" if place == "fake" and options.fake_args is not None else "args"
+    for place in places:
+        data, given = fake if place == "fake" else real, options.arguments(of_fake=place == "fake")
         samples = Samples(xp, count or data.rows // pack, segments)
         arguments, arrays = inputs.checked_arguments(
-            xp, name, passed, data, samples, detach=options.detach_args
+            xp, given, data, samples if may_split else None, detach=options.detach_args
         )
         masked, keeps = place in penalised and options.mask is not None, place in objective.kept
-        is_split = options.method == "vmap" or size is not None
         evaluations.append(
-            Evaluation(place, data.structure, arguments, options.score, pack, count, keeps, is_split)
+            Evaluation(
+                place, data.structure, arguments, options.score, pack, count, keeps, is_split, needs_batch
+            )
         )
         batches.append(
             Batch(
@@ -79,7 +95,7 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
                 masks=inputs.checked_masks(xp, options.mask, data) if masked else [],
                 arrays=arrays,
                 rows=None if seed is None else xp.count(data.rows, like),
-                noise=None if options.noise is None else _checked_noise(xp, options.noise, like),
+                noise=noises.get(place, []),
                 segments=segments,
             )
         )
@@ -93,12 +109,20 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
 
 
 def _checked_data(
-    xp: Arrays, objective: Objective, options: Options, places: tuple[Place, ...], device: Device
+    xp: Arrays,
+    objective: Objective,
+    options: Options,
+    places: tuple[Place, ...],
+    device: Device,
+    *,
+    needs_batch: bool,
 ) -> tuple[Data, Data]:
     """`real` and `fake`; where only one of them is needed, it stands for both."""
 
     def checked(name: str, tree: Tree) -> Data:
-        data = inputs.checked_data(xp, name, tree, device, objective.pack, detach=options.detach)
+        data = inputs.checked_data(
+            xp, name, tree, device, objective.pack, detach=options.detach, needs_batch=needs_batch
+        )
         if objective.kind is not None and objective.kind.axes is not None:
             _check_axes(objective.kind.axes, data)
         return data
@@ -158,13 +182,27 @@ def _spread(xp: Arrays, real: Array, *, detached: bool) -> Array:
     return xp.std(xp.widen(real if detached else xp.copy(real)))
 
 
-def _checked_noise(xp: Arrays, noise: Array, like: Array) -> Array:
-    if not is_array(noise) or noise.shape[:1] != like.shape[:1]:
+def _noise(xp: Arrays, objective: Objective, options: Options, data: Data) -> list[Array]:
+    """The caller's, or the global generator's. Without any, it is hashed from a seed, which takes longer."""
+    noise, kind = options.noise, objective.kind
+    if noise is not None and "near-real" in objective.penalised:
         raise ValueError(
-            f"noise must be an array shaped like the generator's output, with {like.shape[0]} rows; got "
+            "noise is standard normal, for approx-r1, but this kind (dragan) perturbs by uniform noise. "
+            'Leave it out; or perturb real yourself, and pass kind=Kind(points="real").'
+        )
+    if kind is not None and kind.term == "difference":
+        if noise is not None:
+            return inputs.checked_noise(xp, noise, data)
+        drawn = map(xp.fresh_normal, data.leaves) if options.key is None else ()
+        return [array for array in drawn if array is not None]
+    if noise is None or not isinstance(objective, PathLength):
+        return []
+    if not is_array(noise) or noise.shape[:1] != (data.rows,):
+        raise ValueError(
+            f"noise must be an array shaped like the generator's output, with {data.rows} rows; got "
             f"{getattr(noise, 'shape', type(noise).__name__)}. Leave it out to have it drawn."
         )
-    return xp.convert("noise", noise, xp.device_of(like))
+    return [xp.convert("noise", noise, xp.device_of(data.leaves[0]))]
 
 
 def _scalar(xp: Arrays, name: str, value: float | Array, like: Array) -> float | Array:

@@ -5,6 +5,7 @@ own share of the noise without the rest.
 """
 
 import math
+import random
 from collections.abc import Callable
 from numbers import Integral
 
@@ -14,6 +15,21 @@ from purepen._core.arrays import Array, Arrays, DType
 
 WORD = 0xFFFFFFFF
 ALPHA_STREAM = 0
+
+
+class HostPosition:
+    """Where Python's and NumPy's global generators are now."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def is_current(self) -> bool:
+        theirs, ours = np.random.get_state(legacy=False)["state"], self._numpy["state"]
+        return self._python == random.getstate() and all(np.array_equal(theirs[n], ours[n]) for n in ours)
 
 
 def _mix(word: Array, wrap: Callable[[Array], Array]) -> Array:

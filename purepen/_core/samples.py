@@ -1,6 +1,7 @@
 """Which rows make a sample: `pack` in a row, or as many as `segments` says."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,10 @@ from purepen._core.frameworks import describe, is_array
 
 
 class Segments(NamedTuple):
-    """Each sample's number of rows, and each row's sample. `one` is NaN if they are wrong, and unreadable."""
+    """Each sample's number of rows, and each row's sample.
+
+    Traced sizes cannot be checked, so the result is multiplied by `one`, which is NaN if they are wrong.
+    """
 
     sizes: Array
     owners: Array
@@ -54,6 +58,11 @@ class Samples(NamedTuple):
         return self.xp.cast(numbers, like.dtype).reshape((-1,) + (1,) * (like.ndim - 1))
 
 
+def rows_of(x: Sequence[Array]) -> int:
+    """Of the data. Only that of `gradient_loss` can lack a batch axis."""
+    return x[0].shape[0] if x[0].ndim else 1
+
+
 def checked_segments(xp: Arrays, given: Array, name: str, data: Array) -> Segments:
     if isinstance(given, list | tuple) and all(isinstance(size, int | np.integer) for size in given):
         given = np.array(given, np.int64)
@@ -61,7 +70,7 @@ def checked_segments(xp: Arrays, given: Array, name: str, data: Array) -> Segmen
         raise TypeError(
             f"segments must be an integer array, each sample's number of rows; got {describe(given)}."
         )
-    rows = data.shape[0]
+    rows = rows_of([data])
     remedy = "For a torch_geometric batch, pass batch.ptr.diff()."
     if given.ndim != 1 or not 0 < given.shape[0] <= rows:
         raise ValueError(

@@ -3,7 +3,7 @@
 from purepen._core.arrays import Array, Arrays
 from purepen._core.evaluation import Scores, each
 from purepen._core.kinds import Kind
-from purepen._core.samples import Samples
+from purepen._core.samples import Samples, rows_of
 
 _FLOOR = 1e-37
 
@@ -15,6 +15,16 @@ def squared_norms(xp: Arrays, kind: Kind, gradients: list[Array], samples: Sampl
         return xp.sum_of_squares(gradient if gradient.ndim > 1 else gradient[:, None])
 
     return samples.summed(add_up([of_rows(xp.widen(gradient)) for gradient in gradients]))
+
+
+def squared_slopes(xp: Arrays, kind: Kind, before: Scores, after: Scores, samples: Samples) -> Array:
+    """What stands for the squared norms in a finite difference."""
+    pairs = zip(each(before), each(after), strict=True)
+    slopes = [(xp.widen(new) - xp.widen(old)) / kind.noise_scale for old, new in pairs]
+    if not kind.per_score:
+        return totals(xp, slopes, samples) ** 2
+    counts = totals(xp, [xp.zeros_like(slope) + 1 for slope in slopes], samples)
+    return totals(xp, [slope**2 for slope in slopes], samples) / counts
 
 
 def term(xp: Arrays, kind: Kind, squares: Array) -> Array:
@@ -40,6 +50,20 @@ def one_or_nan(xp: Arrays, x: list[Array], scores: Scores, samples: Samples) -> 
     """NaN for each sample with a NaN in its data or scores, which a ReLU's gradient hides."""
     flags = totals(xp, [xp.constant(part) for part in (*x, *each(scores))], samples).clip(1, 1)
     return flags if samples.segments is None else flags * samples.segments.one
+
+
+def flagged(
+    xp: Arrays, gradients: list[Array], x: list[Array], scores: Scores, samples: Samples
+) -> list[Array]:
+    """Each sample's gradient, times `one_or_nan`. Arrays that share no batch axis count as one sample."""
+    parts, rows = [*x, *each(scores)], rows_of(x)
+    if all(leaf.shape[:1] == (rows,) for leaf in x) and all(
+        array.shape[:1] in ((rows,), (samples.size,)) for array in each(scores)
+    ):
+        flags = one_or_nan(xp, x, scores, samples)
+        return [scaled(gradient, flags, samples) for gradient in gradients]
+    flag = add_up([xp.widen(xp.constant(part)).sum() for part in parts]).clip(1, 1)
+    return [gradient * xp.cast(flag, gradient.dtype) for gradient in gradients]
 
 
 def scaled(array: Array, factors: Array, samples: Samples) -> Array:

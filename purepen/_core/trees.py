@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from purepen._core.arrays import Array, Arrays, Structure, Tree
-from purepen._core.frameworks import describe, framework_of, is_array
+from purepen._core.frameworks import check_depth, describe, framework_of, is_array, too_deep
 
 
 class Hole(enum.Enum):
@@ -67,7 +67,10 @@ class Packed(NamedTuple):
 def packed(xp: Arrays, tree: Tree, name: str, *, rows: int | None = None) -> Packed:
     """`name` says whose it is. With `rows`, each 0-d array is taken for a mean over so many."""
     packer = _Packer(xp, name, rows, [])
-    return Packed(packer.arrays, packer.skeleton(tree))
+    try:
+        return Packed(packer.arrays, packer.skeleton(tree))
+    except RecursionError:  # of records within records
+        raise too_deep(name) from None
 
 
 class _Packer(NamedTuple):
@@ -79,6 +82,7 @@ class _Packer(NamedTuple):
     arrays: list[Array]
 
     def skeleton(self, tree: Tree, record: type | None = None) -> Skeleton:
+        check_depth(self.name, tree)
         leaves, structure = self.xp.flatten(tree)
         return Skeleton(self.xp, structure, tuple(map(self._hollowed, leaves)), record)
 

@@ -185,6 +185,10 @@ def from_host(draw: object, like: Array) -> None:
     """XLA fuses the draws into one kernel."""
 
 
+def fresh_normal(like: Array) -> None:
+    return None
+
+
 def fresh_uniform(size: int, like: Array) -> None:
     """JAX has no global generator."""
 

@@ -16,6 +16,7 @@ from purepen._core.objectives import Objective, PerSample
 from purepen._core.options import Function, Options
 from purepen._core.points import points
 from purepen._core.problem import Problem, make_problem
+from purepen._core.samples import rows_of
 from purepen._core.stats import Outcome
 from purepen._jax import arrays as xp
 from purepen._jax import compiled, definition, meshes, probe
@@ -35,7 +36,7 @@ class JaxCall:
 
     def __init__(self, objective: Objective, options: Options) -> None:
         self.options = options
-        self.parameters = Parameters(options.critic_fn, options.params)
+        self.parameters = Parameters(options.critic_fn, options.params, takes_params=options.takes_params)
         self.problem = make_problem(xp, objective, options, None)
         self._folds_keys = self._saw_batch_norm = False
         asks = options.second_derivative == "difference" and options.backend == "jax"
@@ -128,6 +129,9 @@ class JaxCall:
         if needed_by or problem.objective.kept or problem.batches[0].arrays:
             forward = self._forward(problem.evaluations[0], parameters.arrays, parameters.state)
             probe.refuse_if_unsplittable(forward, problem, needed_by)
+        for other in problem.with_other_arrays():
+            forward = self._forward(other.evaluations[0], parameters.arrays, parameters.state)
+            probe.refuse_if_unsplittable(forward, other, None)
         if parameters.has_keys:
             self._folds_keys = True
             numbered = [
@@ -153,7 +157,7 @@ class JaxCall:
         ]
 
         def sweep(fn: Callable[[Batch], PerSample], batch: Batch) -> PerSample:
-            return in_chunks(fn, batch, len(batch.x[0]) // objective.pack, problem.chunk_size)
+            return in_chunks(fn, batch, rows_of(batch.x) // objective.pack, problem.chunk_size)
 
         results = measure(xp, critics, problem, sweep)
         if shows_state := advances and parameters.is_nnx and objective.functions:
@@ -188,4 +192,4 @@ class JaxCall:
     def _run(self, evaluation: Evaluation, params: Tree, x: list[Array], arrays: list[Array]) -> Output:
         data, args, kwargs = evaluation.operands(xp, x, arrays)
         output = self.parameters.critic_fn(params, data, *args, **kwargs)
-        return evaluation.output(xp, evaluation.picked(xp, data, output), x[0].shape[0])
+        return evaluation.output(xp, evaluation.picked(xp, data, output), rows_of(x))

@@ -9,13 +9,14 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from purepen._core.arrays import Tree
-from purepen._core.errors import no_path
+from purepen._core.errors import no_path, scale_lost_in_rounding
 from purepen._core.evaluate import each_alone, rejoined
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Scores, Term, each
 from purepen._core.options import Method
+from purepen._core.random import HostPosition
 from purepen._core.trees import inexact_in, with_inexact
 from purepen._jax import arrays as xp
-from purepen._jax import definition, float16
+from purepen._jax import definition, float16, jaxprs
 
 T = TypeVar("T")
 Forward = Callable[[list[Array], list[Array]], Output]
@@ -36,12 +37,25 @@ class JaxCritic:
         alone = each_alone(xp, x, arrays, self.evaluation.pack)
         return self._joined(jax.vmap(self.forward)(*alone), x, arrays)
 
-    def output_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Output, Output]:
-        self.require_path(x, arrays)
-        return self.output(x, arrays), self.output(other, arrays)
-
-    def require_path(self, x: list[Array], arrays: list[Array]) -> None:
-        jax.eval_shape(lambda: definition.input_gradient(weighted(self.output, None), x, arrays))
+    def output_pair(
+        self, x: list[Array], other: list[Array], arrays: list[Array], *, refuses_half: bool
+    ) -> tuple[Output, Output]:
+        """One trace serves both points, so whatever the critic's Python draws is the same at each."""
+        try:
+            traced, shapes = jaxprs.trace(lambda x: self.output(x, arrays), x)
+        except jaxprs.NEEDS_VALUES:
+            start = HostPosition()
+            moved = self.output(other, arrays)
+            start.restore()
+            results, pair = [], (self.output(x, arrays), moved)
+        else:
+            results = [v.aval for equation in jaxprs.equations(traced.jaxpr) for v in equation.outvars]
+            found = (jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *point) for point in (x, other))
+            pair = tuple(jax.tree.unflatten(jax.tree.structure(shapes), leaves) for leaves in found)
+        dtypes = {str(getattr(array, "dtype", None)) for array in (*x, *results, *each(pair[0].scores))}
+        if refuses_half and dtypes & {"float16", "bfloat16"}:
+            raise scale_lost_in_rounding()
+        return pair
 
     def differentiate(
         self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None

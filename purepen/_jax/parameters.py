@@ -1,6 +1,7 @@
 """The arrays behind `params`, as one flat list."""
 
 import contextlib
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,7 +11,7 @@ from jax import Array
 from jax.extend.core import set_current_trace, take_current_trace
 
 from purepen._core.arrays import Tree
-from purepen._core.frameworks import is_array, is_instance, is_jax_key
+from purepen._core.frameworks import is_array, is_instance, is_jax_key, owner_of
 from purepen._core.options import Function
 from purepen._jax import arrays as xp
 
@@ -22,11 +23,11 @@ class Parameters:
     path, of its other variables and of any `nnx.Param` that a run has overwritten, as spectral norm does.
     """
 
-    def __init__(self, critic_fn: Function, params: Tree) -> None:
-        if _is_nnx(critic_fn):
+    def __init__(self, critic_fn: Function, params: Tree, *, takes_params: bool = True) -> None:
+        if not takes_params:
             if params is not None:
                 raise TypeError("params must be None when critic_fn is an NNX model; pass the model alone.")
-            critic_fn, params = lambda model, *args, **kwargs: model(*args, **kwargs), critic_fn
+            critic_fn, params = _taking_params(critic_fn)
         self.critic_fn, self._given, self._graph = critic_fn, params, None
         self.state: dict[Tree, Tree] = {}
         self.is_nnx = _is_nnx(params)
@@ -143,6 +144,13 @@ class Parameters:
         for slot, array in zip(self._slots, arrays, strict=True):
             leaves[slot] = array
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def _taking_params(critic: Function) -> tuple[Function, Tree]:
+    """An NNX model, or one whose method this is, becomes `params`."""
+    if not _is_nnx(model := owner_of(critic)):
+        return lambda _, *args, **kwargs: critic(*args, **kwargs), None
+    return (operator.call if model is critic else critic.__func__), model  # type: ignore[attr-defined]
 
 
 def _is_nnx(value: object) -> bool:

@@ -39,7 +39,7 @@ def refuse_if_unsplittable(forward: Forward, problem: Problem, needed_by: str | 
         probe = Probe(xp, concretely, drew, inputs, problem.samples[0])
         if needed_by:
             probe.refuse_interaction(needed_by, problem.chunk_size)
-        elif batch.arrays:
+        else:
             probe.refuse_shared_arrays()
         made = (e.primitive.name for traced, _ in traces.values() for e in equations(traced.jaxpr))
         if problem.chunk_size and "new_ref" in made:

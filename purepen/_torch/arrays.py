@@ -248,6 +248,10 @@ def fresh_uniform(size: int, like: Tensor) -> Tensor:
     return torch.rand(size, dtype=wide_dtype(like), device=like.device)
 
 
+def fresh_normal(like: Tensor) -> Tensor:
+    return torch.randn_like(like, dtype=wide_dtype(like))
+
+
 def sum_of_squares(rows: Tensor) -> Tensor:
     if is_small(rows) or private.in_transform():
         return (rows * rows).sum(tuple(range(1, rows.ndim)))

@@ -57,7 +57,7 @@ class _Attempts:
     def until_one_serves(self, task: Task[T], problem: Problem | None) -> T:
         objective, options = self._objective, self._options
         self._settings.change()
-        parameters = Parameters(options.critic_fn, options.params, self._stays_sharded)
+        parameters = self._parameters()
         problem = problem or make_problem(xp, objective, options, parameters.device)
         data = problem.data
         parameters.check_against(options.data_name, data, any_dtype=self._any_dtype)
@@ -68,7 +68,7 @@ class _Attempts:
             try:
                 if self._plan.initialises:
                     _initialise(self._start(parameters, generators, is_first=True), problem, self._any_dtype)
-                    parameters = Parameters(options.critic_fn, options.params, self._stays_sharded)
+                    parameters = self._parameters()
                 result = task(run := self._start(parameters, generators), problem)
                 if generators.is_unread and generators.were_used():  # where no mode could see it
                     raise Again("draws")
@@ -83,13 +83,19 @@ class _Attempts:
                     raise
             self._end()
             generators.rewind()
-            parameters = Parameters(options.critic_fn, options.params, self._stays_sharded)
+            parameters = self._parameters()
         report(run.seen, objective)
         return result
 
     def clean_up(self) -> None:
         self._end()
         self._settings.restore()
+
+    def _parameters(self) -> Parameters:
+        options = self._options
+        return Parameters(
+            options.critic_fn, options.params, self._stays_sharded, takes_params=options.takes_params
+        )
 
     def _start(self, parameters: Parameters, generators: Generators, *, is_first: bool = False) -> Run:
         self._run = Run(parameters, generators, self._settings, self._plan, is_first=is_first)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from purepen._core.arrays import Tree
-from purepen._core.errors import UnsupportedCritic, no_path
+from purepen._core.errors import UnsupportedCritic, no_path, scale_lost_in_rounding
 from purepen._core.evaluate import each_alone, rejoined
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Scores, Term, each
 from purepen._core.options import Method
+from purepen._core.samples import rows_of
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import definition, graph
@@ -20,6 +21,7 @@ from purepen._torch.compat import messages, private
 from purepen._torch.functions import checks
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
+from purepen._torch.plan import Again
 from purepen._torch.restore.state import State
 from purepen._torch.restore.witness import Witness
 from purepen._torch.run import Run
@@ -48,7 +50,7 @@ class TorchCritic:
             return xp.tree_map(Tensor.detach, TorchCritic.output(self, list(map(graph.tracked, x)), arrays))
 
     def output_pair(
-        self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor]
+        self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor], *, refuses_half: bool
     ) -> tuple[Output, Output]:
         transcripts = list[Transcript]()
 
@@ -60,19 +62,21 @@ class TorchCritic:
                 twin.before_rewinding(found)
             return found
 
+        if self.run.plan.warms_up:
+            aside(other, TorchCritic.untracked)
         self._transcripts = None if private.is_tracing() else transcripts
         moved, output = aside(other, type(self).output), self.output(x, arrays)
+        if refuses_half and any(transcript.saw_half for transcript in transcripts):
+            raise scale_lost_in_rounding()
         if transcripts and not transcripts[0].matches(transcripts[1]):
+            if transcripts[0].parts_for_no_reason(transcripts[1]):
+                raise _other_draws() if self.run.plan.warms_up else Again("warms_up")
             # They may differ just because the points do. Then each point must repeat itself.
             transcripts.clear()
             for point in (x, x, x, other, other):
                 aside(point, TorchCritic.untracked)
             if not all(transcripts[a].matches(transcripts[b]) for a, b in ((0, 1), (0, 2), (3, 4))):
-                raise UnsupportedCritic(
-                    'kind="approx-r1" subtracts two evaluations, so they need the same random draws, but '
-                    "critic_fn draws from a NumPy generator of its own, or from the clock. Draw with torch, "
-                    "or draw before the call and pass the noise in args."
-                )
+                raise _other_draws()
         self._transcripts = None
         return output, moved
 
@@ -115,7 +119,7 @@ class TorchCritic:
         """A pass that will be differentiated `order` times."""
         run, evaluation = self.run, self.evaluation
         data, args, kwargs = evaluation.operands(xp, x, arrays)
-        mode = run.mode(order, finds_modules=run.parameters.takes_params or evaluation.score is not None)
+        mode = run.mode(order, finds_modules=run.parameters.may_close_over or evaluation.score is not None)
         try:
             with mode, NO_CHANGE if self._transcripts is None else self._transcribed(data):
                 output = run.parameters.critic_fn(*run.stand_ins.leading, data, *args, **kwargs)
@@ -131,7 +135,7 @@ class TorchCritic:
             run.modules.wrappers.note_output(output)
         if run.used is not None:
             run.used.add(output if output is picked else (output, picked))
-        return evaluation.output(xp, picked, x[0].shape[0])
+        return evaluation.output(xp, picked, rows_of(x))
 
     def _transcribed(self, data: Tree) -> Transcript:
         assert self._transcripts is not None
@@ -148,6 +152,14 @@ class TorchCritic:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:
             output_aside(self.run, self.evaluation, x, arrays)  # raises if the scores were a mean
         return rejoined(xp, results)
+
+
+def _other_draws() -> UnsupportedCritic:
+    return UnsupportedCritic(
+        'kind="approx-r1" subtracts two evaluations, so they need the same random draws, but critic_fn draws '
+        "from a Python or NumPy generator of its own, or from the clock. Draw with torch or the global "
+        "generators, or draw before the call and pass the result in args."
+    )
 
 
 def output_aside(run: Run, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]) -> Output:

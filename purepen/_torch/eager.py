@@ -18,7 +18,7 @@ from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import float16, graph, merge
 from purepen._torch.backward import Backward
-from purepen._torch.compat import private
+from purepen._torch.compat import messages, private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Result, restored, run_objective
 from purepen._torch.functions import checks
@@ -43,20 +43,19 @@ class EagerCritic(TorchCritic):
         self.backward = backward
 
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
+        """`x` needs no gradient here, so a frozen backbone keeps no activations."""
         backward = self.backward
         with torch.enable_grad():
-            x = backward.tracked(x)
-            output = super().output(x, arrays)
-        tensors = self._differentiable(output)
-        if not backward.leaves.read(tensors).reaches(x):
-            raise no_path()
+            output = super().output(backward.tracked(x) if self.run.plan.inner_gradient else x, arrays)
+        part = backward.leaves.read(tensors := self._differentiable(output))
         if not backward.differentiates:
             return xp.tree_map(Tensor.detach, output)
         self._keep_what_was_saved(tensors)
         if self.run.seen.float16:
             scores = each(output.scores)
             with backward.guarded():
-                scale = float16.inner_scale(scores, list(map(torch.ones_like, scores)), x)
+                first = part.first_activation(x[0].shape[0])
+                scale = float16.inner_scale(scores, list(map(torch.ones_like, scores)), first)
             return float16.cut_output(backward.scaled, output, scale)
         return output
 
@@ -99,8 +98,17 @@ class EagerCritic(TorchCritic):
             functions.check_first_pass(custom)
 
         merged = merge.Merge(output.scores, x, part, seen) if may_merge and again else None
-        with merged.listening() if merged else NO_CHANGE:
-            found = private.gradients(scores, x, weights, keep=again, record=again)
+        try:
+            with merged.listening() if merged else NO_CHANGE:
+                found = private.gradients(scores, x, weights, keep=again, record=again)
+        except RuntimeError as error:
+            if messages.is_about_a_freed_graph(error):
+                raise ValueError(
+                    "critic_fn's own autograd.grad or backward() has freed the graph from its input to its "
+                    "score. Have it return the score alone, and take the gradient from gradient_loss; or "
+                    "pass create_graph=True there."
+                ) from error
+            raise
         if all(gradient is None for gradient in found):
             raise no_path()
         gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]

@@ -39,7 +39,7 @@ def on_leaves(run: Run, problem: Problem, *, only_scalars: bool = False) -> tupl
     batches, scalars = [] if only_scalars else problem.batches, problem.scalars
     inputs: list[Array] = [scalars.weight, *scalars.spreads, *scalars.constants]
     for batch in batches:
-        inputs += [*batch.x, *batch.toward, *batch.alpha, *batch.masks, *batch.arrays, batch.noise]
+        inputs += [*batch.x, *batch.toward, *batch.alpha, *batch.masks, *batch.arrays, *batch.noise]
     is_owed = run.stand_ins.asked is None
     if not (trainable := dict.fromkeys(filter(xp.is_trainable, inputs))):
         return run, problem
@@ -53,7 +53,7 @@ def on_leaves(run: Run, problem: Problem, *, only_scalars: bool = False) -> tupl
 
 def restored(run: Run, problem: Problem) -> Run:
     run = run.restored(keeps_state=problem.objective.advances_state)
-    run.is_lone = problem.method == "vmap" or problem.data.shape[0] == 1
+    run.is_lone = problem.method == "vmap" or problem.data.shape[:1] == (1,)
     return run
 
 

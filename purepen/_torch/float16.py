@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from purepen._core.evaluation import Output
 from purepen._core.float16 import COTANGENT_NORM, FACTOR, REACH, WINDOW
@@ -22,17 +23,19 @@ class Scaled(NamedTuple):
     norm: Tensor | float
 
 
-def inner_scale(outputs: Sequence[Tensor], weights: Sequence[Tensor], x: Sequence[Tensor]) -> Tensor:
+def inner_scale(
+    outputs: Sequence[Tensor], weights: Sequence[Tensor], x: Sequence[Tensor | GradientEdge]
+) -> Tensor:
     """The factor for a pass from the scores to the input, from a trial pass."""
     pairs = [
         (output, weight) for output, weight in zip(outputs, weights, strict=True) if output.requires_grad
     ]
     found = []
-    if pairs:
-        outputs, weights = zip(*pairs, strict=True)
-        found = [g for g in private.gradients(outputs, x, weights, keep=True, record=False) if g is not None]
+    if pairs and x:
+        tracked, starts = zip(*pairs, strict=True)
+        found = [g for g in private.gradients(tracked, x, starts, keep=True, record=False) if g is not None]
     if not found:
-        return x[0].new_ones((), dtype=torch.float32)
+        return outputs[0].new_ones((), dtype=torch.float32)
     size = torch.stack([g.abs().amax().float() for g in found]).amax().nan_to_num(torch.inf).log2().round()
     return (size.clamp(*WINDOW) - size).clamp(*FACTOR).exp2()
 

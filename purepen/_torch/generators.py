@@ -1,16 +1,15 @@
 """The generators that a critic draws from: seeded from a key, and rewound to draw the same again."""
 
 import contextlib
-import random
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from purepen._core.options import Key
+from purepen._core.random import HostPosition
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 
@@ -38,17 +37,14 @@ class FullPosition(Position):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._host = HostPosition()
 
     def restore(self) -> None:
         super().restore()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        self._host.restore()
 
     def is_current(self) -> bool:
-        theirs, ours = np.random.get_state(legacy=False)["state"], self._numpy["state"]
-        is_same = all(np.array_equal(theirs[name], ours[name]) for name in ours)
-        return is_same and self._python == random.getstate() and super().is_current()
+        return self._host.is_current() and super().is_current()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """Walking an autograd graph."""
 
 import contextlib
+import itertools
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from purepen._core.arrays import Tree
 from purepen._torch import arrays as xp
@@ -116,13 +117,16 @@ class Part(NamedTuple):
                         pending.append(parent)
         return part
 
-    def reaches(self, tensors: Sequence[Tensor]) -> bool:
-        return any(node in self.parents or node in self.ends for node in self.edges(tensors))
-
     def edges(self, tensors: Sequence[Tensor]) -> list[Node]:
         """`edges`, without the op that it takes to find a leaf's."""
         leaves = [node for node in self.ends if type(node) is LeafNode]
         return [t.grad_fn or next((node for node in leaves if node.variable is t), None) for t in tensors]  # type: ignore[attr-defined]
+
+    def first_activation(self, rows: int) -> list[GradientEdge]:
+        """The edge to the earliest result that has the batch axis, if there is one."""
+        nodes = map(self.nodes.__getitem__, sorted(self.nodes))
+        batched = (node for node in nodes if private.output_shapes(node)[0][:1] == (rows,))
+        return [GradientEdge(node, 0) for node in itertools.islice(batched, 1)]
 
     def after(self, starts: Iterable[Node]) -> set[Node]:
         """`starts`, and the nodes that were computed from them."""

@@ -1,13 +1,13 @@
 """What splitting a batch, into chunks or single samples, does to a critic's scores and to its state."""
 
 import contextlib
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 from purepen._core.evaluate import take
-from purepen._core.evaluation import Output
 from purepen._core.points import points
 from purepen._core.probe import REJECTIONS, Probe
 from purepen._core.problem import Problem
@@ -23,7 +23,9 @@ def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = Fal
     if not (needed_by or problem.is_split) or problem.data.is_meta:
         return
     joins_output = problem.is_split and problem.objective.kept
-    splits_arrays = problem.is_split and problem.samples[0] > 1 and problem.batches[0].arrays
+    splits_arrays = (
+        problem.is_split and problem.samples[0] > 1 and any(batch.arrays for batch in problem.batches)
+    )
     if not (needed_by or joins_output or (splits_arrays and not xp.is_capturing(problem.data.device))):
         return
     if xp.is_capturing(problem.data.device):
@@ -32,17 +34,20 @@ def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = Fal
             "which cannot be done while a CUDA graph is being captured. Capture the call without it."
         )
 
-    def forward(x: list[Tensor], arrays: list[Tensor]) -> Output:
-        return output_aside(run, problem.evaluations[0], x, arrays)
+    def probe_of(problem: Problem) -> Probe:
+        forward = functools.partial(output_aside, run, problem.evaluations[0])
+        inputs = xp.tree_map(Tensor.detach, (problem.batches[0].x, problem.batches[0].arrays))
+        return Probe(
+            xp, forward, lambda: run.generators.drew, inputs, problem.samples[0], lambda: run.seen.leaked
+        )
 
-    inputs = xp.tree_map(Tensor.detach, (problem.batches[0].x, problem.batches[0].arrays))
-    probe = Probe(
-        xp, forward, lambda: run.generators.drew, inputs, problem.samples[0], lambda: run.seen.leaked
-    )
+    probe = probe_of(problem)
     if needed_by:
         probe.refuse_interaction(needed_by, problem.chunk_size)
-    elif splits_arrays:
+    else:
         probe.refuse_shared_arrays()
+    for other in problem.with_other_arrays():
+        probe_of(other).refuse_shared_arrays()
     if joins_output:
         probe.refuse_unjoinable_output()
 

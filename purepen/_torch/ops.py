@@ -137,7 +137,9 @@ def _differentiating(mode: Pass, func: Function, args: Arguments, kwargs: Keywor
         )
     outputs = [leaf for leaf in private.pytree.tree_leaves(args[0]) if isinstance(leaf, Tensor)]
     lacks_third = kwargs.get("create_graph") and (mode.seen.only_twice or mode.seen.flat)
-    if not mode.run.plan.inner_gradient and (lacks_third or not all(t.requires_grad for t in outputs)):
+    ends = [*outputs, *private.pytree.tree_leaves(args[1:])] if func is torch.autograd.grad else outputs
+    lacks_graph = not all(end.requires_grad for end in ends if isinstance(end, Tensor))
+    if not mode.run.plan.inner_gradient and (lacks_third or lacks_graph):
         raise Again("inner_gradient")
     if func is not torch.autograd.grad:
         for leaf in graph.leaves_among(graph.nodes_behind(outputs)):

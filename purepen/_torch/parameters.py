@@ -56,6 +56,7 @@ class Parameters:
     """`tensors` holds the arrays in `params`, then the own parameters of the modules in play.
 
     Attributes:
+        may_close_over: Whether the critic is a function, and so may call other modules than these.
         roots: The modules that the caller passed, as `critic_fn` or inside `params`.
         modules: Those and their descendants.
         units: Their FSDP2 units.
@@ -66,11 +67,18 @@ class Parameters:
         replaced: The ids of the module's tensors that a dict of parameters stands in for.
     """
 
-    def __init__(self, critic_fn: Function, params: Tree, may_shard: MayShard = lambda units: False) -> None:
+    def __init__(
+        self,
+        critic_fn: Function,
+        params: Tree,
+        may_shard: MayShard = lambda units: False,
+        *,
+        takes_params: bool,
+    ) -> None:
         self.critic_fn = critic_fn
         owner = owner_of(critic_fn)
         self.owner = owner if isinstance(owner, nn.Module) else None
-        self.takes_params = takes_params(critic_fn)
+        self.takes_params, self.may_close_over = takes_params, owner is not critic_fn or self.owner is None
         if not self.takes_params and isinstance(params, Mapping):
             params = dict(params)
         self.structure: Structure = None
@@ -218,10 +226,3 @@ def dtype_mismatch(name: str, data: Tensor, parameter: Tensor) -> TypeError:
         f"{name} must have the dtype of the critic's parameters, {parameter.dtype}; got {data.dtype}. "
         "Cast one to the other's, or use autocast for mixed precision."
     )
-
-
-def takes_params(critic_fn: Function) -> bool:
-    """A module does not, and nor does its forward."""
-    if not isinstance(owner := owner_of(critic_fn), nn.Module):
-        return True
-    return owner is not critic_fn and critic_fn.__name__ not in ("forward", "__call__", "_wrapped_call_impl")

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
 
     Attributes:
         initialises: A lazy module must see data once before it has parameters.
+        warms_up: The first of approx-r1's two passes differs from the next, as when it fills a cache.
         draws: The critic draws random numbers, so a key on the device must be read.
         inner_gradient: The critic takes a gradient, so every pass needs a graph and a third derivative.
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
@@ -41,6 +42,7 @@ class Plan(NamedTuple):
     float16: bool = False
     keeps_graph: bool = False
     gathers_all: bool = False
+    warms_up: bool = False
 
 
 class Again(BaseException):

@@ -1,7 +1,9 @@
 """What a pass takes from outside torch, to tell whether two passes drew the same."""
 
+import itertools
 from collections.abc import Sequence
 from numbers import Number
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
-from purepen._torch.arrays import Argument, Arguments, Keywords
+from purepen._torch.arrays import HALF, Argument, Arguments, Keywords
 from purepen._torch.compat import private
 from purepen._torch.compat.private import is_wrapped, pytree
 
@@ -19,7 +21,10 @@ class Transcript(TorchFunctionMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self._entries: list[object] = []
-        self._computed = {id(tensor): tensor for tensor in inputs}
+        self._read: list[tuple[int, object]] = []
+        """The numbers that ops gave to Python, each with how many entries there were by then."""
+        self._computed = WeakValueDictionary({id(tensor): tensor for tensor in inputs})
+        self.saw_half = any(tensor.dtype in HALF for tensor in inputs)
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
@@ -28,12 +33,25 @@ class Transcript(TorchFunctionMode):
         if func != private.reset_hooks:
             with private.function_modes_off():
                 self._entries += [func, *filter(self._is_from_outside, pytree.tree_leaves((args, kwargs)))]
-                constants = filter(self._is_from_outside, pytree.tree_leaves(results))
-                self._computed.update((id(leaf), leaf) for leaf in constants if isinstance(leaf, Tensor))
+                for leaf in pytree.tree_leaves(results):
+                    if isinstance(leaf, Tensor):
+                        self._computed[id(leaf)] = leaf
+                        self.saw_half |= leaf.dtype in HALF
+                    elif isinstance(leaf, torch.Size) or self._is_from_outside(leaf):
+                        self._read.append((len(self._entries), leaf))
         return results
 
     def matches(self, other: "Transcript") -> bool:
         return len(self._entries) == len(other._entries) and all(map(_equal, self._entries, other._entries))
+
+    def parts_for_no_reason(self, other: "Transcript") -> bool:
+        """Whether the two passes had read the same of their tensors when their Python first differed."""
+        pairs = itertools.zip_longest(self._entries, other._entries)
+        at, first = next((n, pair) for n, pair in enumerate(pairs) if not _equal(*pair))
+        if all(isinstance(entry, Tensor) for entry in first):  # perhaps computed unseen, as by TorchScript
+            return False
+        ours, theirs = ([value for n, value in own._read if n <= at] for own in (self, other))
+        return len(ours) == len(theirs) and all(map(_equal, ours, theirs))
 
     def _is_from_outside(self, value: object) -> bool:
         if not isinstance(value, Tensor):

@@ -1,5 +1,7 @@
 """Bad input raises an error that names the argument, what came and the remedy."""
 
+import functools
+import re
 import sys
 import traceback
 
@@ -256,3 +258,39 @@ def test_what_a_jax_critic_cannot_do():
 def test_dragan_refuses_data_that_has_no_standard_deviation():
     with pytest.raises(ValueError, match="real must hold at least two numbers"):
         purepen.penalty(torch.nn.Linear(1, 1), None, torch.ones(1, 1), kind="dragan")
+
+
+def _cyclic():
+    tree = []
+    tree += [tree, tree]
+    return tree
+
+
+def _deep():
+    return functools.reduce(lambda tree, _: {"a": tree}, range(400), 1.0)
+
+
+@pytest.mark.parametrize("make", [_cyclic, _deep])
+@pytest.mark.parametrize("ones", [torch.ones, jnp.ones], ids=["torch", "jax"])
+def test_a_cyclic_or_absurdly_nested_pytree_is_named(ones, make):
+    x, tree = ones((4, 2)), make()
+    sound = {"critic_fn": lambda _, x, *args, **kwargs: x * x, "params": None, "real": x, "fake": x}
+    for name, change in {
+        **{name: {name: tree} for name in ("params", "real", "fake", "mask", "alpha", "noise")},
+        "args[1]": {"args": (x, tree)},
+        "fake_kwargs['t']": {"fake_kwargs": {"t": tree}},
+        "critic_fn's output": {"critic_fn": lambda _, x: (x * x, tree)},
+        "extra's aux": {"extra": lambda real, fake: (real.sum(), tree)},
+    }.items():
+        with pytest.raises(ValueError, match=re.escape(f"{name} must be a pytree of at most 100 levels")):
+            purepen.critic_loss(**sound | change)
+    with pytest.raises(ValueError, match="output must be a pytree of at most"):
+        purepen.gradient_loss(lambda _, x: (x * x, tree), None, x, score=lambda out: out[0], loss=max)
+
+
+@pytest.mark.parametrize("ones", [torch.ones, jnp.ones], ids=["torch", "jax"])
+def test_an_error_about_an_argument_names_its_key(ones):
+    with pytest.raises(TypeError, match=r"kwargs\['text'\] must hold numbers"):
+        purepen.penalty(
+            lambda x, text: x, None, ones((2, 2)), kind="r1", kwargs={"text": [np.array(["a", "b"])]}
+        )

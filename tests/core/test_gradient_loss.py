@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import jax
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -122,3 +123,57 @@ def test_a_loss_may_differentiate_again_by_the_input_that_the_network_returns(ac
     )
     expected = poisson(*routes.input_gradient(lambda x: (plain(x), x), x, lambda out: out[0]))
     assert_same(*((value, torch.autograd.grad(value, list(net.parameters()))) for value in (total, expected)))
+
+
+OWNERS = [0, 0, 1, 1, 1]
+
+
+def _energies(w, x):
+    positions, strain = x
+    atoms = namespace(w).tanh((positions + (positions[:, None] @ strain[np.array(OWNERS)])[:, 0]) @ w).sum(1)
+    return namespace(w).stack([atoms[:2].sum(), atoms[2:].sum()])
+
+
+UNBATCHED = {
+    "forces and stress": (_energies, [(5, 3), (2, 3, 3)], {}),
+    "with segments": (_energies, [(5, 3), (2, 3, 3)], {"segments": [2, 3]}),
+    "one energy": (lambda w, x: _energies(w, x).sum(), [(5, 3), (2, 3, 3)], {}),
+    "a 0-d input": (lambda w, x: namespace(w).tanh(x[0] * x[1] @ w), [(), (5, 3)], {}),
+}
+
+
+@pytest.mark.parametrize(("energy", "shapes", "given"), UNBATCHED.values(), ids=UNBATCHED)
+@over(routes.WHOLE)
+def test_it_needs_no_batch_axis(route, energy, shapes, given):
+    def loss(energies, gradients):
+        return energies.sum() + (gradients[0] ** 2).sum() + (gradients[1] ** 3).sum()
+
+    def ours(learned, **options):
+        return purepen.gradient_loss(energy, *learned, loss=loss, **given, **options)[0], ()
+
+    def by_hand(learned):
+        energies = energy(*learned)
+        return loss(energies, torch.autograd.grad(energies.sum(), learned[1], create_graph=True)), ()
+
+    learned = draw(3, 4), tuple(map(draw, shapes))
+    assert_same(route(ours, learned), routes.by_hand(by_hand, learned))
+
+
+@pytest.mark.parametrize("option", [{"chunk_size": 2}, {"method": "vmap"}], ids=str)
+def test_unless_the_batch_is_split(option):
+    with pytest.raises(ValueError, match="x needs a leading batch axis"):
+        purepen.gradient_loss(_energies, draw(3, 4), (draw(5, 3), draw(2, 3, 3)), loss=max, **option)
+
+
+def test_a_nan_shows_without_a_batch_axis_too():
+    x = torch.tensor(torch.nan)
+    assert purepen.gradient_loss(torch.relu, None, x, loss=lambda _, gradient: gradient)[0].isnan()
+
+
+def test_a_network_that_frees_its_own_graph_is_told_so():
+    def with_forces(w, x):
+        energy = (x @ w).tanh()
+        return energy, torch.autograd.grad(energy.sum(), x)[0]
+
+    with pytest.raises(ValueError, match=r"own autograd\.grad or backward\(\) has freed the graph"):
+        purepen.gradient_loss(with_forces, draw(3), draw(5, 3), score=lambda out: out[0], loss=max)

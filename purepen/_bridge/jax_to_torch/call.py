@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
 from jax import Array
 
-from purepen._bridge.jax_to_torch import engine, marks, paths, suspects
+from purepen._bridge.jax_to_torch import engine, marks, suspects
 from purepen._core.arrays import Tree
 from purepen._core.evaluation import Cotangent, Critic, Evaluation, Output, Term, each
 from purepen._core.options import Method
@@ -24,9 +23,6 @@ class MarkedCritic(JaxCritic):
     def __init__(self, forward: Forward, evaluation: Evaluation, method: Method, *, needs_path: bool) -> None:
         super().__init__(forward, evaluation, method)
         self.needs_path = needs_path
-
-    def require_path(self, x: list[Array], arrays: list[Array]) -> None:
-        paths.check(jax.make_jaxpr(lambda x: self.differentiate(lambda *found: found, x, arrays))(x).jaxpr)
 
     def differentiate(
         self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None

@@ -93,7 +93,10 @@ class RecordingCritic(TorchCritic):
         self.inputs, self.objective, self.runs = inputs, objective, list[Replayed]()
         inputs.runs.append(self.runs)
 
-    def output(self, x: list[Tensor], arrays: list[Tensor], *, only_gradient: bool = False) -> Output:
+    def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
+        return self._recorded(x, arrays, only_gradient=False)[0]
+
+    def _recorded(self, x: list[Tensor], arrays: list[Tensor], *, only_gradient: bool) -> tuple[Output, bool]:
         def forward(x: list[Tensor]) -> Output:
             output = TorchCritic.output(self, x, arrays)
             part = self.inputs.leaves.read(each(output.scores))
@@ -103,17 +106,17 @@ class RecordingCritic(TorchCritic):
             return output
 
         replayed, output, connected = self.inputs.recorded(self.run, forward, x)
-        if not connected:
-            raise no_path()
         self.runs.append(replayed)
-        return output
+        return output, connected
 
     def differentiate(
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
         """`x` can stand for its gradient, unless the user's function is to see that and perhaps branch."""
         is_scored = self.objective.has_loss and self.evaluation.place in self.objective.scored
-        output = self.output(x, arrays, only_gradient=not is_scored)
+        output, connected = self._recorded(x, arrays, only_gradient=not is_scored)
+        if not connected:
+            raise no_path()
         if self.objective.shows_gradients:
             x = _run(input_gradients, self.runs[-1], self.inputs.in_jax(), list(map(to_jax, x)))
         return term(x, output)

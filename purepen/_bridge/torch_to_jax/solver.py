@@ -73,7 +73,9 @@ class ReplayedCritic:
     def output(self, x: list[Array], arrays: list[Array]) -> Output:
         return self.runs[-1](self.inputs, x)
 
-    def output_pair(self, x: list[Array], other: list[Array], arrays: list[Array]) -> tuple[Output, Output]:
+    def output_pair(
+        self, x: list[Array], other: list[Array], arrays: list[Array], *, refuses_half: bool
+    ) -> tuple[Output, Output]:
         return self.output(x, arrays), self.runs[0](self.inputs, other)
 
     def differentiate(

@@ -40,7 +40,9 @@ class _Inquiry(TorchCall):
 def merging(trial: Trial, parameters: list[torch.Tensor]) -> Result:
     call = _Inquiry(
         CriticLoss(purepen.Kind.named("r1"), loss="logistic"),
-        Options(trial.critic.fn, None, trial.real, trial.fake, key=0, **trial.options),
+        Options(
+            critic_fn=trial.critic.fn, params=None, real=trial.real, fake=trial.fake, key=0, **trial.options
+        ),
     )
     with warnings.catch_warnings(), torch.autograd.set_detect_anomaly(True, check_nan=False):
         warnings.simplefilter("ignore")

@@ -24,6 +24,10 @@ def is_of_custom_op(error: Exception) -> bool:
     return "no autograd formula" in str(error)
 
 
+def is_about_a_freed_graph(error: Exception) -> bool:
+    return "through the graph a second time" in str(error)
+
+
 def is_dtype_mismatch(error: Exception) -> bool:
     return bool(_DTYPES.search(str(error)))
 

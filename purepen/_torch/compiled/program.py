@@ -182,9 +182,8 @@ class Program:
         ]
         positions = {value: n for n, value in enumerate(inputs) if isinstance(value, Tensor)}
         replay, settings = Replay(self._stretches, inputs), Settings()
-        run = Run(
-            Parameters(replay.critic, list(positions)), Generators(None, self.device), settings, self._plan
-        )
+        parameters = Parameters(replay.critic, list(positions), takes_params=True)
+        run = Run(parameters, Generators(None, self.device), settings, self._plan)
         run.rules, run.keeps_values, run.inputs = self._rules, True, list(positions)
 
         def solve() -> list[Argument]:

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from purepen._core.arrays import Tree
 from purepen._core.evaluation import Batch, Evaluation, Scalars, Scores
 from purepen._core.options import Function
+from purepen._core.samples import rows_of
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat.private import pytree
@@ -70,7 +71,7 @@ def passes(
         data, args, kwargs = evaluation.operands(xp, [given(t, True) for t in x], [given(t) for t in arrays])
         place, points = evaluation.place, tensors_in(data)
         outputs[place] = critic_fn(*leading, data, *args, **kwargs)
-        scores[place] = _scores(evaluation, outputs[place], x[0].shape[0])
+        scores[place] = _scores(evaluation, outputs[place], rows_of(x))
         returned(place, scores[place], tensors_in(outputs[place]))
         if evaluation.keeps_output and not functions:
             trees[place] = outputs[place]
@@ -105,7 +106,7 @@ def _scores(evaluation: Evaluation, output: Tree, rows: int) -> Scores:
     """As `Evaluation.output` shapes them. The engine checks them."""
     picked = output if evaluation.score is None else evaluation.score(output)
     found = tensors_in(picked)
-    if evaluation.segments is None and rows == evaluation.pack:
+    if evaluation.needs_batch and evaluation.segments is None and rows == evaluation.pack:
         found = [t if t.ndim and t.shape[0] in (1, rows) else t[None] for t in found]
     if evaluation.score is None or isinstance(picked, Tensor):
         (only,) = found

@@ -30,7 +30,7 @@ from purepen._torch.delivery import delivering
 from purepen._torch.distributed import libraries
 from purepen._torch.engine import Result, restored
 from purepen._torch.generators import Generators, Position, rewound
-from purepen._torch.parameters import Parameters, takes_params
+from purepen._torch.parameters import Parameters
 from purepen._torch.restore import stashes
 from purepen._torch.restore.state import State
 from purepen._torch.run import Run
@@ -72,7 +72,7 @@ class Step:
 
     def meets(self, module: nn.Module) -> bool:
         run, evaluation = self._run, self._problem.evaluations[0]
-        if not (run.parameters.takes_params or evaluation.score) or module in run.parameters.modules:
+        if not (run.parameters.may_close_over or evaluation.score) or module in run.parameters.modules:
             return False
         run.meet(module)
         return True
@@ -129,7 +129,7 @@ class Repeat:
     def outcome(self, script: Script) -> Outcome | None:
         """None if it takes a `Step`."""
         options, problem = self._options, self._problem
-        leading = (options.params,) if takes_params(options.critic_fn) else ()
+        leading = (options.params,) if options.takes_params else ()
         try:
             if (trees := script.run(self, _arguments(options.critic_fn, leading, problem))) is None:
                 return None
@@ -141,7 +141,7 @@ class Repeat:
         outcome = Outcome(solution.value, _filled(solution.aux, trees, problem))
         pullback: Pullback = Stored(solution.gradients)
         if objective.advances_state:
-            parameters = Parameters(options.critic_fn, options.params)
+            parameters = Parameters(options.critic_fn, options.params, takes_params=options.takes_params)
             outcome = with_state(outcome, parameters, parameters.modules, State(writes=solution.writes))
             assert outcome.update is not None
             pullback = delivering(outcome.update, pullback)
