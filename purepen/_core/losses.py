@@ -9,7 +9,7 @@ from typing import Literal
 
 from purepen._core.arrays import Array, Arrays
 
-LossName = Literal["wasserstein", "logistic", "non-saturating", "hinge", "least-squares", "relativistic"]
+LossName = Literal["wasserstein", "logistic", "hinge", "least-squares", "relativistic", "non-saturating"]
 
 LOSSES: dict[str, Callable[[Arrays, Array, Array], tuple[Array, ...]]] = {
     "wasserstein": lambda xp, real, fake: (-real, fake),

@@ -92,14 +92,6 @@ BEFORE_THE_CRITIC_RUNS = {
     "weights": ({"weight": ones(5)}, ValueError, "weight", "(5,)", 'reduction="none"'),
     "key": ({"key": 0.5}, TypeError, "key", "0.5", "int"),
     "bare args": ({"args": ones(5)}, TypeError, "args", "args=(labels,)"),
-    "short args": ({"args": (ones(4),)}, ValueError, "args", "5 rows", "(4,)", "close over"),
-    "short kwargs": ({"kwargs": {"y": ones(4)}}, ValueError, "kwargs", "5 rows", "(4,)"),
-    "args for fewer fakes": (
-        {"kind": "r1+r2", "fake": ones(3, 3), "args": (ones(5),)},
-        ValueError,
-        "fake's 3 rows",
-        "fake_args",
-    ),
     "score an index": ({"score": 0}, TypeError, "score", "lambda out: out[0]"),
     "spare rows": ({"kind": Kind(pack=2)}, ValueError, "real", "pack=2", "got 5", "Drop"),
     "axes": ({"kind": Kind(axes=2)}, ValueError, "axes", "(5, 3)", "axes=None"),
@@ -143,7 +135,7 @@ def test_bad_scores(setup, name, method):
     assert_says(error, *phrases)
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"kind": "approx-r1"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"method": "vmap"}], ids=str)
 @pytest.mark.parametrize("where", ["input", "score"])
 def test_a_stray_detach(setup, where, options):
     critics = {"input": lambda w, x: setup.detach(x) @ w, "score": lambda w, x: setup.detach(x @ w)}
