@@ -109,7 +109,9 @@ class Options:
         is_method = is_module(owner_of(inner))
         if is_module(critic) or (is_method and getattr(critic, "__name__", None) in _FORWARDS):
             return False
-        if self.params is not None and not (is_method and inner is critic and isinstance(self.params, Mapping)):
+        if self.params is not None and not (
+            is_method and inner is critic and isinstance(self.params, Mapping)
+        ):
             return True
         try:
             signature = inspect.signature(critic)

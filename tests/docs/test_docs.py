@@ -21,6 +21,13 @@ def blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
 
 
+def table(page, header):
+    """The rows of the table whose first column has that header, which is the first row."""
+    text = PAGES[page].read_text("utf-8")
+    lines = text[text.index(f"| {header} |") :].split("\n\n")[0].splitlines()
+    return [[cell.strip(" *") for cell in line.strip("|").split("|")] for line in lines if "---" not in line]
+
+
 @pytest.mark.usefixtures("explicit_devices")
 @pytest.mark.parametrize("page", [name for name in PAGES if blocks(name) or name == "README.md"])
 def test_examples_run(page):

@@ -17,6 +17,7 @@ from examples import (
     dirac,
     dp_clipping,
     flax_optax,
+    force_field,
     gaussians,
     lazy_regularisation,
     signed_distance,
@@ -101,6 +102,18 @@ def test_a_short_run_draws_the_digits_asked_for(tmp_path):
     output = gan.critic(torch.tensor(real, dtype=torch.float32), gan.embedding(torch.tensor(digits)))
     assert np.mean(output["classes"].argmax(1).tolist() == digits) > 0.95
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_distillation_beats_the_teacher_in_one_step(tmp_path):
+    # In its own process, since diffusers and peft change the logging and take long to import.
+    run = f"import runpy; runpy.run_path({str(EXAMPLES / 'distillation.py')!r})['main'](300, 100)"
+    teacher, student = map(float, re.findall(r"\d+\.\d+", output_of("-c", run, cwd=tmp_path)))
+    assert student < 0.8 * teacher
+
+
+def test_a_force_field_learns_energy_forces_and_stress_on_two_compilations(graphs):
+    assert max(force_field.main(steps=300).values()) < 0.1
+    assert len(graphs) == 2
 
 
 @pytest.mark.parametrize("example", [torch_loop, flax_optax, dp_clipping], ids=lambda module: module.__name__)

@@ -1,4 +1,4 @@
-"""Each call in docs/migration.md and docs/kinds.md, run as it is printed, against its formula written out.
+"""Each call in docs/migration.md, run as it is printed, against its formula written out; and the kinds.
 
 The critics are small stand-ins that take and return what each project's own does.
 """
@@ -24,7 +24,7 @@ from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, mix, result
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGE = "\n".join((DOCS / name).read_text("utf-8") for name in ("kinds.md", "migration.md"))
+PAGE = "\n".join((DOCS / name).read_text("utf-8") for name in ("reference.md", "migration.md"))
 
 
 def table(header):
@@ -45,7 +45,13 @@ ALPHA, LABELS = torch.tensor(RNG.random(20)), torch.tensor(RNG.integers(3, size=
 MASK = torch.tensor(RNG.random((20, 1, 3, 3)) < 0.7).double()
 Z, NOISE = torch.tensor(RNG.normal(size=(20, 18))), torch.tensor(RNG.normal(size=REAL.shape))
 RGBS = [torch.tensor(RNG.random((20, 2, 2, 2)))]
-GAMMA, TARGET, PL_MEAN, PL_WEIGHT = 0.7, 1.08, 0.3, 2
+GAMMA, TARGET, PL_MEAN, PL_WEIGHT, SIGMA = 0.7, 1.08, 0.3, 2, 0.1
+TIMES, FEATURES = ALPHA.flip(0), torch.no_grad()(lambda x: x.sin())
+SHAPES = {"positions": (5, 3), "cell": (6, 3), "energy": (2,), "forces": (5, 3), "stress": (2, 3, 3)}
+CRYSTALS = {name: torch.tensor(RNG.normal(size=shape)) for name, shape in SHAPES.items()}
+CRYSTALS |= {"batch": torch.tensor([0, 0, 1, 1, 1]), "edge_index": torch.tensor([[0, 1, 2, 3], [1, 0, 4, 2]])}
+IMAGES = torch.tensor(RNG.integers(-1, 2, size=(4, 1, 3))).double()  # of the cell, for each bond
+CRYSTALS["shifts"] = (IMAGES @ CRYSTALS["cell"].view(2, 3, 3)[[0, 0, 1, 1]])[:, 0]
 
 
 def plain(net, x):
@@ -90,6 +96,24 @@ class Agent(Layers):
         return plain(self, inputs["observations"]), {}
 
 
+class Amp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.BatchNorm2d(2, affine=False).eval(), small(plain)
+        self.norm.running_var.fill_(4)
+
+
+def timed(net, x, labels, times):
+    return conditional(net, x * (1 + times.view(-1, 1, 1, 1)), labels)
+
+
+def mace(net, data, compute_force=True):
+    sender, receiver = data["edge_index"]
+    lengths = (data["positions"][receiver] - data["positions"][sender] + data["shifts"]).norm(dim=1)
+    bonds = plain(net, lengths[:, None].expand(-1, 18))[:, 0]
+    return {"energy": bonds.new_zeros(2).index_add(0, data["batch"][sender], bonds)}
+
+
 def synthesis(net, ws):
     return (net.first(ws.flatten(1)).tanh() * net.last(ws.flatten(1))).view(-1, 2, 3, 3)
 
@@ -112,6 +136,10 @@ NETWORKS = {
     "gigagan-pytorch": MultiScale,
     "GAN_stability": lambda: small(conditional),
     "skrl": Agent,
+    "FastGen": lambda: small(lambda net, x: net.first(x.flatten(1)).tanh()),
+    "Adversarial Flow Models": lambda: small(timed),
+    "ProtoMotions": Amp,
+    "MACE": lambda: small(mace),
 }
 
 
@@ -131,10 +159,14 @@ def documented(project, net, alpha=ALPHA, **options):
     names |= {"u": UNIFORM, "gamma": GAMMA, "t": TARGET, "augment": augment, "Kind": Kind}
     if hasattr(net, "mapping"):
         names |= {"G": net, "ws": net.mapping(Z), "pl_mean": PL_MEAN, "pl_weight": PL_WEIGHT}
-    names["penalty"] = functools.partial(purepen.penalty, alpha=alpha, **options)
+    names |= {"sigma": SIGMA, "features": FEATURES, "times": TIMES, "n": 5, "w": ALPHA, "batch": CRYSTALS}
+    names |= {"real_velocity": NOISE, "fake_velocity": FAKE, "strain": torch.zeros(2, 3, 3).double()}
+    noise = {"FastGen": NOISE, "Adversarial Flow Models, R1": NOISE[:5]}.get(project)
+    names["penalty"] = functools.partial(purepen.penalty, alpha=alpha, noise=noise, **options)
+    names["gradient_loss"] = functools.partial(purepen.gradient_loss, **options)
     names["critic_loss"] = functools.partial(purepen.critic_loss, **options)
     names["path_length"] = functools.partial(purepen.path_length, noise=NOISE, **options)
-    exec(block("def gigagan_scores"), names)
+    exec(block("def gigagan_scores") + block("def mace_energy"), names)
     return eval(CALLS[project], names)
 
 
@@ -181,6 +213,35 @@ def gigagan(D, images, rgbs_of):
     return 10 * squares(summed, images).mean()
 
 
+def weighted_differences(D):
+    change = D(REAL + SIGMA * NOISE, LABELS, TIMES) - D(REAL, LABELS, TIMES)
+    return (ALPHA * (change / SIGMA) ** 2)[:5].mean()
+
+
+def along_velocities(D):
+    (scores, real), (_, fake) = (
+        torch.autograd.functional.jvp(
+            lambda x, times: D(x, LABELS, times),
+            (REAL, TIMES),
+            (v, torch.ones_like(TIMES)),
+            create_graph=True,
+        )
+        for v in (NOISE, FAKE)
+    )
+    return (real - 1).square().mean() + (fake + 1).square().mean() + 0.001 * scores.square().mean()
+
+
+def forces_and_stress(D):
+    positions, strain = CRYSTALS["positions"].clone(), torch.zeros(2, 3, 3).double()
+    deformation = torch.eye(3) + (strain.requires_grad_() + strain.mT) / 2
+    cell = CRYSTALS["cell"].view(2, 3, 3) @ deformation
+    moved = torch.einsum("ni,nij->nj", positions.requires_grad_(), deformation[CRYSTALS["batch"]])
+    energy = D(CRYSTALS | {"positions": moved, "shifts": (IMAGES @ cell[[0, 0, 1, 1]])[:, 0]})["energy"]
+    slopes, virials = torch.autograd.grad(energy.sum(), (positions, strain), create_graph=True)
+    found = {"energy": energy, "forces": -slopes, "stress": virials / cell.det().abs().view(2, 1, 1)}
+    return sum(F.mse_loss(found[name], CRYSTALS[name]) for name in found)
+
+
 BETWEEN = mix(REAL, FAKE, ALPHA)
 IN_PACKS = mix(REAL, FAKE, ALPHA[:2].repeat_interleave(10))
 JITTERED = (REAL + (REAL - REAL.mean()).square().mean().sqrt() * (UNIFORM - 0.5)).clip(0, 1)
@@ -205,6 +266,11 @@ FORMULAS = {
     "gigagan-pytorch, fakes": lambda D: gigagan(D, FAKE, lambda _: RGBS),
     "GAN_stability, `real`": lambda D: 10 * squares(labelled(D), REAL).mean(),
     "GAN_stability, `wgangp0`": lambda D: 10 * squares(labelled(D), BETWEEN).mean(),
+    "FastGen": lambda D: F.mse_loss(D(FEATURES(REAL)), D(FEATURES(REAL + SIGMA * NOISE))),
+    "Adversarial Flow Models, R1": weighted_differences,
+    "Adversarial Flow Models, continuous": along_velocities,
+    "ProtoMotions, AMP": lambda D: squares(D.mlp, D.norm(REAL)).mean(),
+    "MACE": forces_and_stress,
     "skrl, AMP": lambda D: squares(functools.partial(plain, D), REAL).mean(),
 }
 
@@ -267,12 +333,11 @@ def test_magvit(dtype):
 
 
 def test_the_documented_kinds_and_fields_are_the_real_ones():
-    for name, _, _, spelt_out in table("name"):
+    for name, _, _, spelt_out, _ in table("name"):
         assert Kind.named(name.strip("`")) == eval(spelt_out.strip("`"))
     defaults = {field.strip("`"): eval(default.strip("`")) for field, default, _ in table("field")}
     assert defaults == dataclasses.asdict(Kind())
 
 
 def test_every_kind_has_a_paper():
-    cited = [name.strip("`") for names, _, _ in table("kind") for name in names.split(", ")]
-    assert cited == list(KINDS)
+    assert [name.strip("`") for name, *_, paper in table("name") if "arxiv.org" in paper] == list(KINDS)

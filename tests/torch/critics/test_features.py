@@ -1,12 +1,11 @@
 """Every cell of the table in docs/critics.md, and every way of passing each critic."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch.nn import functional as F
 
 import purepen
+from tests.docs.test_docs import table
 from tests.torch.critics import harness
 from tests.torch.critics.cases import FEATURES, cases_where
 from tests.torch.critics.checks import PASSINGS, assert_same, check, unchanged
@@ -84,7 +83,4 @@ def test_value_without_a_graph(case, outcome):
 
 
 def test_the_documented_table_is_the_tested_one():
-    page = (Path(__file__).parents[3] / "docs" / "critics.md").read_text()
-    table = page[page.index("| critic |") :].split("\n\n")[0].splitlines()[2:]
-    documented = [[cell.strip(" *") for cell in line.strip("|").split("|")] for line in table]
-    assert documented == [[feature.name, *feature.cells.split()] for feature in FEATURES]
+    assert table("critics.md", "critic")[1:] == [[f.name, *f.cells.split()[:3]] for f in FEATURES]
