@@ -18,7 +18,6 @@ CUTOFF, BATCHES = 3.0, 7
 class Molecules(NamedTuple):
     elements: Tensor
     positions: Tensor
-    sizes: Tensor
     molecule: Tensor
     bonds: Tensor
     energies: Tensor
@@ -32,9 +31,7 @@ class Molecules(NamedTuple):
         is_near = (torch.cdist(positions, positions) < CUTOFF) & (molecule[:, None] == molecule)
         bonds = is_near.fill_diagonal_(False).nonzero().T.contiguous()
         energies = torch.randn(count, 1, device=device)
-        return Molecules(
-            torch.randint_like(molecule, 1, 9), positions, sizes, molecule, bonds, energies, forces
-        )
+        return Molecules(torch.randint_like(molecule, 1, 9), positions, molecule, bonds, energies, forces)
 
     def loss(self, energies: Tensor, gradient: Tensor) -> Tensor:
         return (energies - self.energies).square().mean() + (gradient + self.forces).square().mean()
@@ -64,7 +61,7 @@ def by_hand(model: nn.Module, batch: Molecules) -> Tensor:
 def ours(model: nn.Module, batch: Molecules, *, compile: bool = False) -> Tensor:
     args = batch.elements, batch.molecule, batch.bonds
     return purepen.gradient_loss(
-        energies, model, batch.positions, loss=batch.loss, args=args, segments=batch.sizes, compile=compile
+        energies, model, batch.positions, loss=batch.loss, args=args, compile=compile
     )[0]
 
 

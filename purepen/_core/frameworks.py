@@ -60,6 +60,8 @@ def framework_of(tree: Tree) -> Framework | None:
 
 
 def check_depth(name: str, tree: Tree) -> None:
+    if hasattr(type(tree), "shape"):
+        return
     level = [tree]
     with contextlib.suppress(RecursionError):  # in a registered container
         for _ in range(_DEEPEST):
