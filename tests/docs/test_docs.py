@@ -12,9 +12,8 @@ import pytest
 import purepen
 
 ROOT = Path(__file__).parents[2]
-PAGES = {
-    path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-}
+PAGES = {name: ROOT / name for name in ("README.md", "CHANGELOG.md", "bench/README.md", "examples/README.md")}
+PAGES |= {path.name: path for path in sorted(ROOT.glob("docs/*.md"))}
 
 
 def blocks(page, language="python"):

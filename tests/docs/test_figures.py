@@ -1,4 +1,4 @@
-"""The figures in docs/transformers.md that need a pretrained model: run with `-m download -s`."""
+"""The figures in docs/large-models.md that need a pretrained model: run with `-m download -s`."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The five problems of docs/symptoms.md: the hand-written code shows each, and purepen does not."""
+"""The five symptoms in docs/migration.md: the hand-written code shows each, and purepen does not."""
 
 import copy
 import weakref

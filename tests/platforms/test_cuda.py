@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import purepen
+from tests.docs.test_docs import blocks
 from tests.platforms.spy import Spy
 from tests.platforms.test_kernels import attending
 from tests.torch.critics.harness import Net, result, textbook
@@ -142,6 +143,14 @@ def test_a_whole_step_in_a_cuda_graph(options):
         graph.replay()
         eager()
     assert_close(first.state_dict(), second.state_dict(), rtol=1e-9, atol=1e-11)
+
+
+def test_the_manuals_recipe_for_a_cuda_graph():
+    critic, (real, fake, _) = convolutional(), batch(4, 3, 8, 8)
+    optimiser = torch.optim.Adam(critic.parameters(), capturable=True)
+    given = {"critic": critic, "real": real, "fake": fake, "optimiser": optimiser}
+    exec(*blocks("performance.md", "python cuda"), given | {"torch": torch, "purepen": purepen})
+    assert {state["step"].item() for state in optimiser.state.values()} == {4}
 
 
 def test_a_captured_call_draws_afresh_at_each_replay():

@@ -1,4 +1,4 @@
-"""How results are compared, and how many examples a property gets. `docs/testing.md` gives the reasons."""
+"""How results are compared, and how many examples a property gets. `docs/contributing.md` says why."""
 
 import jax
 import numpy as np
