@@ -74,9 +74,8 @@ def test_links_to_sections_lead_to_a_heading():
 
 
 def test_the_reference_lists_every_option_with_its_default():
-    rows = re.findall(
-        r"^\| (`\w+`(?:, `\w+`)?) \| (`.+?`) \|", PAGES["reference.md"].read_text("utf-8"), re.M
-    )
+    tables = re.findall(r"^\| option \|.*?\n\n", PAGES["reference.md"].read_text("utf-8"), re.M | re.S)
+    rows = re.findall(r"^\| (`\w+`(?:, `\w+`)?) \| (`.+?`) \|", "".join(tables), re.M)
     documented = {
         name.strip("`"): ast.literal_eval(default.strip("`"))
         for names, defaults in rows
