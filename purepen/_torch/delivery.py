@@ -24,7 +24,7 @@ def attached(run: Run, result: Result, advance: Update | None, *, is_plain: bool
     libraries.refuse_private_optimiser(originals)
     linked, is_deferred = attach.may_have_gradients(pullback, len(leaves)), not isinstance(pullback, Stored)
     if shared or is_deferred:
-        # Every rank must take part in each reduction; and a hook that has an edge must not get None.
+        # Zeros in place of None: every rank must take part in each reduction, and a hook needs a tensor.
         pairs, idle = zip(leaves, originals, strict=True), wrappers.idle()
         zeros = [leaf in shared or (is_deferred and private.have_hooks([own])) for leaf, own in pairs]
         linked = [(linked[index] or zeros[index]) and leaf not in idle for index, leaf in enumerate(leaves)]

@@ -308,12 +308,7 @@ def keep_hooks(tensor: Tensor, keys: set[int] | None) -> None:
 
 
 # A module's tensors, children and hooks are entries of its __dict__.
-PARAMETERS, BUFFERS, CHILDREN, TRANSIENT = (
-    "_parameters",
-    "_buffers",
-    "_modules",
-    "_non_persistent_buffers_set",
-)
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 
