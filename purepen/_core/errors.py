@@ -27,11 +27,11 @@ def interacting(needed_by: str) -> ValueError:
     )
 
 
-def shared_array() -> ValueError:
+def shared_array(needed_by: str) -> ValueError:
     return ValueError(
-        'chunk_size, method="vmap" and per_sample_grads split each array in args and kwargs that has the '
-        "batch's length, but critic_fn uses the other rows too, so one of them is shared and only happens to "
-        "have that length. Let critic_fn close over that array."
+        f"{needed_by} needs a critic that scores each sample on its own row of the arrays in args and kwargs, "
+        "but critic_fn uses the other rows too. If one is shared and only happens to have the batch's length, "
+        "let critic_fn close over it. Otherwise its samples interact, and the batch cannot be split."
     )
 
 

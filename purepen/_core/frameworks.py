@@ -83,12 +83,10 @@ def _children(tree: Tree) -> Iterable[Tree]:
         return tree.values()
     if isinstance(tree, tuple | list):
         return tree
-    for registry in ("jax.tree_util", "torch.utils._pytree"):
-        if registry in sys.modules:
-            leaves = sys.modules[registry].tree_leaves(tree)
-            if len(leaves) != 1 or leaves[0] is not tree:
-                return leaves
-    return ()
+    if (jax := sys.modules.get("jax.tree_util")) and jax.is_tree_node(type(tree)):
+        return jax.tree_leaves(tree)
+    torch = sys.modules.get("torch.utils._pytree")
+    return [leaf for leaf in torch.tree_leaves(tree) if leaf is not tree] if torch else ()
 
 
 def describe(value: Array) -> str:

@@ -41,10 +41,10 @@ class Probe:
             return
         count, scores = self._trial(chunk_size)
         if self._changed_by_others(scores, count) or self._changed_by_size(scores, count, chunk_size):
-            self.refuse_shared_arrays()
+            self.refuse_shared_arrays(needed_by)
             raise interacting(needed_by)
 
-    def refuse_shared_arrays(self) -> None:
+    def refuse_shared_arrays(self, needed_by: str = "Splitting the batch") -> None:
         """If a sample's score depends on the other rows of its arguments, and not on the other samples."""
         if self.samples < 2 or not self.inputs[1]:
             return
@@ -54,7 +54,7 @@ class Probe:
             return
         by_arrays = self._changed_by_others(scores, count, (False, True))
         if by_arrays and not self._changed_by_others(scores, count, (True, False)):
-            raise shared_array()
+            raise shared_array(needed_by)
 
     def _trial(self, chunk_size: int | None) -> tuple[int, list[Array]]:
         """The critic sees a chunk's worth of samples, as a power of two from 4 (or 8, if cheap) to 32."""

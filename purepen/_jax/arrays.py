@@ -186,11 +186,11 @@ def from_host(draw: object, like: Array) -> None:
 
 
 def fresh_normal(like: Array) -> None:
-    return None
+    """JAX has no global generator."""
 
 
 def fresh_uniform(size: int, like: Array) -> None:
-    """JAX has no global generator."""
+    """Likewise."""
 
 
 def lerp(start: Array, end: Array, weight: Array) -> Array:

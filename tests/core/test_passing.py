@@ -126,5 +126,5 @@ def test_one_that_happens_to_have_the_batchs_length_is_refused(route, of):
         given = {"kwargs": {"table": table[:2]}} | {of: {"table": table}}
         return purepen.critic_loss(conditioned, w, x, x, kind="r1", args=(t,), **given, **options)[0], ()
 
-    with pytest.raises(ValueError, match="only happens to have that length"):
+    with pytest.raises(ValueError, match="only happens to have the batch's length"):
         route(ours, draw(3, 5), draw(6, 3), draw(6), draw(6, 5))

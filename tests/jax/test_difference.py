@@ -92,4 +92,5 @@ def test_cudnn_attention_is_refused_with_remedies_that_trace(monkeypatch):
 
     with pytest.raises(purepen.UnsupportedCritic, match=r'cuDNN.*implementation="xla"'):
         traced()
-    assert traced("xla") == traced(second_derivative="difference") == traced(kind="approx-r1") == (8, 64)
+    approximate = purepen.Kind.named("approx-r1", noise=0.1)
+    assert traced("xla") == traced(second_derivative="difference") == traced(kind=approximate) == (8, 64)

@@ -175,6 +175,7 @@ def test_what_a_cuda_graph_cannot_hold_is_refused(options):
 @pytest.mark.parametrize("half", [False, True])
 def test_a_step_never_waits_for_the_device(half, kind, key):
     critic, (real, fake, _) = convolutional(), batch(4, 3, 8, 8)
+    kind = purepen.Kind.named(kind, noise=0.1)
     keys = {"int": 3, "tensor": torch.tensor(3, device="cuda"), "generator": torch.Generator("cuda")}
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -36,7 +36,9 @@ FUSED = {
 }
 FUSED_NAMES = ("_attention", "mkldnn_rnn", "cudnn_rnn")
 ONCE = {
-    "approx-r1": lambda critic, x: purepen.penalty(critic, None, x, kind="approx-r1"),
+    "approx-r1": lambda critic, x: purepen.penalty(
+        critic, None, x, kind=purepen.Kind.named("approx-r1", noise=0.1)
+    ),
     "no penalty": lambda critic, x: purepen.critic_loss(critic, None, x, x, kind=None)[0],
     "beside a penalty": lambda critic, x: purepen.critic_loss(critic, None, x, x)[0],
     "each sample": lambda critic, x: purepen.critic_loss(critic, None, x, x, kind=None, reduction="none")[0],

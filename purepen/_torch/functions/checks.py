@@ -129,7 +129,7 @@ def no_second_derivative(culprit: str, *, is_kernel: bool = True) -> Unsupported
     difference = 'second_derivative="difference" (close, for a smooth kernel) or ' if is_kernel else ""
     return UnsupportedCritic(
         f"critic_fn must be twice differentiable, but {culprit} has no second derivative. Replace it, or use "
-        f'first derivatives only: {difference}kind="approx-r1".'
+        f'first derivatives only: {difference}kind="approx-r1" (in half precision, with a larger noise).'
     )
 
 

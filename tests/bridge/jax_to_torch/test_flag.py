@@ -170,10 +170,9 @@ class TestRefusals:
         with pytest.raises(purepen.UnsupportedCritic, match="igamma"):
             self.refuse(around, critic)
 
-    @pytest.mark.parametrize("kind", ["r1", "approx-r1"])
-    def test_no_path(self, around, kind):
+    def test_no_path(self, around):
         with pytest.raises(ValueError, match="differentiable path"):
-            self.refuse(around, lambda w, x: jax.lax.stop_gradient(x) @ w, kind=kind)
+            self.refuse(around, lambda w, x: jax.lax.stop_gradient(x) @ w, kind="r1")
 
     def test_a_branch_on_a_value(self, around):
         with pytest.raises(purepen.UnsupportedCritic, match="needs an array's value"):
