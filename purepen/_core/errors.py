@@ -29,9 +29,9 @@ def interacting(needed_by: str) -> ValueError:
 
 def shared_array(needed_by: str) -> ValueError:
     return ValueError(
-        f"{needed_by} needs a critic that scores each sample on its own row of the arrays in args and kwargs, "
-        "but critic_fn uses the other rows too. If one is shared and only happens to have the batch's length, "
-        "let critic_fn close over it. Otherwise its samples interact, and the batch cannot be split."
+        f"{needed_by} needs a critic that scores each sample on its own row of the arrays in args and "
+        "kwargs, but critic_fn uses the other rows too. If one is shared and only happens to have the "
+        "batch's length, let critic_fn close over it. Otherwise its samples interact, and cannot be split."
     )
 
 

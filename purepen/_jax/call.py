@@ -110,8 +110,8 @@ class JaxCall:
             raise UnsupportedCritic(
                 "critic_fn must be twice differentiable, but cuDNN's attention has no second derivative. "
                 'Pass implementation="xla" to dot_product_attention, which purepen runs in linear memory. '
-                'Or use second_derivative="difference" or kind=Kind.named("approx-r1", noise=0.1), which need '
-                "only the first."
+                'Or use second_derivative="difference" or kind=Kind.named("approx-r1", noise=0.1), which '
+                "need only the first."
             )
 
     def _perform(self, fn: Callable[..., Tree], *, per_sample: bool = False) -> Tree:
