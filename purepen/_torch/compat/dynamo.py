@@ -23,6 +23,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     AutogradFunctionVariable,
     TensorVariable,
+    TorchInGraphFunctionVariable,
     UnspecializedNNModuleVariable,
     VariableTracker,
 )
@@ -31,7 +32,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from purepen._core.options import Function
-from purepen._torch.compat.private import BUFFERS
+from purepen._torch.compat.private import BUFFERS, mask_is_left_aligned
 
 __all__ = ["Failure", "Restart"]
 
@@ -178,11 +179,34 @@ def detoured(detours: Detours) -> Iterator[None]:
         mock.patch.object(AutogradFunctionVariable, "call_apply", call_apply),
         mock.patch.object(trace_rules, "is_torch_inline_allowed", _may_follow),
         mock.patch.object(GuardBuilder, "SEQUENCE_LENGTH", _guard_length),
+        mock.patch.object(UnspecializedNNModuleVariable, "var_getattr", _attribute, create=True),
+        mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_op),
     ):
         yield
 
 
 _MAY_FOLLOW, _GUARD_LENGTH = trace_rules.is_torch_inline_allowed, GuardBuilder.SEQUENCE_LENGTH
+_ATTRIBUTE: Any = getattr(UnspecializedNNModuleVariable, "var_getattr", None)
+_CALL_OP = TorchInGraphFunctionVariable.call_function
+
+
+def _attribute(module: Variable, tx: Any, name: str) -> Variable:
+    """Torch 2.8 takes a module's `self.op = Kernel.apply`, or `Tensor.abs`, for a method of its own."""
+    held = vars(module.value).get(name)
+    is_apply = isinstance(getattr(held, "__self__", None), torch.autograd.function.FunctionMeta)
+    is_op = is_apply or isinstance(held, types.MethodDescriptorType)
+    if is_op and module.source and not tx.output.side_effects.has_pending_mutation_of_attr(module, name):
+        return VariableTracker.build(tx, held, AttrSource(module.source, name))
+    return _ATTRIBUTE(module, tx, name)
+
+
+def _call_op(op: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
+    """Torch 2.8's `TransformerEncoder` reads its mask before it declines its fast path."""
+    return (
+        VariableTracker.build(tx, False)
+        if op.value is mask_is_left_aligned
+        else _CALL_OP(op, tx, args, kwargs)
+    )
 
 
 def _may_follow(filename: str) -> bool:

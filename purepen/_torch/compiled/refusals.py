@@ -11,6 +11,7 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._torch.compat import messages
 
 _LIBRARIES = tuple(os.path.dirname(str(library.__file__)) + os.sep for library in (torch, purepen))
+_STANDARD = re.compile(re.escape(os.path.dirname(os.__file__) + os.sep) + r"(?!site-packages|dist-packages)")
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n(?: {4}(.*))?')
 _OUTSIDE = (
     "Use torch.where, or pass the number in args. If that is an augmentation, keep it outside the call: "
@@ -42,5 +43,5 @@ def where(error: Exception) -> str:
     """The last line of the user's that was being followed."""
     stack = traceback.format_list(getattr(error, "real_stack", None) or [])
     frames = _FRAME.findall("\n".join([*stack, *getattr(error, "__notes__", ())]))
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    own = [frame for frame in frames if not (frame[0].startswith(_LIBRARIES) or _STANDARD.match(frame[0]))]
     return "".join(f", at {file}:{line} (`{code.strip() or name}`)" for file, line, name, code in own[-1:])

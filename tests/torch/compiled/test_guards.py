@@ -1,5 +1,6 @@
 """`compile=True` notices each change in the Python that a critic reads, and no other."""
 
+import contextlib
 import dataclasses
 import sys
 import types
@@ -50,16 +51,12 @@ class Critic(nn.Module):
         first = nn.utils.spectral_norm(nn.Linear(3, 8))
         self.body = nn.Sequential(first, nn.LeakyReLU(0.2), nn.Dropout(), nn.Linear(8, 1))
         self.fade, self.offsets, self.table, self.log = 0.5, torch.zeros(3), np.ones(3, np.float32), []
-        self.slotted, self.stage = Child(), types.SimpleNamespace(number=0)
+        self.slotted = Child()
         self.slotted.gain = first.bias.gain = 1.0
 
     def forward(self, x):
         x = Strengthened.apply((x + self.offsets).sin()) * torch.as_tensor(self.table, device=x.device)
-        match self.stage:
-            case types.SimpleNamespace(number=0):
-                x = x * self.slotted.gain * self.body[0].bias.gain
-            case _:
-                x = -x
+        x = x * self.slotted.gain * self.body[0].bias.gain
         return self.body(x) ** self.power * self.fade * GAIN * last_gain()
 
 
@@ -82,7 +79,6 @@ CHANGES = {
     "a global that a backward reads": lambda critic, patch: patch.setitem(globals(), "STRENGTH", 3.0),
     "a parameter's attribute": lambda critic, patch: patch.setattr(critic.body[0].bias, "gain", 2.0),
     "a slot": lambda critic, patch: patch.setattr(critic.slotted, "gain", 2.0),
-    "an attribute in a pattern": lambda critic, patch: patch.setattr(critic.stage, "number", 1),
     "a plain tensor": lambda critic, patch: patch.setattr(critic, "offsets", torch.ones(3)),
     "an array, in place": lambda critic, patch: critic.table.fill(2),
     "the mode": lambda critic, patch: critic.eval(),
@@ -106,6 +102,30 @@ class Gains:
     first_gain: float = 1.0
 
 
+@contextlib.contextmanager
+def unless_dynamo_lacks(feature):
+    try:
+        yield
+    except purepen.UnsupportedCritic as error:
+        if feature not in str(error):
+            raise
+        pytest.skip(f"this torch cannot follow {feature}, and the call says so")
+
+
+def test_an_attribute_in_a_pattern_is_noticed():
+    stage, w = types.SimpleNamespace(number=0), torch.randn(3, requires_grad=True)
+
+    def critic(w, x):
+        match stage:
+            case types.SimpleNamespace(number=0):
+                return x @ w
+        return 2 * x @ w
+
+    with unless_dynamo_lacks("MATCH_CLASS"):
+        for stage.number in (0, 0, 1):
+            assert_as_eager(critic, w, [w])
+
+
 def test_state_that_no_name_in_the_critic_leads_to_is_noticed(monkeypatch):
     config, gains, w = types.ModuleType("settings_of_a_user"), Gains(), torch.randn(3, requires_grad=True)
     monkeypatch.setitem(sys.modules, config.__name__, config)
@@ -115,8 +135,9 @@ def test_state_that_no_name_in_the_critic_leads_to_is_noticed(monkeypatch):
 
         return x @ w * FADE * dataclasses.astuple(gains)[0]
 
-    for config.FADE, gains.first_gain in [(1.0, 1.0), (0.5, 1.0), (0.5, 3.0)]:
-        assert_as_eager(critic, w, [w])
+    with unless_dynamo_lacks("deepcopy"):
+        for config.FADE, gains.first_gain in [(1.0, 1.0), (0.5, 1.0), (0.5, 3.0)]:
+            assert_as_eager(critic, w, [w])
 
 
 def test_a_new_closure_at_each_step_is_noticed_but_compiled_once(graphs):

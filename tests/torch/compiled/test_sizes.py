@@ -58,7 +58,8 @@ def energies(net, positions, edges, molecule, molecules):
 
 
 def test_inductor_on_changing_numbers_of_nodes_edges_and_graphs():
-    net = nn.Sequential(nn.Linear(1, 8), nn.SiLU(), nn.Linear(8, 1))
+    # Wide enough: Inductor 2.8 unrolls a product of up to 32 numbers, which fixes its size.
+    net = nn.Sequential(nn.Linear(1, 32), nn.SiLU(), nn.Linear(32, 1))
     for molecules, atoms, bonds in (2, 6, 9), (4, 7, 12), (3, 10, 8), (5, 5, 5), (2, 9, 20):
         positions, forces = torch.randn(2, atoms, 3)
         first = torch.randint(atoms, (bonds,))

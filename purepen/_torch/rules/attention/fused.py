@@ -35,7 +35,7 @@ class Variant(NamedTuple):
 _IN_HALF = {32: (64, 64, 4, 2), 64: (64, 32, 4, 3), 128: (64, 32, 8, 2)}
 _TILES = {
     (torch.bfloat16, "ieee"): _IN_HALF,
-    (torch.float16, "ieee"): _IN_HALF,
+    (torch.float16, "ieee"): _IN_HALF | {128: (32, 32, 8, 2)},  # its rescaling takes more registers
     (torch.float32, "tf32"): {32: (64, 32, 4, 2), 64: (64, 16, 4, 2), 128: (32, 16, 8, 1)},
     (torch.float32, "ieee"): {32: (32, 32, 8, 1), 64: (32, 16, 8, 1), 128: (16, 16, 8, 1)},
 }
