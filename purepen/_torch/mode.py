@@ -153,9 +153,7 @@ class Mode(patches.Listener):
         """An autograd Function's `apply`, which torch shows to no mode."""
         function, order = apply.__self__, self.rules.order if torch.is_grad_enabled() else 0  # type: ignore[attr-defined]
         self.aside(ops.before_kernel, self, function, args, kwargs)
-        if self.seen.custom_calls is not None:
-            copies = private.unseen(private.pytree.tree_map_only, Tensor, graph.fresh, args)
-            self.seen.custom_calls.append((function, copies))
+        self._note_call(function, args)
         verdict = self.aside(intermediates.verdict_on, function, args) if order > 1 else None
         outer = self._is_in_function
         try:
@@ -170,12 +168,21 @@ class Mode(patches.Listener):
         finally:
             self._is_in_function = outer
 
+    def _note_call(self, function: type[torch.autograd.Function], args: Arguments) -> None:
+        if self.seen.custom_calls is not None:
+            copies = private.unseen(private.pytree.tree_map_only, Tensor, graph.fresh, args)
+            self.seen.custom_calls.append((function, copies))
+
     def _in_unseen_function(self) -> None:
         """On a torch that hides an `apply` which the critic holds by name."""
         self.seen.custom = True
         if self.recorder.is_on:
             self.recorder.spoil("holds a Function's apply by name, which this torch hides")
-        if self.rules.order > 1 and (call := private.running_function()):
+        calls = self.seen.custom_calls
+        call = private.running_function() if self.rules.order > 1 or calls is not None else None
+        if call and calls is not None and all(function is not call[0] for function, _ in calls):
+            self._note_call(*call)
+        if call and self.rules.order > 1:
             obstacle = "when the critic holds its apply by name, on this torch. Call Function.apply afresh"
             intermediates.refuse_unless_sound(*call, obstacle)
 

@@ -123,7 +123,7 @@ def test_a_failing_textbook_is_reported_but_is_no_finding():
 
 
 def test_the_oracle_finds_a_wrong_second_derivative():
-    result = stages.oracle(trial(Around(after=WrongSquare.apply)))
+    result = stages.oracle(trial(Around(after=lambda x: WrongSquare.apply(x))))
     assert (result.status, result.figures["worst"]) == ("finding", "weight")
 
 

@@ -53,9 +53,12 @@ class Sine(torch.autograd.Function):
 
 class Reversal(torch.autograd.Function):
     generate_vmap_rule = True
-    forward = staticmethod(lambda x: x.clone())
     setup_context = staticmethod(lambda ctx, inputs, output: None)
     backward = staticmethod(lambda ctx, g: -g)
+
+    @staticmethod
+    def forward(x):
+        return x.clone()
 
 
 class Tagged(torch.Tensor):
@@ -116,7 +119,7 @@ ROWS = {
     "Unfreezes a parameter": lambda: around(thawing, layer=nn.Linear(4, 4).requires_grad_(False)),
     "A gradient in `forward`": lambda: around(inner_gradient),
     "`autograd.Function` without `setup_context` (StyleGAN's fused ops)": lambda: around(Square.apply),
-    "`autograd.Function` that saves an intermediate value": lambda: around(Sine.apply),
+    "`autograd.Function` that saves an intermediate value": lambda: around(lambda x: Sine.apply(x)),
     "Gradient reversal, straight-through estimators": lambda: around(Reversal.apply),
     "Backward hooks": lambda: with_layer(hooked()),
     "TorchScript": lambda: with_layer(torchscript().script(nn.Linear(4, 4))),

@@ -142,7 +142,7 @@ def in_custom_function() -> bool:
 
 
 def running_function() -> tuple[type[torch.autograd.Function], Sequence[object]] | None:
-    """The innermost custom Function whose `forward` or `setup_context` has a context, and its arguments."""
+    """The innermost custom Function whose `forward` or `setup_context` is running, and its arguments."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name in ("forward", "setup_context"):
             names, rest, _, values = inspect.getargvalues(frame)
@@ -150,7 +150,18 @@ def running_function() -> tuple[type[torch.autograd.Function], Sequence[object]]
             if given and isinstance(given[0], torch.autograd.function.BackwardCFunction):
                 ctx: Any = given[0]
                 return ctx._forward_cls, given[1:] if frame.f_code.co_name == "forward" else given[1]
+            if given and not isinstance(given[0], torch.nn.Module) and (owner := _function_of(frame.f_code)):
+                return owner, given
     return None
+
+
+@functools.lru_cache(256)
+def _function_of(forward: types.CodeType) -> type[torch.autograd.Function] | None:
+    """For a `forward` that takes no context."""
+    classes = [torch.autograd.Function]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return next((cls for cls in classes if getattr(cls.forward, "__code__", None) is forward), None)
 
 
 @functools.cache

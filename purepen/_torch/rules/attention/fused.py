@@ -27,7 +27,7 @@ class Variant(NamedTuple):
     def constants(self) -> dict[str, int | str]:
         tile, step, warps, stages = _TILES[self.dtype, self.precision][self.width]
         sizes = {"WIDTH": self.width, "TILE": tile, "STEP": step, "num_warps": warps, "num_stages": stages}
-        return {"PRECISION": self.precision, **sizes}
+        return {"PRECISION": self.precision, "enable_fp_fusion": True, **sizes}
 
 
 # A program's rows, the columns of one step, warps and stages. These are large tiles that spill few
