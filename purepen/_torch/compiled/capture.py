@@ -40,6 +40,8 @@ _SETTINGS: dict[str, object] = {
     "ignore_logger_methods": _LOGGING,
     # What Dynamo would otherwise miss, or change:
     "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
     "use_numpy_random_stream": True,
     "suppress_errors": False,
     "optimize_ddp": False,
