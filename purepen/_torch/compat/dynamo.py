@@ -182,7 +182,9 @@ def detoured(detours: Detours) -> Iterator[None]:
         mock.patch.object(UnspecializedNNModuleVariable, "var_getattr", _attribute, create=True),
         mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_op),
         # Torch 2.11 fails to write our settings to its metrics, and logs an error at each capture.
-        mock.patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None, create=True),
+        mock.patch.object(
+            torch._dynamo.utils, "_get_dynamo_config_for_logging", return_value=None, create=True
+        ),
     ):
         yield
 
