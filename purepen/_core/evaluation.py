@@ -40,7 +40,7 @@ class Batch(NamedTuple):
         toward: The other end of an interpolation from `x`.
         arrays: Those in `args` and `kwargs`.
         rows: Each row's number in the whole batch, from which its noise is drawn.
-        noise: The caller's own, in place of that.
+        noise: The caller's own or the global generator's, in place of that.
         segments: Only of a batch that is never sliced.
     """
 

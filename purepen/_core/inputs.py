@@ -135,7 +135,8 @@ def checked_masks(xp: Arrays, mask: Tree, data: Data) -> list[Array]:
 
 
 def checked_noise(xp: Arrays, noise: Tree, data: Data) -> list[Array]:
-    arrays = _for_each_leaf(xp, "noise", noise, data)
+    hint = " Its scale is the kind's: Kind.named(..., noise=0.1)."
+    arrays = _for_each_leaf(xp, "noise", noise, data, hint)
     if any(not xp.is_float(a) or a.shape != b.shape for a, b in zip(arrays, data.leaves, strict=True)):
         raise ValueError(
             f"noise must be floating-point, with {data.name}'s shape {_shapes(data.leaves)}; got "
@@ -144,11 +145,10 @@ def checked_noise(xp: Arrays, noise: Tree, data: Data) -> list[Array]:
     return arrays
 
 
-def _for_each_leaf(xp: Arrays, name: str, given: Tree, data: Data) -> list[Array]:
+def _for_each_leaf(xp: Arrays, name: str, given: Tree, data: Data, hint: str = "") -> list[Array]:
     """`given` is one array for all of the data's leaves, or a pytree like the data."""
     leaves = [given] * len(data.leaves) if is_array(given) else _leaves_like(xp, data, name, given)
     if not all(map(is_array, leaves)):
-        hint = " Its scale is the kind's: Kind.named(..., noise=0.1)." if name == "noise" else ""
         raise TypeError(
             f"{name} must be an array, or a pytree of them like the data; got {describe(given)}.{hint}"
         )

@@ -104,10 +104,11 @@ class Options:
 
     def _takes_params(self) -> bool:
         """A module's method takes them only if it must. Any other function does unless it cannot."""
-        critic = self.critic_fn
+        if is_module(critic := self.critic_fn):
+            return False
         inner = critic.func if isinstance(critic, functools.partial) else critic
         is_method = is_module(owner_of(inner))
-        if is_module(critic) or (is_method and getattr(critic, "__name__", None) in _FORWARDS):
+        if is_method and getattr(critic, "__name__", None) in _FORWARDS:
             return False
         if self.params is not None and not (
             is_method and inner is critic and isinstance(self.params, Mapping)

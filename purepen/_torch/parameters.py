@@ -78,7 +78,7 @@ class Parameters:
         self.critic_fn = critic_fn
         owner = owner_of(critic_fn)
         self.owner = owner if isinstance(owner, nn.Module) else None
-        self.takes_params, self.may_close_over = takes_params, owner is not critic_fn or self.owner is None
+        self.takes_params, self.may_close_over = takes_params, not isinstance(critic_fn, nn.Module)
         if not self.takes_params and isinstance(params, Mapping):
             params = dict(params)
         self.structure: Structure = None

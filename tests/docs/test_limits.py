@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import purepen
+from purepen._cli.measure import peak_bytes
 from tests.docs.test_docs import table
 from tests.memory import peak_of
 from tests.torch.critics.cases import FEATURES
@@ -151,8 +152,8 @@ def outcome(row, column):
     critic, options = built if isinstance(built, tuple) else (built, {})
     options = {"kind": "r1", "key": 0} | options
 
-    def call(**more):
-        return purepen.penalty(critic, None, real, fake, **options, **more)
+    def call():
+        return purepen.penalty(critic, None, real, fake, **options)
 
     def gradients():
         if COLUMNS[column] is None:
@@ -171,9 +172,7 @@ def outcome(row, column):
         return "differs"
     if any("runs uncompiled" in str(warning.message) for warning in said):
         return "uncompiled"
-    if row in OF_MEMORY and peak_of(
-        lambda: gradients() and real.new_zeros((), requires_grad=True), critic
-    ) > (2 * peak_of(call, critic)):
+    if row in OF_MEMORY and peak_bytes(gradients, real.device) > 2 * peak_of(call, critic):
         return "more memory"
     return "yes"
 

@@ -5,8 +5,6 @@ The critics are small stand-ins that take and return what each project's own doe
 
 import dataclasses
 import functools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +18,11 @@ from torch.nn import functional as F
 import purepen
 from purepen import Kind
 from purepen._core.kinds import KINDS
+from tests.docs.test_docs import blocks, table
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, mix, result
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = "\n".join((DOCS / name).read_text("utf-8") for name in ("reference.md", "migration.md"))
-
-
-def table(header):
-    lines = PAGE[PAGE.index(f"| {header} |") :].split("\n\n")[0].splitlines()[2:]
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
-
-
-def block(holding):
-    (code,) = (code for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if holding in code)
-    return code
-
-
-CALLS = {project: call.strip("`") for project, _, call in table("project")}
+CALLS = {project: call.strip("`") for project, _, call in table("migration.md", "project")[1:]}
 
 RNG = np.random.default_rng(0)
 REAL, FAKE, UNIFORM = torch.tensor(RNG.random((3, 20, 2, 3, 3)))
@@ -166,7 +151,7 @@ def documented(project, net, alpha=ALPHA, **options):
     names["gradient_loss"] = functools.partial(purepen.gradient_loss, **options)
     names["critic_loss"] = functools.partial(purepen.critic_loss, **options)
     names["path_length"] = functools.partial(purepen.path_length, noise=NOISE, **options)
-    exec(block("def gigagan_scores") + block("def mace_energy"), names)
+    exec("".join(blocks("migration.md")), names)
     return eval(CALLS[project], names)
 
 
@@ -333,11 +318,15 @@ def test_magvit(dtype):
 
 
 def test_the_documented_kinds_and_fields_are_the_real_ones():
-    for name, _, _, spelt_out, _ in table("name"):
+    for name, _, _, spelt_out, _ in table("reference.md", "name")[1:]:
         assert Kind.named(name.strip("`")) == eval(spelt_out.strip("`"))
-    defaults = {field.strip("`"): eval(default.strip("`")) for field, default, _ in table("field")}
+    defaults = {
+        field.strip("`"): eval(default.strip("`")) for field, default, _ in table("reference.md", "field")[1:]
+    }
     assert defaults == dataclasses.asdict(Kind())
 
 
 def test_every_kind_has_a_paper():
-    assert [name.strip("`") for name, *_, paper in table("name") if "arxiv.org" in paper] == list(KINDS)
+    assert [
+        name.strip("`") for name, *_, paper in table("reference.md", "name")[1:] if "arxiv.org" in paper
+    ] == list(KINDS)
