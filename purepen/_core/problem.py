@@ -7,7 +7,7 @@ from purepen._core.arrays import Array, Arrays, Device, Tree
 from purepen._core.evaluation import Batch, Evaluation, Place, Scalars
 from purepen._core.frameworks import is_array
 from purepen._core.inputs import Data
-from purepen._core.objectives import Objective, PathLength
+from purepen._core.objectives import Objective
 from purepen._core.options import Key, Method, Options
 from purepen._core.samples import Samples, checked_segments, rows_of
 
@@ -74,13 +74,13 @@ def make_problem(xp: Arrays, objective: Objective, options: Options, device: Dev
         drawn = _draw_alpha(xp, options.key, seed, samples.size, like)
         alpha = [samples.spread(drawn, leaf) for leaf in real.leaves]
 
-    evaluations, batches = [], []
+    evaluations, batches, checked = [], [], {}
     for place in places:
         data, given = fake if place == "fake" else real, options.arguments(of_fake=place == "fake")
-        samples = Samples(xp, count or data.rows // pack, segments)
-        arguments, arrays = inputs.checked_arguments(
-            xp, given, data, samples if may_split else None, detach=options.detach_args
-        )
+        if (source := (given.options, data.rows)) not in checked:
+            split = Samples(xp, count or data.rows // pack, segments) if may_split else None
+            checked[source] = inputs.checked_arguments(xp, given, data, split, detach=options.detach_args)
+        arguments, arrays = checked[source]
         masked, keeps = place in penalised and options.mask is not None, place in objective.kept
         evaluations.append(
             Evaluation(
@@ -195,7 +195,7 @@ def _noise(xp: Arrays, objective: Objective, options: Options, data: Data) -> li
             return inputs.checked_noise(xp, noise, data)
         drawn = map(xp.fresh_normal, data.leaves) if options.key is None else ()
         return [array for array in drawn if array is not None]
-    if noise is None or not isinstance(objective, PathLength):
+    if noise is None or not objective.uses_noise:
         return []
     if not is_array(noise) or noise.shape[:1] != (data.rows,):
         raise ValueError(

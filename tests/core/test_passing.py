@@ -128,3 +128,16 @@ def test_one_that_happens_to_have_the_batchs_length_is_refused(route, of):
 
     with pytest.raises(ValueError, match="only happens to have the batch's length"):
         route(ours, draw(3, 5), draw(6, 3), draw(6), draw(6, 5))
+
+
+def test_arguments_that_are_converted_cost_no_more_passes_than_others():
+    w, x, t, passes = draw(3, 5).requires_grad_(), draw(6, 3), draw(6), []
+
+    def counted(w, x, t):
+        passes[-1] += 1
+        return conditioned(w, x, t, table=w)
+
+    for options in ({"args": (t,)}, {"args": (t.numpy(force=True),)}, {"args": (t,), "detach_args": True}):
+        passes.append(0)
+        purepen.critic_loss(counted, w, x, x, chunk_size=3, **options)
+    assert passes == [passes[0]] * 3
