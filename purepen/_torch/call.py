@@ -128,7 +128,8 @@ class TorchCall:
         return eager.solve
 
     def in_transform(self, run: Run, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
-        rules = self.rules(fills_grad="Grad" not in private.transforms())
+        # Only `torch.func.grad` makes zeros of None. Otherwise the caller's autograd must meet them itself.
+        rules = self.rules()._replace(drops_zeros="Grad" in private.transforms())
         run = run.bound(StandIns.of(run.parameters, tensors), rules)
         refuse_if_unsplittable(run, problem)
         result = chunks.with_graph(run, problem)

@@ -63,9 +63,10 @@ class EagerCritic(TorchCritic):
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
         if self.method == "vmap" and not self.run.plan.float16:
-            return super().differentiate(
-                functools.partial(self._after_torch_func, term), x, arrays, cotangent
-            )
+            if self.run.rules.fills_grad:  # so that the graph shows which zeros are owed
+                x = self.backward.tracked(x)
+            after = functools.partial(self._after_torch_func, term, x)
+            return super().differentiate(after, x, arrays, cotangent)
         # Float16 needs a trial pass through the graph, so there the vmapped critic is differentiated.
         may_merge = self.run.rules.merging and not any(leaf.requires_grad for leaf in x)
         with torch.enable_grad():
@@ -127,9 +128,10 @@ class EagerCritic(TorchCritic):
             gradients = float16.cut_gradients(backward.scaled, gradients, scale)
         return gradients, output
 
-    def _after_torch_func(self, term: Term[T], gradients: list[Tensor], output: Output) -> T:
+    def _after_torch_func(self, term: Term[T], x: list[Tensor], gradients: list[Tensor], output: Output) -> T:
         if self.run.seen.float16:
             raise Again("float16")
+        self.backward.read(each(output.scores), x, self.evaluation.place)
         self.backward.leaves.read(tensors := [*self._differentiable(output), *gradients])
         self._keep_what_was_saved(tensors)
         return term(gradients, output)

@@ -13,6 +13,7 @@ class Rules(NamedTuple):
         differences: Whether a kernel with no second derivative gets a central difference.
         recomputes: Whether checkpoints are honoured, and not just called.
         fills_grad: Whether the gradient goes to `.grad`, where None and zeros differ.
+        drops_zeros: Whether to take the rules that drop a second derivative of zero, as for ReLU.
     """
 
     order: int
@@ -21,6 +22,7 @@ class Rules(NamedTuple):
     differences: bool = False
     recomputes: bool = False
     fills_grad: bool = False
+    drops_zeros: bool = True
 
 
 class Plan(NamedTuple):

@@ -29,7 +29,7 @@ _BIASES = {
 
 def mark(flat: set[int], result: Tensor, parents: Sequence[Node] | None = None) -> None:
     """Note in `flat` that torch's own backward of `result` would have referred to its inputs, or to these."""
-    node: Node = result.grad_fn
+    node: Node = private.plain(result).grad_fn
     if node is not None:
         flat.add(private.node_number(node))
         if parents is not None:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import purepen
+from purepen._torch import arrays
 from tests.core.routes import draw, input_gradient
 from tests.torch.critics.checks import assert_same, unchanged
 from tests.torch.critics.harness import Net
@@ -94,6 +95,30 @@ def test_a_bias_before_a_relu_gets_zeros_and_no_hook_gets_none(options):
     purepen.penalty(critic, None, draw(6, 3), kind="r1", **options).mean().backward()
     assert critic[0].bias.grad.tolist() == [0] * 4
     assert not any(gradient is None for gradient in seen)
+
+
+FLAT = {
+    "in place": lambda net, x: net.b(net.a(x).relu_()),
+    "pooled": lambda net, x: net.b(nn.functional.avg_pool1d(net.a(x)[:, None], 1)[:, 0]),
+    "unused": lambda net, x: (net.c(x).relu(), net.b(net.a(x)))[1],
+    "off the input's path": lambda net, x: net.b(net.a(x)) + net.c(x.detach()).relu().sum(1, keepdim=True),
+    "before every parameter": lambda net, x: net.b(net.a(x.relu())),
+    "in a checkpoint": lambda net, x: net.b(checkpoint(torch.relu, net.a(x), use_reentrant=False)),
+    "in the critic's own vmap": lambda net, x: net.b(torch.vmap(torch.relu)(net.a(x))),
+}
+
+
+@pytest.mark.parametrize("small", [0, arrays.SMALL])
+@pytest.mark.parametrize("options", [*ROUTES[:-1], {"method": "vmap", "chunk_size": 4}], ids=str)
+@pytest.mark.parametrize("run", FLAT.values(), ids=FLAT)
+def test_zeros_go_behind_a_piecewise_linear_op_and_nowhere_else(run, options, small, monkeypatch):
+    monkeypatch.setattr(arrays, "SMALL", small)
+    critic, x = Net(run, a=nn.Linear(3, 4), b=nn.Linear(4, 1), c=nn.Linear(3, 4)).double(), draw(6, 3)
+    twin = copy.deepcopy(critic)
+    r1(twin, x).backward()
+    purepen.penalty(critic, None, x, kind="r1", **options).backward()
+    assert missing(critic) == missing(twin)
+    assert_same(*([p.grad for p in net.parameters() if p.grad is not None] for net in (critic, twin)))
 
 
 class Adapters(nn.Module):
