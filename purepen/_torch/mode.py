@@ -94,12 +94,8 @@ class Mode(patches.Listener):
                 self.seen.only_twice = True
         if rule is None or "out" in kwargs:
             return None
-        # `zeros.py` cannot follow a mark through a gradient of the user's own, or a transformed checkpoint.
-        if rule.is_flat and (
-            rules.order > 2
-            or not rules.drops_zeros
-            or (is_transformed and rules.fills_grad and self.recorder.is_on)
-        ):
+        # `zeros.py` cannot follow a mark through a gradient of the user's own.
+        if rule.is_flat and (rules.order > 2 or not rules.drops_zeros):
             return None
         is_wanted = rules.merging or (rule.prunes and rules.prunes)
         return rule if is_wanted or not rule.pays or rule.pays(*args, **kwargs) else None

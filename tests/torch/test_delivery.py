@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import purepen
@@ -97,13 +98,26 @@ def test_a_bias_before_a_relu_gets_zeros_and_no_hook_gets_none(options):
     assert not any(gradient is None for gradient in seen)
 
 
+def checkpointed(block, x):
+    return checkpoint(block, x, use_reentrant=False)
+
+
 FLAT = {
     "in place": lambda net, x: net.b(net.a(x).relu_()),
-    "pooled": lambda net, x: net.b(nn.functional.avg_pool1d(net.a(x)[:, None], 1)[:, 0]),
+    "pooled": lambda net, x: net.b(F.avg_pool1d(net.a(x)[:, None], 1)[:, 0]),
     "unused": lambda net, x: (net.c(x).relu(), net.b(net.a(x)))[1],
     "off the input's path": lambda net, x: net.b(net.a(x)) + net.c(x.detach()).relu().sum(1, keepdim=True),
     "before every parameter": lambda net, x: net.b(net.a(x.relu())),
-    "in a checkpoint": lambda net, x: net.b(checkpoint(torch.relu, net.a(x), use_reentrant=False)),
+    "in a checkpoint": lambda net, x: net.b(checkpointed(torch.relu, net.a(x))),
+    "in place, in nested checkpoints": lambda net, x: checkpointed(
+        lambda x: net.b(checkpointed(lambda x: F.relu6(net.a(x[:, None]), inplace=True), x).abs()), x
+    ),
+    "an L1 norm, in nested checkpoints": lambda net, x: checkpointed(
+        lambda x: checkpointed(lambda x: F.elu(net.a(x[:, None]), inplace=True), x).norm(1, -1), x
+    ),
+    "unused, in a checkpoint": lambda net, x: net.b(
+        checkpointed(lambda x: (net.c(x).relu(), net.a(x))[1], x)
+    ),
     "in the critic's own vmap": lambda net, x: net.b(torch.vmap(torch.relu)(net.a(x))),
 }
 

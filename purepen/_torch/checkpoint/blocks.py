@@ -53,7 +53,7 @@ class Checkpoints:
         self._seen.redraws |= tape.draws
         if recipe is Recipe:
             self._relied_on += [*span.inputs.values(), *_sharing_memory(outputs)]
-        reached = self._reached_by_zeros(span, outputs) if self._seen.flat and not is_transformed else []
+        reached = private.unseen(self._reached_by_zeros, span, outputs) if self._seen.flat else []
         replay = functools.partial(
             PurepenRecomputed.apply, recipe(tape, None if is_transformed else _cut(outputs))
         )
@@ -71,9 +71,9 @@ class Checkpoints:
 
     def _reached_by_zeros(self, span: Span, outputs: Sequence[Tensor]) -> list[private.Node]:
         """The inputs that marks within the block lead to."""
-        edges = graph.edges(span.tensors)
+        edges = graph.edges(map(private.plain, span.tensors))
         part = graph.Part.behind_tensors(
-            outputs, range(span.first_node, private.next_node_number()), set(edges)
+            map(private.plain, outputs), range(span.first_node, private.next_node_number()), set(edges)
         )
         return list(zeros.behind_marks(part, edges, self._seen.flat).intersection(edges))
 

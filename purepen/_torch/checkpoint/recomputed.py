@@ -12,6 +12,7 @@ from purepen._torch import graph, zeros
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
 from purepen._torch.functions import checks
+from purepen._torch.rules.common import batched
 
 Results: TypeAlias = Sequence[Tensor | None]
 Pure: TypeAlias = Callable[..., Results]
@@ -77,7 +78,8 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
 
     chosen = [arguments[position] for position in positions]
     if private.in_transform():
-        found = torch.func.vjp(of_wanted, *chosen)[1](list(cotangents))
+        results, vjp, *_ = torch.func.vjp(of_wanted, *chosen)
+        found = vjp(list(map(_batched_like, cotangents, results)))
         return [gradient if number in reached else None for number, gradient in enumerate(found)]
     again = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     with torch.enable_grad():
@@ -89,6 +91,11 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
     if again and (custom := checks.custom_nodes(graph.nodes_behind(outputs))):
         return _checked(custom, outputs, chosen, list(map(graph.tracked, starts)))
     return private.gradients(outputs, chosen, starts, keep=again, record=again)
+
+
+def _batched_like(cotangent: Tensor, result: Tensor) -> Tensor:
+    """Under `vmap`, the backward of an in-place op on a view cannot take one cotangent for all samples."""
+    return cotangent + torch.zeros_like(result) if batched(result) and not batched(cotangent) else cotangent
 
 
 def _checked(
