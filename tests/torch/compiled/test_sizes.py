@@ -92,3 +92,13 @@ def test_inductor_on_long_attention_of_changing_length(name):
         assert_as_eager(
             critic, None, critic.parameters(), *torch.randn(2, 2, length, 8), kind="r1", weight=1e4
         )
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_a_frozen_norm_under_vmap(norm, graphs):
+    critic = nn.Sequential(norm(3, affine=True, track_running_stats=True), nn.Tanh(), nn.Linear(4, 1))
+    critic(torch.randn(5, 3, 4) * 3 + 1)
+    critic.eval()
+    for rows in (4, 5, 6):
+        assert_as_eager(critic, None, critic.parameters(), *torch.randn(2, rows, 3, 4), method="vmap")
+    assert len(graphs) == 2

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, widen
+from purepen._torch.compat.private import is_tracing
+from purepen._torch.rules.common import batched
 from purepen._torch.rules.rule import Rule
 
 
@@ -67,6 +69,17 @@ def _layer(
     return Normalised(_affine(z, weight, bias, 0, x), mean, scale)
 
 
+def _frozen(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, var: Tensor | None, eps: float
+) -> Normalised | None:
+    """The tracer turns torch's op into one that `vmap` runs a sample at a time."""
+    if mean is None or var is None or not (is_tracing() and batched(x) and fits(x.shape[1:2], x, mean, var)):
+        return None
+    scale = (widen(var) + eps).rsqrt()
+    z = _affine(widen(x), scale, -mean * scale, x.ndim - 2, scale)
+    return Normalised(_affine(z, weight, bias, x.ndim - 2, x), mean[:0], scale[:0])
+
+
 def _tracking(first_axes: list[int]) -> Callable[..., Normalised | None]:
     """Batch norm, over axis 0 and the positions, or instance norm, over the positions alone."""
 
@@ -81,8 +94,10 @@ def _tracking(first_axes: list[int]) -> Callable[..., Normalised | None]:
         eps: float,
     ) -> Normalised | None:
         axes = [*first_axes, *range(2, x.ndim)]
-        if not uses_input or x.ndim < 2 or not fits(x.shape[1:2], x, weight, bias):
+        if x.ndim < 2 or not fits(x.shape[1:2], x, weight, bias):
             return None
+        if not uses_input:
+            return _frozen(x, weight, bias, running_mean, running_var, eps)
         if (count := math.prod(x.shape[axis] for axis in axes)) == 1:
             return None
         z, mean, variance, scale = standardised(x, axes, eps)
