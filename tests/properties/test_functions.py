@@ -110,9 +110,8 @@ def test_path_length_equals_stylegan2(device, backend, count):
         images = theirs.critic.bodies[0](theirs.arrays.real)
         noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(problem.seed)).to(images)
 
-        value, mean = purepen.path_length(
-            ours.critic.bodies[0], None, ours.arrays.real, old_mean, decay=decay, noise=noise, backend=backend
-        )
+        options = {"decay": decay, "noise": noise, "channel_axis": 1, "backend": backend}
+        value, mean = purepen.path_length(ours.critic.bodies[0], None, ours.arrays.real, old_mean, **options)
 
         with textbook.twice_differentiable():
             projected = (theirs.critic.bodies[0](theirs.arrays.real) * noise).sum()
