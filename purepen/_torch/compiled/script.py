@@ -107,7 +107,8 @@ def _scores(evaluation: Evaluation, output: Tree, rows: int) -> Scores:
     picked = output if evaluation.score is None else evaluation.score(output)
     found = tensors_in(picked)
     if evaluation.needs_batch and evaluation.segments is None and rows == evaluation.pack:
-        found = [t if t.ndim and t.shape[0] in (1, rows) else t[None] for t in found]
+        # Dynamo can get `in` wrong between symbolic sizes.
+        found = [t if t.ndim and (t.shape[0] == rows or t.shape[0] == 1) else t[None] for t in found]
     if evaluation.score is None or isinstance(picked, Tensor):
         (only,) = found
         return only

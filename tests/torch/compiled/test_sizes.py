@@ -102,3 +102,13 @@ def test_a_frozen_norm_under_vmap(norm, graphs):
     for rows in (4, 5, 6):
         assert_as_eager(critic, None, critic.parameters(), *torch.randn(2, rows, 3, 4), method="vmap")
     assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_lone_pack_after_a_larger_batch(size, graphs):
+    critic, kind = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), purepen.Kind(pack=2)
+    for rows in (6, 2, 14):
+        data = torch.randn(2, rows, 3)
+        assert_as_eager(
+            critic, None, critic.parameters(), *data, purepen.critic_loss, kind=kind, chunk_size=size
+        )
