@@ -1,6 +1,7 @@
 """`compile=True` equals the oracle. Each example costs a run of Inductor, so there are few."""
 
 import jax
+import pytest
 from hypothesis import given
 
 from tests import inductor
@@ -8,6 +9,9 @@ from tests.properties import twins
 from tests.properties.checks import assert_agree, examples
 from tests.properties.problems import LOSSES, problems
 from tests.properties.running import solve
+
+# Each size gets a new copy of the critic, which compiles again if a function closes over it.
+pytestmark = pytest.mark.filterwarnings("ignore:compile=True keeps compiling")
 
 
 def assert_agree_at_each_size(problem, device):
