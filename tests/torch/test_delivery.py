@@ -135,6 +135,19 @@ def test_zeros_go_behind_a_piecewise_linear_op_and_nowhere_else(run, options, sm
     assert_same(*([p.grad for p in net.parameters() if p.grad is not None] for net in (critic, twin)))
 
 
+@pytest.mark.parametrize("options", ROUTES[:-1], ids=str)
+@pytest.mark.parametrize(
+    ("activation", "none"), [(nn.ReLU(), []), (nn.Identity(), ["real", "fake", "alpha"])]
+)
+def test_learned_inputs_of_a_penalty_that_is_zero(activation, none, options):
+    critic = nn.Sequential(nn.Linear(3, 4), activation, nn.Linear(4, 1)).double()
+    shapes = {"real": (6, 3), "fake": (6, 3), "alpha": (6,), "mask": (3,), "weight": ()}
+    learned = nn.ParameterDict([(name, draw(shape) / 100) for name, shape in shapes.items()])
+    purepen.penalty(critic, None, kind="wgan-lp", detach=False, **learned, **options).backward()
+    assert missing(learned) == none
+    assert not any(learned[name].grad.any() for name in shapes.keys() - none)
+
+
 class Adapters(nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,7 +18,7 @@ from purepen._bridge.torch_to_jax.record import record
 from purepen._bridge.torch_to_jax.solver import Recorded, Replayed, input_gradients, solver, structure_of
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic, no_path
-from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
+from purepen._core.evaluation import Cotangent, Evaluation, Output, Place, Term, each
 from purepen._core.objectives import Objective
 from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
@@ -42,6 +42,7 @@ class Inputs:
     Attributes:
         values: Those of each of `tensors`. One that changes is given once for each recording, as a copy.
         reached: The nodes to which autograd would give a gradient, even if it is zero.
+        places: Those at which it would give one to the critic's data.
     """
 
     def __init__(self, run: Run, *, copies: bool) -> None:
@@ -51,6 +52,7 @@ class Inputs:
         self.runs: list[list[Replayed]] = []
         self.functions: list[Replayed] = []
         self.leaves, self.reached = Leaves(run.first_node), set[private.Node]()
+        self.places = set[Place]()
         self._numbers: dict[int, int] = {}
 
     def number(self, tensor: Tensor, run: Run | None = None) -> int:
@@ -100,9 +102,10 @@ class RecordingCritic(TorchCritic):
         def forward(x: list[Tensor]) -> Output:
             output = TorchCritic.output(self, x, arrays)
             part = self.inputs.leaves.read(each(output.scores))
-            self.inputs.reached.update(
-                zeros.behind_gradient(part, part.edges(x)) if only_gradient else part.ends
-            )
+            edges, reached = part.edges(x), self.inputs.reached
+            reached.update(zeros.behind_gradient(part, edges) if only_gradient else part.ends)
+            if not reached.isdisjoint(edges):
+                self.inputs.places.add(self.evaluation.place)
             return output
 
         replayed, output, connected = self.inputs.recorded(self.run, forward, x)
@@ -128,6 +131,7 @@ def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
         inputs = Inputs(run, copies=differentiates and problem.objective.reduction == "none")
         by_torch, recorded = _recorded(run, problem, inputs, differentiates=differentiates)
         wanted = [inputs.tensors[number] for number in recorded.wanted]  # some are thawed only until here
+        inputs.reached.update(graph.edges(filter(xp.is_trainable, _in_formulas(problem, inputs.places))))
         reached = [not inputs.reached.isdisjoint(graph.edges([tensor])) for tensor in wanted]
         sealed(run, inputs.leaves)
     arrays = inputs.in_jax()
@@ -192,6 +196,16 @@ def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: boo
         arrays=arrays,
         wanted=tuple(wanted),
     )
+
+
+def _in_formulas(problem: Problem, places: set[Place]) -> list[Tree]:
+    """What the objective's own formulas would give a gradient, if the data at `places` gets one."""
+    found = [problem.scalars.weight] if problem.objective.kind else []
+    for evaluation, batch in zip(problem.evaluations, problem.batches, strict=True):
+        found += batch.masks
+        if evaluation.place in places:
+            found += [*batch.x, *batch.toward, *batch.alpha, *batch.noise]
+    return found
 
 
 def _run(fn: Function, *args: Tree) -> Tree:
