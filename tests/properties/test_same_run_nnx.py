@@ -91,7 +91,8 @@ def by_hand(model, function, kind, real, fake, labels):
     penalty = (gradient**2).sum(1).mean() if kind == "r1" else 0
     if kind == "wgan-gp":
         alpha = model.alpha[...][:, None]
-        penalty = ((jnp.linalg.norm(forward(alpha * real + (1 - alpha) * fake)[1], axis=1) - 1) ** 2).mean()
+        squares = (forward(alpha * real + (1 - alpha) * fake)[1] ** 2).sum(1)
+        penalty = ((jnp.sqrt(squares.clip(1e-37)) - 1) ** 2).mean()  # dropout can zero a whole gradient
     return jax.nn.softplus(on_fake - on_real).mean() + penalty + model.stored()
 
 
