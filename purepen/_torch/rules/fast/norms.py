@@ -12,7 +12,7 @@ from purepen._torch.rules.fast.common import Sizes, as_autocast_has_it, fusable,
 from purepen._torch.rules.fast.group_norm import GroupNorm, PurepenGroupNorm
 from purepen._torch.rules.fast.layer_norm import LayerNorm, PurepenLayerNorm
 from purepen._torch.rules.layout import on_contiguous
-from purepen._torch.rules.rewrites.normalisation import fits
+from purepen._torch.rules.rewrites.normalisation import fits, frozen_norm
 from purepen._torch.rules.rule import Rule
 
 
@@ -109,7 +109,7 @@ def batch_norm(
     if not fits(input.shape[1:2], input, weight, bias, running_mean, running_var):
         return NotImplemented
     if not training:
-        return _frozen_batch_norm(input, running_mean, running_var, weight, bias, eps)
+        return frozen_norm(input, running_mean, running_var, weight, bias, eps)
     weight = _gain(weight, input.shape[1], bias, running_mean, input)
     return PurepenBatchNorm.apply(input, weight, bias, BatchNorm(running_mean, running_var, momentum, eps))
 
@@ -117,24 +117,6 @@ def batch_norm(
 def _gain(weight: Tensor | None, size: int, *likes: Tensor | None) -> Tensor:
     """A kernel's parameters share one dtype, which may be float32 beside an input in half precision."""
     return next(like for like in likes if like is not None).new_ones(size) if weight is None else weight
-
-
-def _frozen_batch_norm(
-    x: Tensor,
-    mean: Tensor | None,
-    variance: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-) -> Tensor:
-    """A gain and a shift. torch's own op would send its zero second derivative through the forward graph."""
-    if mean is None or variance is None or mean.requires_grad or variance.requires_grad:
-        return NotImplemented
-    gain = (xp.widen(variance) + eps).rsqrt()
-    gain = gain if weight is None else gain * weight
-    shift = -mean * gain if bias is None else -mean * gain + bias
-    by_channel = (-1, *[1] * (x.ndim - 2))
-    return (x * gain.view(by_channel)).add_(shift.view(by_channel)).to(x.dtype)
 
 
 RULES = [

@@ -69,15 +69,32 @@ def _layer(
     return Normalised(_affine(z, weight, bias, 0, x), mean, scale)
 
 
+def frozen_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """A gain and a shift. torch's own op would send its zero second derivative through the forward graph."""
+    if mean is None or variance is None or mean.requires_grad or variance.requires_grad:
+        return NotImplemented
+    gain = (widen(variance) + eps).rsqrt()
+    gain = gain if weight is None else gain * weight
+    shift = -mean * gain if bias is None else -mean * gain + bias
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    return (x * gain.view(by_channel)).add_(shift.view(by_channel)).to(x.dtype)
+
+
 def _frozen(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, var: Tensor | None, eps: float
 ) -> Normalised | None:
     """The tracer turns torch's op into one that `vmap` runs a sample at a time."""
     if mean is None or var is None or not (is_tracing() and batched(x) and fits(x.shape[1:2], x, mean, var)):
         return None
-    scale = (widen(var) + eps).rsqrt()
-    z = _affine(widen(x), scale, -mean * scale, x.ndim - 2, scale)
-    return Normalised(_affine(z, weight, bias, x.ndim - 2, x), mean[:0], scale[:0])
+    output = frozen_norm(x, mean, var, weight, bias, eps)
+    return None if output is NotImplemented else Normalised(output, mean[:0], widen(var[:0]))
 
 
 def _tracking(first_axes: list[int]) -> Callable[..., Normalised | None]:
