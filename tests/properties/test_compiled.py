@@ -11,7 +11,7 @@ from tests.properties.problems import LOSSES, problems
 from tests.properties.running import solve
 
 # Each size gets a new copy of the critic, which compiles again if a function closes over it.
-pytestmark = pytest.mark.filterwarnings("ignore:compile=True keeps compiling")
+may_compile_again = pytest.mark.filterwarnings("ignore:compile=True keeps compiling")
 
 
 def assert_agree_at_each_size(problem, device):
@@ -20,6 +20,7 @@ def assert_agree_at_each_size(problem, device):
         assert_agree(solve(sized, device, compile=True), solve(sized, device, backend="jax"))
 
 
+@may_compile_again
 @examples(1)
 @given(
     problems(each=("convolution", "ReLU in place", "group_norm", "GELU"), losses=(*LOSSES, None), mask=None)
@@ -28,6 +29,7 @@ def test_a_compiled_torch_critic_equals_the_oracle_as_the_batch_changes(device, 
     assert_agree_at_each_size(problem, device)
 
 
+@may_compile_again
 @examples(8)
 @given(problems(losses=(*LOSSES, None), mask=None))
 def test_the_traced_engine_equals_the_oracle_as_the_batch_changes(device, problem):
