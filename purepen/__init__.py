@@ -1,5 +1,6 @@
 """Gradient penalties (WGAN-GP, R1 and their family) as one pure call, for PyTorch and JAX."""
 
+from purepen import autograd
 from purepen._api import (
     critic_loss,
     crosscheck,
@@ -23,6 +24,7 @@ __all__ = [
     "Stats",
     "UnsupportedCritic",
     "__version__",
+    "autograd",
     "critic_loss",
     "crosscheck",
     "gradient_loss",

@@ -11,7 +11,7 @@ import operator
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -435,3 +435,49 @@ def set_function_modes(modes: list[TorchFunctionMode]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         push_function_mode(mode)
+
+
+# The type of each of torch's nodes, by its name.
+NODE_TYPES: dict[str, type] = vars(torch._C._functions)
+
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+# Whether it is a cotangent of `is_grads_batched`, which has a `vmap` of its own.
+is_batched_cotangent: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+
+
+class _RepeatableHandles(dict[object, object]):
+    def __setitem__(self, task: object, handle: object) -> None:
+        if handle is not None:
+            super().__setitem__(task, handle)
+
+
+@contextlib.contextmanager
+def readable_twice(nodes: Iterable[Node]) -> Iterator[None]:
+    """torch's checkpoint hands out each saved tensor once in a pass. A node and its rule both read it."""
+    saved = [getattr(node, name) for node in nodes for name in _saved_names(type(node))]
+    packed = [one.data for some in saved for one in (some if type(some) is tuple else [some])]
+    holders = [holder for holder in packed if type(holder).__name__ == "_Holder"]
+    try:
+        for holder in holders:
+            holder.handles = _RepeatableHandles(holder.handles)
+        yield
+    finally:
+        for holder in holders:
+            holder.handles = dict.fromkeys(holder.handles)
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Function:
+    """`function.apply` for use outside `torch.func`, with no Python before its `forward`."""
+    return function.apply if _apply is None else _apply.__get__(None, function)
+
+
+convolution_settings = operator.attrgetter(
+    *(
+        f"_saved_{name}"
+        for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    )
+)
+
+EMBEDDINGS = {NODE_TYPES["EmbeddingBackward0"], NODE_TYPES["EmbeddingBagBackward0"]}
+has_sparse_gradient: Callable[[Node], bool] = operator.attrgetter("_saved_sparse")

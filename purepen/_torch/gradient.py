@@ -1,0 +1,79 @@
+"""`purepen.autograd.grad`: torch's own pass over the caller's graph, with the rules on its nodes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from purepen._core.arrays import Tree
+from purepen._torch import graph, pruning
+from purepen._torch.compat import private
+from purepen._torch.compat.private import Node, pytree
+from purepen._torch.rules.hooks import Hooks, rules_for
+from purepen._torch.rules.node import Gradients, is_eager
+
+End: TypeAlias = Tensor | GradientEdge
+"""Where a backward pass starts or stops."""
+
+
+def grad(
+    outputs: Tree, inputs: Tree, given: Tree, *, create_graph: bool, is_grads_batched: bool, **options: Tree
+) -> Tree:
+    """The arguments are `torch.autograd.grad`'s, which checks them."""
+    by_torch = functools.partial(torch.autograd.grad, create_graph=create_graph, **options)
+    if not create_graph:
+        return by_torch(outputs, inputs, given, is_grads_batched=is_grads_batched)
+    starts, named = _listed(outputs), type(inputs) is dict
+    ends = list(inputs.values()) if named else _listed(inputs)
+    if is_grads_batched:
+        found = _of_each_cotangent(by_torch, starts, ends, given)
+    else:
+        found = with_rules(lambda: by_torch(starts, ends, given), starts, ends)
+    return dict(zip(inputs, found, strict=True)) if named else tuple(found)
+
+
+def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: Sequence[End]) -> Gradients:
+    """Run `backward`, a pass from `starts` to `ends` that records a graph, with the rules on its nodes."""
+    last = list(map(_node_of, ends))
+    # One of several ends may have been computed from another, and the pass then goes on through it.
+    stops = last if len(ends) == 1 and isinstance(ends[0], Tensor) else []
+    nodes = graph.behind(map(_node_of, starts), stops)
+    hooks = Hooks(nodes, rules_for(is_last=False, prunes=is_eager() and pruning.is_safe(nodes)))
+    with torch.autograd.set_multithreading_enabled(False), private.readable_twice(hooks.nodes), hooks:
+        found = backward()
+    if not hooks.pruned:
+        return found
+    tensors = {node: end for node, end in zip(last, ends, strict=True) if isinstance(end, Tensor)}
+    return pruning.with_zeros(found, last, nodes, hooks.pruned, tensors if stops else {})
+
+
+def _of_each_cotangent(
+    by_torch: Callable[..., Gradients], starts: Sequence[End], ends: Sequence[End], given: Tree
+) -> Gradients:
+    """For `is_grads_batched`, whose `vmap` is older than `torch.func`'s and can take no rule."""
+    rules, cotangents = rules_for(is_last=False, prunes=False), _listed(given)
+    nodes = [node for node in graph.behind(map(_node_of, starts)) if type(node) in rules]
+    sizes = {len(g) if isinstance(g, Tensor) and g.ndim else 0 for g in cotangents}
+    if all(rules[type(node)].reason == "speed" for node in nodes) or len(sizes) > 1 or 0 in sizes:
+        return by_torch(starts, ends, given, is_grads_batched=True)
+    rows = [
+        with_rules(functools.partial(by_torch, starts, ends, row, retain_graph=True), starts, ends)
+        for row in zip(*cotangents, strict=True)
+    ]
+    return pytree.tree_map(lambda *parts: None if parts[0] is None else torch.stack(parts), *map(list, rows))
+
+
+def _listed(ends: Tree) -> list[Tree]:
+    return [ends] if ends is None or isinstance(ends, End) else list(ends)
+
+
+def _node_of(end: object) -> Node:
+    """None for what torch is about to refuse."""
+    if isinstance(end, GradientEdge):
+        return end.node
+    if not (isinstance(end, Tensor) and end.requires_grad):
+        return None
+    return end.grad_fn or get_gradient_edge(end).node

@@ -1,0 +1,87 @@
+"""Zeros where torch gives zeros, and None where it gives None. An optimiser tells the two apart.
+
+The second derivative of a ReLU or a pooling is zero, but torch sends that zero to the op's input, and on to
+every parameter behind it. The rules save that pass, so those parameters must get their zeros from here.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from purepen._torch.arrays import Context
+from purepen._torch.compat import private
+from purepen._torch.compat.private import LeafNode, Node
+from purepen._torch.rules.node import Gradients
+
+
+def is_safe(nodes: Collection[Node]) -> bool:
+    """Whether dense zeros will do. They would make a sparse embedding's gradient dense."""
+    return not any(map(private.has_sparse_gradient, [n for n in nodes if type(n) in private.EMBEDDINGS]))
+
+
+def with_zeros(
+    results: Gradients,
+    ends: Sequence[Node],
+    nodes: Collection[Node],
+    pruned: Collection[Node],
+    stops: Mapping[Node, Tensor],
+) -> Gradients:
+    """`results`, each of which sends zeros wherever the `pruned` nodes on the way to its end would have.
+
+    `nodes` is the graph of the pass, and `stops` are the tensors behind which it has not been read.
+    """
+    tensors = {node: node.variable for node in nodes if type(node) is LeafNode} | dict(stops)
+    # Sets of those tensors, as bits: the ones behind each node, and the ones that its gradient owes zeros.
+    behind, owed = {node: 1 << bit for bit, node in enumerate(tensors)}, dict[Node, int]()
+    order, pruned = _parents_first(nodes), set(pruned)
+    for node, parents in order:
+        for parent in parents:
+            behind[node] = behind.get(node, 0) | behind.get(parent, 0)
+    for node, parents in reversed(order):
+        own = owed.get(node, 0) | (behind.get(node, 0) if node in pruned else 0)
+        for parent in parents:
+            owed[parent] = owed.get(parent, 0) | own
+    owing = {n: owed[end] for n, end in enumerate(ends) if results[n] is not None and owed.get(end)}
+    if not owing:
+        return results
+    with torch.enable_grad():
+        found = PurepenZeros.apply(list(owing.values()), *map(results.__getitem__, owing), *tensors.values())
+    return list((dict(enumerate(results)) | dict(zip(owing, found, strict=True))).values())
+
+
+def _parents_first(nodes: Collection[Node]) -> list[tuple[Node, list[Node]]]:
+    """Each with its parents. Their numbers would not give the order, since each thread has its own."""
+    parents = {node: [parent for parent, _ in node.next_functions if parent is not None] for node in nodes}
+    waiting = dict.fromkeys(parents, 0)
+    for own in parents.values():
+        for parent in own:
+            waiting[parent] = waiting.get(parent, 0) + 1
+    order = [node for node, count in waiting.items() if not count]
+    for node in order:
+        for parent in parents.get(node, ()):
+            waiting[parent] -= 1
+            if not waiting[parent]:
+                order.append(parent)
+    return [(node, parents.get(node, [])) for node in reversed(order)]
+
+
+class PurepenZeros(torch.autograd.Function):
+    """Returns its first tensors. Each of those has a number, whose bits choose among the other tensors."""
+
+    @staticmethod
+    def forward(ctx: Context, owed: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.owed, ctx.others = owed, tensors[len(owed) :]
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors[: len(owed)])
+
+    @staticmethod
+    def backward(ctx: Context, *tangents: Tensor | None) -> Gradients:
+        chosen = 0
+        for owed, tangent in zip(ctx.owed, tangents, strict=True):
+            chosen |= 0 if tangent is None else owed
+        zeros = {bit: torch.zeros_like(t) for bit, t in enumerate(ctx.others) if chosen >> bit & 1}
+        if zeros and torch.is_grad_enabled():  # as torch's do, these zeros depend on the same tensors
+            again = PurepenZeros.apply([chosen] * len(zeros), *zeros.values(), *ctx.others)
+            zeros = dict(zip(zeros, again, strict=True))
+        return None, *tangents, *map(zeros.get, range(len(ctx.others)))

@@ -1,0 +1,6 @@
+"""The one table of rules, by the name of the node."""
+
+from purepen._torch.rules import convolution
+from purepen._torch.rules.node import Rule
+
+RULES: dict[str, Rule] = {name: rule for family in (convolution,) for name, rule in family.RULES.items()}
