@@ -42,8 +42,8 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     stops = last if len(ends) == 1 and isinstance(ends[0], Tensor) else []
     nodes = graph.behind(map(_node_of, starts), stops)
     hooks = Hooks(nodes, rules_for(is_last=False, prunes=is_eager() and pruning.is_safe(nodes)))
-    with torch.autograd.set_multithreading_enabled(False), private.readable_twice(hooks.nodes), hooks:
-        found = backward()
+    with torch.autograd.set_multithreading_enabled(False), hooks:
+        found = private.reading_twice(hooks.nodes, backward)
     if not hooks.pruned:
         return found
     tensors = {node: end for node, end in zip(last, ends, strict=True) if isinstance(end, Tensor)}

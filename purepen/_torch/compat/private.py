@@ -6,6 +6,7 @@ fallback are those that torch's own `Function.apply`, `Module` and `torch.func` 
 
 import contextlib
 import functools
+import gc
 import inspect
 import operator
 import sys
@@ -16,6 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.utils._pytree as pytree  # the registry that torch.func itself uses
+import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator  # an op that takes functions, such as flex attention
@@ -452,19 +454,30 @@ class _RepeatableHandles(dict[object, object]):
             super().__setitem__(task, handle)
 
 
-@contextlib.contextmanager
-def readable_twice(nodes: Iterable[Node]) -> Iterator[None]:
-    """torch's checkpoint hands out each saved tensor once in a pass. A node and its rule both read it."""
-    saved = [getattr(node, name) for node in nodes for name in _saved_names(type(node))]
-    packed = [one.data for some in saved for one in (some if type(some) is tuple else [some])]
-    holders = [holder for holder in packed if type(holder).__name__ == "_Holder"]
+def reading_twice(nodes: Iterable[Node], backward: Callable[[], T]) -> T:
+    """Run a pass in which each of `nodes` and its rule both read what the node saved.
+
+    torch's checkpoint would hand that out once. Torch 2.8 shows a checkpoint only by its complaint.
+    """
+    if _shows_packed:
+        saved = [getattr(node, name) for node in nodes for name in _saved_names(type(node))]
+        packed = [one.data for some in saved for one in (some if type(some) is tuple else [some])]
+    else:
+        try:
+            return backward()
+        except torch.utils.checkpoint.CheckpointError:
+            packed = gc.get_referrers(_Holder)
+    holders = [holder for holder in packed if type(holder) is _Holder]
     try:
         for holder in holders:
             holder.handles = _RepeatableHandles(holder.handles)
-        yield
+        return backward()
     finally:
         for holder in holders:
             holder.handles = dict.fromkeys(holder.handles)
+
+
+_Holder, _shows_packed = torch.utils.checkpoint._Holder, hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 def eager_apply(function: type[torch.autograd.Function]) -> Function:
