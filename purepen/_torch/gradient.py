@@ -12,6 +12,7 @@ from purepen._core.arrays import Tree
 from purepen._torch import graph, pruning
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node, pytree
+from purepen._torch.functions import checks, recorded
 from purepen._torch.rules.hooks import Hooks, rules_for
 from purepen._torch.rules.node import Gradients, is_eager
 
@@ -42,8 +43,9 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     stops = last if len(ends) == 1 and isinstance(ends[0], Tensor) else []
     nodes = graph.behind(map(_node_of, starts), stops)
     hooks = Hooks(nodes, rules_for(is_last=False, prunes=is_eager() and pruning.is_safe(nodes)))
-    with torch.autograd.set_multithreading_enabled(False), hooks:
-        found = private.reading_twice(hooks.nodes, backward)
+    custom = checks.custom_nodes(nodes) if is_eager() else []
+    with torch.autograd.set_multithreading_enabled(False), hooks, recorded.checked(custom):
+        found = private.reading_twice([*hooks.nodes, *custom], backward)
     if not hooks.pruned:
         return found
     tensors = {node: end for node, end in zip(last, ends, strict=True) if isinstance(end, Tensor)}

@@ -84,16 +84,11 @@ class CustomFunctions:
     ) -> None:
         if not torch.is_grad_enabled() or not any(g is not None and g.requires_grad for g in given):
             return
+        refuse_unless_differentiable(private.running_node(), results)
         for position, (result, (parent, is_matrix)) in enumerate(zip(results, edges, strict=True)):
-            if result is None:
-                if is_matrix and not private.will_run(parent) and _computed_from(parent, results, given):
-                    self._skipped.add((name, position))
-            elif not private.will_run(parent):
-                continue
-            elif result.grad_fn is not None and result.grad_fn.name() == "torch::autograd::Error":
-                raise no_second_derivative(f"{name}, which is marked once_differentiable,")
-            elif not result.requires_grad and xp.anywhere(result):
-                raise no_second_derivative(f"{name}, whose backward is not differentiable,")
+            is_skipped = result is None and is_matrix and not private.will_run(parent)
+            if is_skipped and _computed_from(parent, results, given):
+                self._skipped.add((name, position))
 
     def _after_second(
         self, name: str, edges: list[tuple[Node, bool]], results: Gradients, given: Gradients
@@ -107,6 +102,17 @@ class CustomFunctions:
                     "returned None for one. purepen takes both derivatives at once, so call it outside "
                     "any switch such as StyleGAN's no_weight_gradients()."
                 )
+
+
+def refuse_unless_differentiable(node: Node, results: Gradients) -> None:
+    """Of a custom Function's node that has just run, on cotangents that have a graph."""
+    for result, (parent, _) in zip(results, node.next_functions, strict=True):
+        if result is None or not private.will_run(parent):
+            continue
+        if result.grad_fn is not None and result.grad_fn.name() == "torch::autograd::Error":
+            raise no_second_derivative(f"{_name(node)}, which is marked once_differentiable,")
+        if not result.requires_grad and xp.anywhere(result):
+            raise no_second_derivative(f"{_name(node)}, whose backward is not differentiable,")
 
 
 def _name(node: Node) -> str:

@@ -70,7 +70,9 @@ class Hooks:
         self._handles, self.nodes = [], {}
 
     def _before(self, given: Gradients) -> None:
-        if torch.is_grad_enabled() and not [g for g in given[1:] if g is not None]:
+        if torch.is_grad_enabled() and not (
+            [g for g in given[1:] if g is not None] or private.in_forward_mode()
+        ):
             self._paused.add(threading.get_ident())
             private.set_grad_enabled(False)
 

@@ -75,11 +75,15 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """All operands have one rank. `q` has the whole batch's shape, to which the others broadcast."""
+    """All operands have one rank. `q` has the whole batch's shape, to which the others broadcast.
+
+    If it `is_causal`, query `i` sees the keys up to `i + reach`.
+    """
 
     scale: float
     is_causal: bool
     dropout_p: float
+    reach: int = 0
 
     def output(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = map(xp.widen, (q, k, v))
@@ -138,12 +142,12 @@ class Blocks:
     def _sweep(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[Block]:
         keys = k.shape[-2]
         for index in indices((*q.shape[:-1], keys), q.device):
-            block = Block(index, slice(index[-1].stop if self.is_causal else None))
+            block = Block(index, slice(max(1, index[-1].stop + self.reach) if self.is_causal else None))
             logits = (block.queries(q) * self.scale) @ block.keys(k).mT
             bias, unseeing = bias_of(
                 None if mask is None else block.cells(mask),
                 logits,
-                first_query=index[-1].start if self.is_causal else None,
+                first_query=index[-1].start + self.reach if self.is_causal else None,
             )
             block.weights = (logits if bias is None else logits.add_(bias)).softmax(-1)
             if unseeing is not None:

@@ -21,11 +21,16 @@ class Attention:
     def __init__(self, blocks: Blocks, start: Position | None, *, learns_mask: bool) -> None:
         self.blocks, self.learns_mask, self._start = blocks, learns_mask, start
         self._graph: tuple[Tensor, list[Tensor]] | None = None
+        self.known: Argument = None
+        """The first derivative, where torch's own node has just computed it."""
 
     def derivative(
         self, order: int, q: Tensor, k: Tensor, v: Tensor, mask: Argument, *rest: Tensor
     ) -> Argument:
         """`rest` holds the cotangents of each lower derivative's results."""
+        if (known := self.known) is not None:
+            self.known = None
+            return [gradient.detach() for gradient in known]
         with autocast_off(q.device), rewound(q.device, self._start) if order and self._start else NO_CHANGE:
             if order == 2:
                 return fused.second(self.blocks, q, k, v, mask, *rest)
@@ -49,7 +54,8 @@ class Attention:
         blocks = self.blocks
         with rewound(tensors[0].device, self._start) if self._start else NO_CHANGE:
             dropout = blocks.dropped if blocks.dropout_p else None
-            options = {"scale": blocks.scale, "is_causal": blocks.is_causal, "dropout": dropout}
+            first_query = blocks.reach if blocks.is_causal else None
+            options = {"scale": blocks.scale, "first_query": first_query, "dropout": dropout}
             return (spelled_out.attention(torch.softmax, *tensors, **options),)  # type: ignore[arg-type]
 
     def arity(self, order: int) -> int:
@@ -61,7 +67,11 @@ class Attention:
             return True
         # The kernels' dropout cannot be repeated, and they would keep a whole mask again as floats.
         is_padding = mask is not None and mask.dtype == torch.bool and mask.shape[-2] == 1
-        if self.blocks.dropout_p or not (mask is None or (is_padding and not self.blocks.is_causal)):
+        if (
+            self.blocks.dropout_p
+            or self.blocks.reach
+            or not (mask is None or (is_padding and not self.blocks.is_causal))
+        ):
             return False
         # torch caches cuDNN's backward plan by the layouts of q, k and v, and reuses it for a cotangent of
         # any layout. This graph gets cotangents from both backward passes, laid out differently.

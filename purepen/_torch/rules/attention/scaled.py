@@ -51,7 +51,7 @@ def attention(
             fused_softmax if fast else torch.softmax,
             *(query, key, value, attn_mask),
             scale=blocks.scale,
-            is_causal=is_causal,
+            first_query=0 if is_causal else None,
             dropout=dropout if dropout_p else None,
         )
 

@@ -19,12 +19,12 @@ def attention(
     mask: Tensor | None,
     *,
     scale: float,
-    is_causal: bool,
+    first_query: int | None,
     dropout: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """As torch's reference kernel: half precision is computed as float32, and a fully masked row is zero."""
     logits = (xp.widen(query) * scale) @ xp.widen(key).mT
-    bias, unseeing = bias_of(mask, logits, first_query=0 if is_causal else None)
+    bias, unseeing = bias_of(mask, logits, first_query=first_query)
     weights = softmax(logits if bias is None else logits + bias, -1)
     output = (dropout(weights) if dropout else weights) @ xp.widen(value)
     return (output if unseeing is None else output.masked_fill(unseeing, 0)).to(query.dtype)

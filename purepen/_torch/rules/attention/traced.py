@@ -41,6 +41,7 @@ def derivative(
     scale: float,
     is_causal: bool,
     dropout_p: float,
+    reach: int,
     learns_mask: bool,
     state_sizes: list[int],
 ) -> list[Tensor]:
@@ -49,7 +50,7 @@ def derivative(
     if start and order:
         start.states = [state.clone() for state in states]  # which must begin their storage
     with private.with_autograd():
-        attention = Attention(Blocks(scale, is_causal, dropout_p), start, learns_mask=learns_mask)
+        attention = Attention(Blocks(scale, is_causal, dropout_p, reach), start, learns_mask=learns_mask)
         found = attention.derivative(order, q, k, v, mask, *rest)
     pairs = zip(found, _like_results(order, q, k, v, mask if learns_mask else None, rest), strict=True)
     results = [result.detach().to(like.dtype).contiguous() for result, like in pairs]
