@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DEVICE ?= cuda
-PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+# Not `--dist loadgroup`, under which a test that crashes its worker can end the run.
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist load
 VERSIONS := test-oldest test-target test-newest
 
 .PHONY: demo test test-slow test-thorough test-models test-versions $(VERSIONS) bench gpu-report clean

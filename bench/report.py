@@ -44,7 +44,7 @@ class Part(NamedTuple):
 def parts(device: str, out: Path) -> dict[str, Part]:
     # Workers share the card. Each holds under 2 GiB of it, and spends its time compiling on the host.
     workers = str(min(os.cpu_count() or 1, 16))
-    pytest = ["pytest", "--device", device, "-q", "-n", workers, "--dist", "loadgroup", "--tb", "short"]
+    pytest = ["pytest", "--device", device, "-q", "-n", workers, "--dist", "load", "--tb", "short"]
     pytest += ["--show-capture", "no", "-rfEs"]
     properties = [[*pytest, ORACLES], [*pytest, PROPERTIES, "--ignore", ORACLES]]
     tests = [

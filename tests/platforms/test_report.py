@@ -1,6 +1,8 @@
 """`make gpu-report`."""
 
 import os
+import re
+import subprocess
 import sys
 
 import pytest
@@ -58,3 +60,25 @@ def test_a_part_that_is_killed_keeps_its_tracebacks(run, monkeypatch, tmp_path):
     assert status == 1
     assert "OUT OF TIME" in page
     assert "AssertionError: the cause" in page
+
+
+CRASHING = """
+import os, pytest
+@pytest.mark.parametrize("number", range(30))
+def test_it(number):
+    if number in (5, 6): os._exit(1)
+"""
+
+
+@pytest.mark.parametrize("runner", ["make", "report"])
+def test_a_crashed_worker_costs_one_test(runner, tmp_path, monkeypatch):
+    (tmp_path / "test_crashing.py").write_text(CRASHING)
+    (tmp_path / "conftest.py").write_text("def pytest_addoption(parser): parser.addoption('--device')")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    if runner == "make":
+        command = re.search(r"^PYTEST := -m (.*)", (report.ROOT / "Makefile").read_text(), re.M)[1].split()
+    else:
+        command = report.parts("cpu", tmp_path)["properties"].commands[0][:-1]
+    command = [sys.executable, "-m", *command, "-p", "xdist.plugin", "-n", "2", "test_crashing.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert "2 failed, 28 passed" in done.stdout
