@@ -20,26 +20,25 @@ class Variant(NamedTuple):
     """What is compiled into the kernels. Lengths and masks are not. Heads are padded to the `width`."""
 
     dtype: torch.dtype
-    precision: str
     width: int
 
     @property
     def constants(self) -> dict[str, int | str]:
-        tile, step, warps, stages = _TILES[self.dtype, self.precision][self.width]
+        tile, step, warps, stages = _TILES[self.dtype][self.width]
         sizes = {"WIDTH": self.width, "TILE": tile, "STEP": step, "num_warps": warps, "num_stages": stages}
-        return {"PRECISION": self.precision, "enable_fp_fusion": True, **sizes}
+        precision = "tf32" if self.dtype == torch.float32 else "ieee"
+        return {"PRECISION": precision, "enable_fp_fusion": True, **sizes}
 
 
-# A program's rows, the columns of one step, warps and stages. These are large tiles that spill few
-# registers or none on sm_80 and sm_90, and fit the shared memory of those and of sm_86.
-_IN_HALF = {32: (64, 64, 4, 2), 64: (64, 32, 4, 3), 128: (64, 32, 8, 2)}
+# A program's rows, the columns of one step, warps and stages. The tiles fit the shared memory of sm_80,
+# sm_86 and sm_90. In bfloat16 at 128, four warps are 3.7 times as fast on an H100 as eight, which spill less.
+_IN_HALF = {32: (64, 64, 4, 2), 64: (64, 32, 4, 3), 128: (64, 32, 4, 2)}
 _TILES = {
-    (torch.bfloat16, "ieee"): _IN_HALF,
-    (torch.float16, "ieee"): _IN_HALF | {128: (32, 32, 8, 2)},  # its rescaling takes more registers
-    (torch.float32, "tf32"): {32: (64, 32, 4, 2), 64: (64, 16, 4, 2), 128: (32, 16, 8, 1)},
-    (torch.float32, "ieee"): {32: (32, 32, 8, 1), 64: (32, 16, 8, 1), 128: (16, 16, 8, 1)},
+    torch.bfloat16: _IN_HALF,
+    torch.float16: _IN_HALF | {128: (32, 32, 8, 2)},  # its rescaling takes more registers
+    torch.float32: {32: (64, 32, 4, 2), 64: (64, 16, 4, 2), 128: (32, 16, 8, 1)},
 }
-VARIANTS = [Variant(*kind, width) for kind, widths in _TILES.items() for width in widths]
+VARIANTS = [Variant(dtype, width) for dtype, widths in _TILES.items() for width in widths]
 _verdicts: dict[tuple[torch.device, Variant], bool] = {}
 
 
@@ -101,9 +100,10 @@ def _is_installed() -> bool:
 
 
 def _variant_for(q: Tensor, v: Tensor) -> Variant | None:
+    if q.dtype == torch.float32 and not allows_tf32():  # without tensor cores, the blocks are faster
+        return None
     narrow, wide = sorted((q.shape[-1], v.shape[-1]))
-    precision = "tf32" if q.dtype == torch.float32 and q.is_cuda and allows_tf32() else "ieee"
-    variant = Variant(q.dtype, precision, 1 << (wide - 1).bit_length())
+    variant = Variant(q.dtype, 1 << (wide - 1).bit_length())
     return variant if narrow >= 32 and variant in VARIANTS else None
 
 
@@ -136,6 +136,4 @@ def _disagreement(device: torch.device, variant: Variant) -> str | None:
     blocks = Blocks(variant.width**-0.5, is_causal=True, dropout_p=0.0)
     pairs = zip(launch(variant, blocks, *operands), blocks.second(*operands), strict=True)
     error = torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in pairs]).max().item()
-    # The blocks' own products are in TF32 where that is allowed.
-    is_exact = variant.dtype == torch.float32 and variant.precision == "ieee"
-    return None if error <= (1e-4 if is_exact else 2e-2) else f"differs from the blocks by {error:.0e}"
+    return None if error <= 2e-2 else f"differs from the blocks by {error:.0e}"

@@ -23,8 +23,11 @@ from tests.torch.critics.harness import Net, result
 
 triton = pytest.importorskip("triton")
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-# Each product's operand and each result is rounded once. The interpreter has no bfloat16.
-BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3} | ({} if IS_INTERPRETED else {torch.bfloat16: 1.6e-2})
+# Each product's operand and each result is rounded once. The interpreter has no bfloat16, and keeps all
+# of a float32's digits where a GPU cuts it to TF32.
+BOUNDS = {torch.float16: 2e-3} | (
+    {torch.float32: 1e-5} if IS_INTERPRETED else {torch.float32: 1.6e-2, torch.bfloat16: 1.6e-2}
+)
 LENGTHS = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130)
 
 
@@ -32,6 +35,8 @@ LENGTHS = (1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130)
 def can_run(device):
     if device.type != "cuda" and not IS_INTERPRETED:
         pytest.skip("test_all_of_this_under_the_interpreter runs it")
+    with mock.patch.object(fused, "allows_tf32", return_value=True):  # the references stay in full float32
+        yield
 
 
 runs_kernels = pytest.mark.usefixtures("can_run")
@@ -139,7 +144,7 @@ def test_the_public_call_equals_the_oracle(lengths, width, key_heads, is_causal)
     ):
         for method in ("batch", "vmap"):
             launch.reset_mock()
-            assert error(gradients(method=method), expected) <= 1e-5
+            assert error(gradients(method=method), expected) <= BOUNDS[torch.float32]
             assert launch.called
 
 
@@ -171,9 +176,10 @@ def test_offsets_have_64_bits():
 
 @runs_kernels
 @pytest.mark.parametrize(
-    "name", ["dropout", "a whole mask", "a learnt mask", "narrow heads", "wide heads", "float64"]
+    "name", ["dropout", "a whole mask", "a learnt mask", "narrow heads", "wide heads", "float64", "no TF32"]
 )
-def test_the_rest_keeps_the_blocks(name):
+def test_the_rest_keeps_the_blocks(name, monkeypatch):
+    monkeypatch.setattr(fused, "allows_tf32", lambda: name != "no TF32")
     width = {"narrow heads": 16, "wide heads": 160}.get(name, 32)
     q, k, v, _, *rest = operands_of(torch.float64 if name == "float64" else torch.float32, width=width)
     mask = {"a whole mask": torch.randn(1, 20, 20), "a learnt mask": torch.randn(1, 1, 20)}.get(name)
@@ -189,7 +195,7 @@ def test_a_faulty_kernel_warns_once_and_gives_way_to_the_blocks(fault, monkeypat
     def faulty(*args, launch=fused.launch):
         if fault != "differs":
             raise RuntimeError("no ptxas")
-        return [1.001 * part for part in launch(*args)]
+        return [1.03 * part for part in launch(*args)]
 
     monkeypatch.setattr(fused, "launch", faulty)
     monkeypatch.setattr(fused, "_verdicts", {})
