@@ -1,13 +1,18 @@
-"""CUDA's hardswish and weight norm round a factor to float32, so float64 is compared on their formulas."""
+"""Formulas for the GPU kernels that round something to float32, for the tests that compare float64."""
 
 import contextlib
 import functools
 
+import jax
 import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from purepen._bridge.jax_to_torch import float64, pooling
+from purepen._jax.jaxprs import equations
+
 FORMULAS = {
+    F.hardsigmoid: lambda x, inplace=False: F.relu6(x + 3) / 6,
     F.hardswish: lambda x, inplace=False: x * F.relu6(x + 3) / 6,
     torch._weight_norm: lambda v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)),
 }
@@ -28,3 +33,20 @@ def _kernels_round(device):
 
 def exact_kernels(device):
     return _SpelledOut() if _kernels_round(device) else contextlib.nullcontext()
+
+
+def jax_rounds_pooling():
+    return jax.config.jax_default_device != "cpu"
+
+
+def exact_pooling(fn):
+    """`fn`, of one JAX array, with `crosscheck`'s max pooling where JAX's rounds its second derivative."""
+
+    def call(x):
+        if jax_rounds_pooling() and x.dtype == "float64":
+            traced = jax.make_jaxpr(fn)(x)
+            if any(map(pooling.is_pooling, equations(traced.jaxpr))):
+                return float64.run(traced, x)[0]
+        return fn(x)
+
+    return call

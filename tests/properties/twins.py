@@ -9,6 +9,7 @@ from jax import lax
 from torch import nn
 
 import purepen
+from tests.float64 import exact_pooling
 from tests.properties.critics import shape_after
 from tests.properties.modules import Attention, Checkpointed, Fork, Hardswish, Twice, shaped
 from tests.properties.running import cotangent, thresholds
@@ -172,7 +173,8 @@ def _padded(pool, x, value):
 def _pooled(pool, padded, x, neutral, join):
     """With `ceil_mode` a last window may stick out, so take some too many and keep as many as torch does."""
     spare = [(0, 0), (0, 0), *((0, step) for step in pool.stride)]
-    found = lax.reduce_window(padded, neutral, join, (1, 1, *pool.kernel_size), (1, 1, *pool.stride), spare)
+    windows = (1, 1, *pool.kernel_size), (1, 1, *pool.stride), spare
+    found = exact_pooling(lambda padded: lax.reduce_window(padded, neutral, join, *windows))(padded)
     return found[tuple(map(slice, shape_after(pool, x.shape)))]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from purepen._bridge.jax_to_torch import control
+from purepen._bridge.jax_to_torch import control, pooling
 from purepen._core.arrays import DType, Tree
 from purepen._jax import arrays as xp
 from purepen._jax import jaxprs
@@ -69,8 +69,10 @@ def _cast(value: Tree, dtype: DType) -> Tree:
 def bind(equation: Equation, *operands: Array) -> list[Array]:
     """The equation in float64."""
     name, bodies = equation.primitive.name, jaxprs.inner_jaxprs(equation)
-    if not any(map(_is_narrow, (equation, *(e for body in bodies for e in jaxprs.equations(body))))):
+    if not any(map(_rounds, (equation, *(e for body in bodies for e in jaxprs.equations(body))))):
         return jaxprs.bind(equation, *operands)
+    if pooling.is_pooling(equation):
+        return [pooling.exactly(equation, operands)]
     if name in _ON_BITS:
         return jaxprs.bind(equation, *map(_cast, operands, (v.aval.dtype for v in equation.invars)))
     if name in jaxprs.CUSTOM_RULES:
@@ -83,9 +85,11 @@ def bind(equation: Equation, *operands: Array) -> list[Array]:
     return jaxprs.bind(equation.replace(params=params), *operands)
 
 
-def _is_narrow(equation: Equation) -> bool:
+def _rounds(equation: Equation) -> bool:
+    if equation.primitive.name == "reduce_precision" or pooling.is_pooling(equation):
+        return True
     dtypes = [variable.aval.dtype for variable in (*equation.invars, *equation.outvars)]
-    return equation.primitive.name == "reduce_precision" or any(dtype != wide(dtype) for dtype in dtypes)
+    return any(dtype != wide(dtype) for dtype in dtypes)
 
 
 def _widened(parameter: Tree) -> Tree:

@@ -9,6 +9,7 @@ from purepen._bridge.jax_to_torch import control, engine, marks
 from purepen._bridge.jax_to_torch.translations import TABLE
 from purepen._jax.jaxprs import equations
 from tests.bridge.jax_to_torch.cases import CASES
+from tests.float64 import exact_pooling
 from tests.properties.checks import assert_agree
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -28,7 +29,7 @@ def derivatives(gradient, case):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_it_equals_jax_to_second_order(case):
-    by_jax = jax.jit(derivatives(lambda fn, x: jax.grad(fn)(x), case))(X)
+    by_jax = jax.jit(derivatives(lambda fn, x: jax.grad(fn)(x), exact_pooling(case)))(X)
     assert np.abs(by_jax["second"]).max() > 0
     assert_agree(engine.run(derivatives(marks.gradient, case), X), by_jax)
 
