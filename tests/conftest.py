@@ -143,6 +143,23 @@ def explicit_devices(device: torch.device) -> Iterator[None]:
 
 
 @pytest.fixture
+def default_precision(device: torch.device) -> Iterator[None]:
+    """Both frameworks' own flags, under which a GPU uses TF32 for convolutions, and in JAX for matrices."""
+    torch.backends.cudnn.allow_tf32 = True
+    with jax.default_matmul_precision(None):
+        yield
+    torch.backends.cudnn.allow_tf32 = device.type != "cuda"
+
+
+@pytest.fixture
+def tf32_matrices() -> Iterator[None]:
+    """Let cuBLAS use TF32, as many programs do."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
 def exact_kernels(device: torch.device) -> Iterator[None]:
     with float64.exact_kernels(device):
         yield

@@ -1,8 +1,8 @@
 """`second_derivative="difference"` in JAX: for each custom rule that has only one derivative."""
 
 import functools
-import re
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,12 @@ from jax import Array
 from jax.extend.core import Jaxpr
 
 from purepen._core import difference
-from purepen._core.arrays import DType, Tree
+from purepen._core.arrays import Tree
 from purepen._jax import arrays as xp
 from purepen._jax import jaxprs
 from purepen._jax.jaxprs import Equation, equations
 
-_FULL_PRECISION = re.compile(r"HIGHEST|^FLOAT32|^F32_|^F64_|_X[369]$")
+_Reader: TypeAlias = Callable[[list[Array]], difference.Reading]
 
 
 def lacks_second_derivative(equation: Equation) -> bool:
@@ -56,8 +56,12 @@ def differenced(equation: Equation, *operands: Array) -> list[Array]:
 
     def second(kept: Tree, v: list[Array]) -> Tree:
         x, others, w = kept
-        at = functools.partial(read, others=others, w=w)
-        found = difference.along(xp, at, x, v, range(len(x)), w, _epsilon(inner), name)
+        at: _Reader = functools.partial(read, others=others, w=w)
+        # A difference magnifies rounding, and that of TF32, a GPU's default, would then be over 1%.
+        with jax.default_matmul_precision("highest"):
+            if any(map(_is_float32_product, equations(inner))):
+                at = _retraced_in_full_precision(at, x)
+            found = difference.along(xp, at, x, v, range(len(x)), w, _epsilon(inner), name)
         return found[: len(x)], None, found[len(x) :]
 
     gradients.defvjp(lambda *inputs: (gradients(*inputs), inputs), second)
@@ -83,21 +87,37 @@ def _of_floats(
 
 
 def _epsilon(jaxpr: Jaxpr) -> float:
-    """Of the coarsest arithmetic in the kernel."""
+    """The rounding error of the coarsest dtype in the kernel."""
     made = [variable.aval for equation in equations(jaxpr) for variable in equation.outvars]
     dtypes = {aval.dtype for aval in made if aval.shape and jnp.issubdtype(aval.dtype, jnp.floating)}
-    dtypes.update(map(_digits_of, filter(_is_float32_product, equations(jaxpr))))
     return max((float(jnp.finfo(dtype).eps) for dtype in dtypes), default=float(jnp.finfo(jnp.float32).eps))
 
 
 def _is_float32_product(equation: Equation) -> bool:
-    return "precision" in equation.params and equation.outvars[0].aval.dtype == jnp.float32
+    is_product = equation.primitive.name in ("dot_general", "conv_general_dilated", "ragged_dot_general")
+    return is_product and equation.invars[0].aval.dtype == jnp.float32
 
 
-def _digits_of(product: Equation) -> DType:
-    """A dtype with as many digits as it keeps of its operands. TF32, a GPU's default, has float16's."""
-    precision = str(product.params["precision"] or jax.config.jax_default_matmul_precision).upper()  # type: ignore[attr-defined]
-    if rounded := re.match(r"(BF16|F16|TF32)_\w+F(16|32)$", precision):  # an algorithm of one pass
-        return jnp.bfloat16 if rounded[1] == "BF16" else jnp.float16
-    is_full = jax.default_backend() == "cpu" or _FULL_PRECISION.search(precision)
-    return jnp.float32 if is_full else jnp.float16
+def _retraced_in_full_precision(at: _Reader, x: list[Array]) -> _Reader:
+    """`at` with every float32 product at the highest precision. A traced one ignores JAX's flag."""
+    closed, shapes = jax.make_jaxpr(at, return_shape=True)(x)
+    run = functools.partial(jax.core.eval_jaxpr, _in_full_precision(jaxprs.plain(closed)), closed.consts)
+    return lambda x: jax.tree.unflatten(jax.tree.structure(shapes), run(*x))
+
+
+def _in_full_precision(parameter: Tree) -> Tree:
+    """A parameter of an equation, with the products of any jaxpr in it at the highest precision."""
+    if type(parameter) is tuple:
+        return tuple(map(_in_full_precision, parameter))
+    if not hasattr(parameter, "eqns"):
+        return parameter
+    if not isinstance(parameter, Jaxpr):
+        return parameter.replace(jaxpr=_in_full_precision(parameter.jaxpr))
+
+    def raised(equation: Equation) -> Equation:
+        params = {name: _in_full_precision(value) for name, value in equation.params.items()}
+        if _is_float32_product(equation):
+            params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
+        return equation.replace(params=params)
+
+    return parameter.replace(eqns=list(map(raised, parameter.eqns)))

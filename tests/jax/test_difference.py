@@ -9,7 +9,6 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 import purepen
-from purepen._jax import difference
 from tests.kernels import on_the_host
 
 W, REAL, FAKE = np.random.default_rng(0).normal(size=(3, 4, 4)).astype("float32")
@@ -60,22 +59,28 @@ def test_a_backward_that_is_not_the_derivative_is_refused_or_nan_under_jit():
         call()
 
 
-@pytest.mark.parametrize(
-    ("precision", "digits"),
-    [
-        *((name, jnp.float16) for name in (None, "default", "high", "tensorfloat32", "TF32_TF32_F32")),
-        *((name, jnp.float32) for name in ("highest", "float32", "F32_F32_F32", "BF16_BF16_F32_X6")),
-        ("BF16_BF16_F32", jnp.bfloat16),
-    ],
-)
-def test_the_step_follows_a_gpus_precision(precision, digits, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    x = jnp.ones((2, 2), jnp.float32)
-    with jax.default_matmul_precision(precision):
-        assert difference._epsilon(jax.make_jaxpr(lambda x: x @ x)(x).jaxpr) == jnp.finfo(digits).eps
-    with jax.default_matmul_precision(None):
-        traced = jax.make_jaxpr(lambda x: jnp.dot(x, x, precision=precision))(x)
-        assert difference._epsilon(traced.jaxpr) == jnp.finfo(digits).eps
+@pytest.mark.parametrize("precision", [None, "default", "high"])
+def test_a_kernels_products_are_differenced_in_full_precision(precision, monkeypatch, default_precision):
+    """Every other product rounds its operands as TF32 does, on any device."""
+    rounded, product = (
+        functools.partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=10),
+        jax.lax.dot_general_p,
+    )
+
+    def as_on_a_gpu(*operands, impl=product.impl, **params):
+        is_full = params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+        return impl(*(operands if is_full else map(rounded, operands)), **params)
+
+    def layer(h, sine=kernel):
+        return sine(jax.lax.dot(h, h, precision=precision))
+
+    fused = jax.custom_vjp(lambda h: layer(h))
+    fused.defvjp(lambda h: (layer(h), h), lambda h, g: jax.vjp(layer, h)[1](g))
+    expected = gradient(lambda h: layer(h / 2, jnp.sin), kind="r1")[1][0]
+    monkeypatch.setattr(product, "impl", as_on_a_gpu)
+    with jax.disable_jit():
+        found = gradient(lambda h: fused(h / 2), kind="r1", second_derivative="difference")[1][0]
+    assert jnp.linalg.norm(found - expected) <= 0.01 * jnp.linalg.norm(expected)
 
 
 def test_cudnn_attention_is_refused_with_remedies_that_trace(monkeypatch):

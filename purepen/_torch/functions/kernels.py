@@ -20,9 +20,10 @@ from purepen._torch.checkpoint.recomputed import PurepenRecomputed, Recipe, Resu
 from purepen._torch.checkpoint.recorder import Span
 from purepen._torch.checkpoint.tape import Tape
 from purepen._torch.compat import private
+from purepen._torch.compat.collectives import count_collectives
 from purepen._torch.compat.private import pytree
+from purepen._torch.functions.precision import in_full_float32
 from purepen._torch.generators import rewound
-from purepen._torch.settings import allows_tf32
 
 _lacking: dict[Function, bool] = {}
 
@@ -107,14 +108,20 @@ class _Gradient(Recipe):
                 outputs[:] = self._tape(*inputs, checks=False)
                 return outputs
 
+            collectives = count_collectives()
             found = pulled(kernel, asked, self._given, *(moved.get(*pair) for pair in enumerate(tensors)))
+            if count_collectives() != collectives:  # every rank sees this before any chooses a step
+                raise _unrepeatable(self._name, "communicates with other ranks, which take other steps")
             kept = [output.detach() for output in itertools.compress(outputs, self._given)]
             return difference.Reading(list(self._whole(found)), kept)
 
         positions = list(itertools.compress(range(count), asked))
-        epsilon = _epsilon(tensors)
+        epsilon = max(torch.finfo(tensor.dtype).eps for tensor in tensors if tensor.is_floating_point())
         x, v, own = [tensors[n] for n in moving], list(moving.values()), list(map(positions.index, moving))
-        found = difference.along(xp, at, x, v, own, tensors[count:], epsilon, self._name)
+        # A difference magnifies rounding, and TF32's would then be over 1%.
+        found = in_full_float32(
+            lambda: difference.along(xp, at, x, v, own, tensors[count:], epsilon, self._name)
+        )
         by_position = dict(zip([*positions, *range(count, len(tensors))], found, strict=True))
         return [by_position[position] for position in itertools.compress(range(len(tensors)), wanted)]
 
@@ -122,11 +129,3 @@ class _Gradient(Recipe):
         if any(gradient is None for gradient in gradients):
             raise _unrepeatable(self._name, "gives no gradient to a copy of an input")
         return [gradient for gradient in gradients if gradient is not None]
-
-
-def _epsilon(tensors: Sequence[Tensor]) -> float:
-    """Of the coarsest arithmetic that the kernel may use. TF32 has float16's digits."""
-    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-    if tensors[0].is_cuda and torch.float32 in dtypes and allows_tf32():
-        dtypes.add(torch.float16)
-    return max(torch.finfo(dtype).eps for dtype in dtypes)

@@ -13,8 +13,6 @@ from torch import nn
 import purepen
 from tests.torch.distributed import sharded_ranks, two_ranks
 
-pytestmark = pytest.mark.xdist_group("distributed")
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -57,6 +55,14 @@ def test_the_first_ranks_new_state_is_broadcast(ranks):
 
 def test_uneven_ranks_can_join(ranks):
     assert all(results["joined"] < 1e-12 for results in ranks)
+
+
+def test_the_difference_of_a_kernel_that_communicates_is_refused(ranks):
+    assert all("communicates with other ranks" in results["communicating kernel"] for results in ranks)
+
+
+def test_the_difference_of_a_local_kernel_is_taken_beside_other_ranks(ranks):
+    assert all(results["local kernel"] < 1e-7 for results in ranks)
 
 
 def test_a_closed_over_ddp_module_is_kept_in_step(ranks):

@@ -182,6 +182,45 @@ def buffer_error(rank):
     return (critic.module[1].running_mean - single[1].running_mean).abs().item()
 
 
+class Centred(torch.autograd.Function):
+    """As `SyncBatchNorm` does, it takes a mean over all ranks both ways, and has one derivative."""
+
+    @staticmethod
+    def forward(ctx, x, is_synced):
+        ctx.is_synced, ctx.y = is_synced, centred(x, is_synced).tanh()
+        return ctx.y.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, g):
+        return centred(g * (1 - ctx.y**2), ctx.is_synced), None
+
+
+def centred(x, is_synced):
+    mean = x.mean(0)
+    if is_synced:
+        dist.all_reduce(mean := mean / 2)
+    return x - mean
+
+
+def difference_findings(rank):
+    torch.manual_seed(rank)
+    w, x = torch.randn(2, 4, 4, dtype=torch.float64)
+
+    def gradient(op):
+        options = {"kind": "r1", "second_derivative": "difference"}
+        try:
+            return purepen.value_and_grad(lambda w, x: op(x @ w).sin().sum(1), w, x, **options)[1]
+        except purepen.UnsupportedCritic as error:
+            return str(error)
+
+    local, exact = gradient(lambda h: Centred.apply(h, False)), gradient(lambda h: centred(h, False).tanh())
+    return {
+        "communicating kernel": str(gradient(lambda h: Centred.apply(h, True))),
+        "local kernel": float((local - exact).norm() / exact.norm()),
+    }
+
+
 def findings(rank):
     results = {
         f"{wrapper}, {name}": error(wrapper, STEPS[name], rank)
@@ -203,7 +242,7 @@ def findings(rank):
         "tensor-parallel": refusal(parallelize_module(Critic(False), mesh, {"body.3": ColwiseParallel()})),
         "closed over": refusal(sharded(Critic(False)), closed_over),
     }
-    return results
+    return results | difference_findings(rank)
 
 
 def run_rank(findings, rank, rendezvous):

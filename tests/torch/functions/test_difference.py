@@ -253,30 +253,77 @@ def test_path_length():
     assert error(found[1:], gradients(lambda: around(Cube.apply), x, call)[1:]) < 1e-3
 
 
-TF32 = """
-import torch
-from purepen._torch.settings import allows_tf32
-
-for setting in {}:
-    exec("torch.backends.cuda.matmul." + setting)
-    print(allows_tf32())
-"""
+def cut_to_tf32(x):
+    return x + ((x.detach().view(torch.int32) & -(2**13)).view(x.dtype) - x.detach())
 
 
 @pytest.mark.parametrize(
-    "rounded",
-    [
-        {"allow_tf32 = True": "True", "allow_tf32 = False": "False"},
-        {"fp32_precision = 'ieee'": "False", "fp32_precision = 'tf32'": "True"},
-    ],
-    ids=["allow_tf32", "fp32_precision"],
+    "library", [torch.backends.cudnn, torch.backends.cuda.matmul], ids=["cuDNN", "cuBLAS"]
 )
-def test_the_step_follows_either_way_of_setting_tf32(rounded, request):
+def test_a_kernel_is_differenced_without_tf32(library, default_precision, tf32_matrices):
+    """The kernel rounds as a GPU's would, on any device."""
+
+    def sine(h):
+        return (cut_to_tf32(h) if library.allow_tf32 else h).sin()
+
+    assert off_by(lambda hide: around(hide(sine)), torch.randn(64, 4), kind="r1") < 2e-3
+    assert library.allow_tf32
+
+
+def test_a_kernel_that_insists_on_tf32_is_refused(tf32_matrices):
+    kernel = opaque(lambda h: cut_to_tf32(h).sin())
+    with pytest.raises(purepen.UnsupportedCritic, match="found no step"):
+        gradients(lambda: around(kernel), torch.randn(64, 4), kind="r1", **DIFFERENCE)
+    assert torch.backends.cuda.matmul.allow_tf32
+
+
+FLAGS = """
+import sys, torch
+from torch import backends
+from purepen._torch.functions.precision import in_full_float32
+from purepen._torch.settings import allows_tf32
+
+def read(flag):
+    try:
+        return eval(flag)
+    except (RuntimeError, AttributeError):
+        return None
+
+def flags():
+    ops = "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv"
+    older = ["backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32"]
+    older.append("torch.get_float32_matmul_precision()")
+    return [*map(read, older), *(read(f"backends.{op}.fp32_precision") for op in ops)]
+
+for setting in sys.argv[1:]:
+    exec(setting)
+    before, during = flags(), in_full_float32(flags)
+    assert not {True, "tf32", "bf16", "high", "medium"} & set(during), (setting, during)
+    assert all(now is not None for was, now in zip(before, during) if was is not None), (setting, during)
+    assert flags() == before, (setting, before, flags())
+    print(int(allows_tf32()))
+"""
+OLDER = {
+    "pass": 0,
+    "backends.cuda.matmul.allow_tf32 = True": 1,
+    "torch.set_float32_matmul_precision('medium')": 1,
+    "torch.set_float32_matmul_precision('highest')": 0,
+}
+NEWER = {
+    "backends.fp32_precision = 'tf32'": 1,
+    "backends.fp32_precision = 'ieee'": 0,
+    "backends.cuda.matmul.fp32_precision = 'tf32'": 1,
+    "backends.cudnn.conv.fp32_precision = 'ieee'": 1,
+}
+
+
+@pytest.mark.parametrize("settings", [OLDER, NEWER], ids=["allow_tf32", "fp32_precision"])
+def test_either_way_of_setting_tf32_is_turned_off_and_put_back(settings):
     """In a process of its own, since torch remembers which was used."""
-    if request.node.callspec.id == "fp32_precision" and not hasattr(torch.backends, "fp32_precision"):
+    if settings is NEWER and not hasattr(torch.backends, "fp32_precision"):
         pytest.skip("this torch has only allow_tf32")
-    found = subprocess.check_output([sys.executable, "-c", TF32.format(list(rounded))], text=True)
-    assert found.split() == list(rounded.values())
+    found = subprocess.check_output([sys.executable, "-c", FLAGS, *settings], text=True)
+    assert list(map(int, found.split())) == list(settings.values())
 
 
 FLEX_FIRST = """
