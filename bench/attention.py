@@ -18,7 +18,6 @@ from purepen._torch.rules.attention import fused
 ROWS = [
     *((tokens, 128, torch.bfloat16) for tokens in (2048, 8192, 32768)),
     (8192, 64, torch.bfloat16),
-    (8192, 64, torch.float32),
 ]
 HEADS, TEXTBOOK_AT_MOST = 8, 8192
 """The textbook keeps some ten whole matrices, of 32 GiB each at the next length."""

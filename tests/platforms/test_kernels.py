@@ -54,8 +54,9 @@ def test_a_pass_with_one_derivative_runs_the_users_kernels(name, call, device):
         critic(x).sum().backward()
     with Spy() as ours:
         ONCE[call](critic, x).sum().backward()
-    assert len(theirs.names(*FUSED_NAMES)) >= 2
-    assert ours.names(*FUSED_NAMES) == theirs.names(*FUSED_NAMES)
+    found, expected = (spy.names(*FUSED_NAMES) - spy.names("flatten_weight") for spy in (ours, theirs))
+    assert len(expected) >= 2
+    assert found == expected
 
 
 @pytest.mark.parametrize("compile", [False, True])

@@ -1,6 +1,7 @@
 """`critic_loss` merges the loss's backward pass into the penalty's where that is right, and nowhere else."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -87,8 +88,8 @@ def test_numbers_moved_along_any_axis_do_not_fool_it(device, moved, seed):
     by_hand = by_hand + sum(g.square().sum() / moves.SIZE for g in gradients)
     with noting_merges():
         total, _ = purepen.critic_loss(critic, weights, real, fake, loss="relativistic", kind="r1+r2")
-    found, expected = (
-        {"value": value.detach(), "grads": torch.autograd.grad(value, weights, materialize_grads=True)}
-        for value in (total, by_hand)
-    )
+    # After an in-place op on a view, torch runs one node twice. On a GPU it would free that in between.
+    grad = functools.partial(torch.autograd.grad, inputs=weights, materialize_grads=True)
+    found = {"value": total.detach(), "grads": grad(total)}
+    expected = {"value": by_hand.detach(), "grads": grad(by_hand, retain_graph=True)}
     assert_agree(found, expected)

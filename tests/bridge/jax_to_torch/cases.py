@@ -166,7 +166,8 @@ INDEXING = {
     "batched updates": lambda x: jax.vmap(lambda row, n: row.at[n].add(row[0] ** 2))(x, INDICES[:4]),
     **{f"scatter {how}": scattered(how) for how in ("add", "subtract", "max", "min")},
     "scatter, clipped": scattered("add", mode="clip"),
-    "scatter set": lambda x: x.at[INDICES[:4]].set(x**2),
+    # Which of two writes to a row wins is not defined, so they are equal.
+    "scatter set": lambda x: x.at[INDICES[:4]].set(x[np.array([1, 2, 1, 0])] ** 2),
     "scatter multiply": lambda x: x.at[INDICES[:2], 1:].multiply(x[1:3, :5], unique_indices=True),
     "segments": lambda x: jax.ops.segment_sum(x, INDICES[:4], 5),
 }

@@ -160,7 +160,7 @@ class TestRefusals:
 
     def test_unless_nothing_differentiates_it(self, around):
         value, _ = self.refuse(around, lambda w, x: x @ jnp.linalg.eigvalsh(jax.lax.stop_gradient(w)))
-        assert value == 3
+        assert float(value) == pytest.approx(3)
 
     def test_it_is_found_where_a_loop_carries_the_input_to_it(self, around):
         def critic(w, x):

@@ -75,9 +75,9 @@ def test_a_function_under_no_grad_is_a_constant_to_the_next():
 
 
 def native_kernel(x):
-    y = torch.empty_like(x)
-    ctypes.memmove(y.untyped_storage().data_ptr(), x.untyped_storage().data_ptr(), x.nbytes)
-    return y
+    y = torch.empty_like(on_host := x.cpu())
+    ctypes.memmove(y.untyped_storage().data_ptr(), on_host.untyped_storage().data_ptr(), x.nbytes)
+    return y.to(x.device)
 
 
 @pytest.mark.parametrize(

@@ -62,5 +62,8 @@ def test_dropout_inside_a_fused_attention_kernel_is_refused():
 
 def test_every_translation_has_a_case():
     programs = [compare.recorded(case.fn, *case.inputs()).program for case in CASES.values()]
+    with torch.device("cpu"):  # a GPU has other attention kernels
+        attention = CASES["fused_attention"]
+        programs.append(compare.recorded(attention.fn, *attention.inputs()).program)
     covered = {step.op for program in programs for step in program.steps}
     assert set(TABLE) - covered - set(KERNELS) == set()

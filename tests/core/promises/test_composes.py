@@ -121,7 +121,9 @@ def test_jax_transforms(options, x64):
         jax.lax.scan(lambda params, key: (params, step(params, key)), params, keys)[1],
     ):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-10), found, wanted)
-    check_grads(lambda params: penalty(params, 0), (params,), order=2)
+    # Outside jit, each of its many calls would compile the loop over the chunks again.
+    wrap = jax.jit if "chunk_size" in options else lambda fn: fn
+    check_grads(wrap(lambda params: penalty(params, 0)), (params,), order=2)
 
 
 @pytest.mark.parametrize("key", [None, torch.Generator()], ids=["no key", "a generator"])

@@ -114,10 +114,11 @@ def test_refused_or_slow_under_vmap(name, match):
 
 
 @pytest.mark.parametrize("layer", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM, torch.nn.GRUCell])
-def test_recurrent_layers_are_refused_by_vmap(layer):
+def test_recurrent_layers_are_refused_by_vmap(layer, device):
     module = layer(2, 3).double()
+    on_a_gpu = "batching rule" if layer is torch.nn.GRUCell else "Cannot access storage"
     assert_fails_natively(
         lambda fn: vmap(grad(fn))(torch.ones(4, 3, 2, dtype=torch.float64)),
         lambda x: module(x)[0].sum(),
-        "broadcast shape",
+        "broadcast shape" if device.type == "cpu" else on_a_gpu,
     )

@@ -33,7 +33,7 @@ def doubles(*values):
 def test_hardsigmoid_with_its_kinks(fn):
     x = doubles(-4, -3, -1, 0, 2, 3, 4)
     slopes = vmap(grad(rewritten(fn)))(x)
-    assert_same(rewritten(fn)(x), F.hardsigmoid(x))
+    assert_same(rewritten(fn)(x), doubles(0, 0, 2, 3, 5, 6, 6) / 6)
     assert_same(slopes, doubles(0, 0, 1, 1, 1, 0, 0) / 6)
     # The native slope is the float32 nearest to 1/6, whatever the dtype.
     torch.testing.assert_close(slopes.float(), grad(lambda x: fn(x).sum())(x.float()))
@@ -69,7 +69,7 @@ def test_native_channel_shuffle_gains_a_derivative():
 def test_recurrent_dropout_draws_the_native_masks(layer, lengths):
     layers = recurrent(layer(2, 3, 3, dropout=0.5, bidirectional=True, batch_first=True), lengths)
     inputs = layers.inputs()
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), torch.backends.cudnn.flags(enabled=False):  # which has its own generator
         torch.manual_seed(0)
         _, (expected, *_) = value_and_gradients(layers.fn, inputs)
         torch.manual_seed(0)
@@ -84,9 +84,10 @@ def test_packed_sequences_with_a_default_state_under_grad():
     (x,) = case(None, (4, 3, 2)).inputs()
 
     def fn(x):
-        packed = rnn.pack_sequence([x[:2, 0], x[:, 1], x[:1, 2]], enforce_sorted=False)
+        padded = rnn.pad_sequence([x[:2, 0], x[:, 1], x[:1, 2]])
+        packed = rnn.pack_padded_sequence(padded, [2, 4, 1], enforce_sorted=False)
         output, lengths = rnn.pad_packed_sequence(lstm(packed)[0])
-        return output / lengths[:, None]
+        return output / lengths[:, None].to(x.device)
 
     assert_same(grad(lambda x: score(rewritten(fn)(x)))(x), value_and_gradients(fn, [x])[1][0])
 

@@ -20,7 +20,10 @@ from .harness import (
     value_and_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("exact_kernels")
+pytestmark = [
+    pytest.mark.usefixtures("exact_kernels"),
+    pytest.mark.filterwarnings("ignore:RNN module weights are not part"),  # each weight is an input
+]
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
