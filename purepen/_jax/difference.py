@@ -11,6 +11,7 @@ from jax.extend.core import Jaxpr
 
 from purepen._core import difference
 from purepen._core.arrays import Tree
+from purepen._core.errors import UnsupportedCritic
 from purepen._jax import arrays as xp
 from purepen._jax import jaxprs
 from purepen._jax.jaxprs import Equation, equations
@@ -27,6 +28,8 @@ def lacks_second_derivative(equation: Equation) -> bool:
 
     def twice(*operands: Array) -> Tree:
         kernel, floats, others = _of_floats(equation, operands)
+        if not floats:
+            return ()
 
         def first(floats: list[Array]) -> Tree:
             outputs, pullback = jax.vjp(lambda floats: kernel(floats, others)[0], floats)
@@ -71,19 +74,38 @@ def differenced(equation: Equation, *operands: Array) -> list[Array]:
     return [next(parts[not jaxprs.is_inexact(variable)]) for variable in equation.outvars]
 
 
+@jax.custom_jvp
+def _constant(x: Array) -> Array:
+    """`x`, which must not be differentiated."""
+    return x
+
+
+@_constant.defjvp
+def _refuse_tangent(primals: Tree, tangents: Tree) -> Tree:
+    raise UnsupportedCritic(
+        "A custom_vjp or custom_jvp function closes over an array that is differentiated, to which its rule "
+        "gives no derivative. Pass that array as an argument."
+    )
+
+
 def _of_floats(
     equation: Equation, operands: tuple[Array, ...]
 ) -> tuple[Callable[..., Tree], list[Array], list[Array]]:
-    """The equation as a function of its inexact operands and its others, with results likewise; and those."""
+    """The equation as a function of its inexact arguments and its others, with results likewise; and those.
 
-    def apart(arrays: Tree) -> tuple[list[Array], list[Array]]:
-        return [a for a in arrays if xp.is_inexact(a)], [a for a in arrays if not xp.is_inexact(a)]
+    The arrays that the rule closes over are its first operands, and count among the others.
+    """
+    count = equation.params["num_consts"]
+    is_other = [n < count or not jaxprs.is_inexact(variable) for n, variable in enumerate(equation.invars)]
 
     def kernel(floats: list[Array], others: list[Array]) -> Tree:
         parts = iter(floats), iter(others)
-        return apart(jaxprs.bind(equation, *(next(parts[not jaxprs.is_inexact(v)]) for v in equation.invars)))
+        results = jaxprs.bind(equation, *(next(parts[side]) for side in is_other))
+        return [a for a in results if xp.is_inexact(a)], [a for a in results if not xp.is_inexact(a)]
 
-    return kernel, *apart(list(map(jnp.asarray, operands)))
+    arrays = [_constant(a) if n < count else a for n, a in enumerate(map(jnp.asarray, operands))]
+    floats, others = ([a for a, its in zip(arrays, is_other, strict=True) if its == side] for side in (0, 1))
+    return kernel, floats, others
 
 
 def _epsilon(jaxpr: Jaxpr) -> float:

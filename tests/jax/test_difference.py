@@ -51,6 +51,31 @@ def test_the_rest_of_the_critic_stays_exact(op):
     )
 
 
+def scaled_by(gain, sine):
+    ruled = jax.custom_vjp(lambda h: sine(gain * h))
+    ruled.defvjp(lambda h: (ruled(h), h), lambda h, g: jax.vjp(lambda h: sine(gain * h), h)[1](g))
+    return ruled
+
+
+@pytest.mark.parametrize("sine", [kernel, jnp.sin], ids=["one derivative", "two"])
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_a_rule_may_close_over_a_constant(wrap, sine):
+    gain = jnp.linspace(1, 2, 4)
+    found = wrap(lambda: gradient(scaled_by(gain, sine), kind="r1", second_derivative="difference"))()[1][0]
+    expected = gradient(lambda h: jnp.sin(gain * h), kind="r1")[1][0]
+    assert jnp.linalg.norm(found - expected) <= 1e-3 * jnp.linalg.norm(expected)
+
+
+def test_a_rule_that_closes_over_a_parameter_is_refused():
+    def critic(w, x):
+        ruled = jax.custom_vjp(lambda h: kernel(h) * w[0])
+        ruled.defvjp(lambda h: (ruled(h), h), lambda h, g: jax.vjp(kernel, h)[1](g))
+        return ruled(x @ w).sum(1)
+
+    with pytest.raises(purepen.UnsupportedCritic, match="closes over an array"):
+        purepen.value_and_grad(critic, jnp.asarray(W), REAL, kind="r1", second_derivative="difference")
+
+
 def test_a_backward_that_is_not_the_derivative_is_refused_or_nan_under_jit():
     reversal = on_the_host(np.sin, lambda x: -np.cos(x))
     call = functools.partial(gradient, reversal, kind="r1", second_derivative="difference")
