@@ -13,6 +13,7 @@ import torch
 from bench import (
     attention,
     chart,
+    checkpoints,
     counts,
     force_field,
     growth,
@@ -30,6 +31,9 @@ from purepen._torch.compat.features import find
 OTHERS = {
     "counts": counts.run,
     "growth": growth.run,
+    "checkpoints": checkpoints.r1,
+    "approx-r1": checkpoints.approx_r1,
+    "bfloat16": sizes.bfloat16,
     "jax-critic": penalty.jax_critic,
     "critic-loss": training.critic_loss,
     "gradient-loss": training.gradient_loss,
@@ -39,22 +43,21 @@ OTHERS = {
     "fsdp": sharded.run,
     "leak": leak.run,
 }
-PRECISIONS = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+FOR_A_GPU = {"full-size": sizes.run, "attention": attention.run}
+"""The sections that a CPU only rehearses."""
 
 
 def main() -> None:
-    sections = ["penalty", "published", "transformer", *OTHERS, "attention", *PRECISIONS]
+    sections = ["penalty", "published", "transformer", *OTHERS, *FOR_A_GPU]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
-        "--sections", nargs="+", choices=sections, help="default: all, less the last three on a CPU"
+        "--sections", nargs="+", choices=sections, help="default: all, less the last two on a CPU"
     )
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=5, help="of timing for each row")
     parser.add_argument("--steps", type=int, default=5000, help="of the leak section")
-    parser.add_argument(
-        "--scale", type=int, help="the large batch, in small ones (default: 64 on a GPU, else 1)"
-    )
+    parser.add_argument("--no-compile", action="store_true", help="leave out every compiled column")
     parser.add_argument("--chart", type=Path, help="where to draw the penalty and published sections")
     parser.add_argument("--curve", type=Path, help="where to draw the transformer section's memory")
     options = parser.parse_args()
@@ -69,9 +72,12 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False
     jax.config.update("jax_default_matmul_precision", "highest")
     warnings.filterwarnings("ignore", "The critic uses batch norm|Attempting to run cuBLAS")
-    scale = options.scale or (64 if options.device == "cuda" else 1)
     settings = Settings(
-        torch.device(options.device), options.seconds, options.workloads, options.steps, scale
+        torch.device(options.device),
+        options.seconds,
+        options.workloads,
+        options.steps,
+        not options.no_compile,
     )
     hardware = _hardware(settings.device)
     print(f"{hardware}\nRatios: the median of the interleaved rounds, with the quartiles.", flush=True)
@@ -89,12 +95,9 @@ def main() -> None:
         peaks = transformer.run(settings)
         if options.curve:
             chart.draw_memory(transformer.TOKENS, peaks, options.curve)
-    for name, section in OTHERS.items():
+    for name, section in (OTHERS | FOR_A_GPU).items():
         if name in options.sections:
             section(settings)
-    if "attention" in options.sections:
-        attention.run(settings)
-    sizes.run(settings, [dtype for name, dtype in PRECISIONS.items() if name in options.sections])
 
 
 def _hardware(device: torch.device) -> str:

@@ -10,16 +10,14 @@ from bench.critics import CRITICS
 from bench.harness import Ratio
 from bench.published import PUBLISHED, THIN
 
-DEFAULT, COMPILED = "#1f6fb2", "#e08a1e"
+SERIES = {"purepen": "#1f6fb2", "purepen, compile=True": "#e08a1e", "by hand, torch.compile": "#999999"}
+STEP = "step speed", "step compiled", "step torch.compile"
 PANELS = [
-    ("Published architectures\nthe whole step, with R1 and R2", PUBLISHED, {"step speed": DEFAULT}),
-    (
-        "The same, so thin that Python bounds them\nthe whole step",
-        THIN,
-        {"step speed": DEFAULT, "step compiled": COMPILED},
-    ),
-    ("Plain critics\nWGAN-GP alone", CRITICS, {"purepen": DEFAULT, "compile=True": COMPILED}),
+    ("Published architectures\nthe whole step, with R1 and R2", PUBLISHED, STEP),
+    ("The same, so thin that Python bounds them\nthe whole step", THIN, STEP),
+    ("Plain critics\nWGAN-GP alone", CRITICS, ("purepen", "compile=True", "torch.compile")),
 ]
+"""Each panel's title, its workloads, and the column of each of `SERIES`."""
 CURVES = {
     "textbook": ("hand-written", "#555555", "-"),
     "purepen": ("purepen", "#1f6fb2", "-"),
@@ -37,8 +35,8 @@ def draw(speeds: dict[str, dict[str, Ratio]], hardware: str, path: Path) -> None
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=widths)[0]
     for axes, (title, names, series) in zip(row, panels, strict=True):
         width = 0.76 / len(series)
-        for number, (column, colour) in enumerate(series.items()):
-            ratios = [speeds[name][column] for name in names]
+        for number, (column, colour) in enumerate(zip(series, SERIES.values(), strict=True)):
+            ratios = [speeds[name].get(column, Ratio(0, 0, 0)) for name in names]  # no bar if not timed
             spread = [[r.median - r.low for r in ratios], [r.high - r.median for r in ratios]]
             places = [index + width * (number - (len(series) - 1) / 2) for index in range(len(names))]
             axes.bar(places, [r.median for r in ratios], width, yerr=spread, color=colour, ecolor="#555555")
@@ -47,8 +45,8 @@ def draw(speeds: dict[str, dict[str, Ratio]], hardware: str, path: Path) -> None
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     row[0].set_ylabel("speed (higher is better)")
-    keys = [Patch(color=DEFAULT, label="purepen"), Patch(color=COMPILED, label="compile=True"), line]
-    figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, title=hardware)
+    keys = [*(Patch(color=colour, label=label) for label, colour in SERIES.items()), line]
+    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, title=hardware)
     figure.savefig(path, dpi=100)
 
 

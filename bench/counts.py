@@ -1,6 +1,5 @@
 """Python calls and kernels in one step. Unlike times, these do not vary between runs."""
 
-import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.harness import Settings, Workload, print_table
 from bench.jobs import JOBS
-from bench.published import THIN
+from bench.published import PUBLISHED, THIN
 from purepen._cli.measure import Step
 
 
@@ -42,10 +41,10 @@ def python_calls(step: Step) -> int:
 
 def run(settings: Settings) -> None:
     rows = []
-    for name in settings.among(*THIN, "tiny"):
+    for name in settings.among(*PUBLISHED, *THIN, "tiny"):
         work, row = Workload.named(name, settings.device), {"workload": name}
         for job in ("step", "R1"):
-            steps = [work.step(functools.partial(loss, work)) for loss in JOBS[job]]
+            steps = JOBS[job].by_hand(work), JOBS[job].ours(work)
             for title, count in (("kernels", kernels), ("Python calls", python_calls)):
                 by_hand, ours = map(count, steps)
                 row[f"{job}: {title}"] = f"{ours:,} / {by_hand:,}"

@@ -79,8 +79,9 @@ def run(settings: Settings) -> None:
     steps = {
         "by hand": step(by_hand),
         "purepen": step(ours),
-        "compile=True": step(lambda model, batch: ours(model, batch, compile=True)),
     }
+    if settings.compile:
+        steps["compile=True"] = step(lambda model, batch: ours(model, batch, compile=True))
     start = time.perf_counter()
     check_agreement("SchNet", {contender: step() for contender, step in steps.items()})
     compiling = time.perf_counter() - start
@@ -91,4 +92,6 @@ def run(settings: Settings) -> None:
         "by hand": f"{statistics.median(theirs) / BATCHES * 1e3:.1f} ms",
     }
     row |= {contender: Ratio.of(theirs, own) for contender, own in times.items()}
-    print_table("A force field, on batches of changing size", [row | {"compiling": f"{compiling:.0f} s"}])
+    if settings.compile:
+        row["compiling"] = f"{compiling:.0f} s"
+    print_table("A force field, on batches of changing size", [row])

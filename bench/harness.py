@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bench.critics import CRITICS
+from bench.critics import CRITICS, Block
+from bench.full_size import FULL_SIZE
 from bench.published import CLASSES, PUBLISHED, THIN, Projection
 from purepen._cli.measure import Step, interleaved
 
 # float32, through two backward passes, with the odd activation rounded to the other side of its kink.
 AGREEMENT = 1e-3
-WORKLOADS = CRITICS | PUBLISHED | THIN
+WORKLOADS = CRITICS | PUBLISHED | THIN | {name: (row.make, row.shape) for name, row in FULL_SIZE.items()}
+
+GradientStep = Callable[[], list[Tensor]]
+"""A step that returns the value, and then every parameter's gradient."""
 
 
 @dataclasses.dataclass
@@ -25,13 +29,22 @@ class Settings:
     seconds: float
     workloads: Sequence[str]
     steps: int
-    scale: int
+    compile: bool
 
     def among(self, *names: str) -> list[str]:
         return [name for name in names if name in self.workloads]
 
-    def time(self, steps: dict[str, Step]) -> dict[str, list[float]]:
-        return interleaved(steps, device=self.device, seconds=self.seconds, least_rounds=5)
+    def time(self, steps: Mapping[str, Step], rounds: int = 5) -> dict[str, list[float]]:
+        return interleaved(dict(steps), device=self.device, seconds=self.seconds, least_rounds=rounds)
+
+    def speeds(self, contenders: Mapping[str, Step | str], rounds: int = 5) -> dict[str, object]:
+        """The first contender's time, and the others' speeds. A string says why there is no step to time."""
+        times = self.time({name: step for name, step in contenders.items() if callable(step)}, rounds)
+        first, *others = contenders
+        return {first: milliseconds(times[first])} | {
+            name: Ratio.of(times[first], times[name]) if name in times else contenders[name]
+            for name in others
+        }
 
 
 @dataclasses.dataclass
@@ -41,23 +54,23 @@ class Workload:
     fake: Tensor
     alpha: Tensor
     args: tuple[Tensor, ...]
+    half: bool = False
+    """Whether the jobs run under bfloat16 autocast."""
 
     @staticmethod
-    def named(name: str, device: torch.device, times: int = 1) -> "Workload":
-        """`times` multiplies the batch."""
+    def named(name: str, device: torch.device, shape: Sequence[int] | None = None) -> "Workload":
         torch.manual_seed(0)
-        make, (batch, *shape) = WORKLOADS[name]
-        real, fake = torch.randn(2, batch * times, *shape, device=device)
-        critic, alpha = make().to(device), torch.rand(batch * times, device=device)
+        make, usual = WORKLOADS[name]
+        real, fake = torch.randn(2, *(shape or usual), device=device)
+        critic, alpha = make().to(device), torch.rand(len(real), device=device)
         args = (torch.randint(CLASSES, alpha.shape, device=device),) if isinstance(critic, Projection) else ()
         return Workload(critic, real, fake, alpha, args)
 
     @functools.cached_property
     def attends(self) -> bool:
-        return any(isinstance(module, nn.MultiheadAttention) for module in self.critic.modules())
+        return any(isinstance(module, nn.MultiheadAttention | Block) for module in self.critic.modules())
 
-    def step(self, loss: Callable[[], Tensor]) -> Callable[[], list[Tensor]]:
-        """A step that gives the value and then every parameter's gradient, by `backward()`."""
+    def step(self, loss: Callable[[], Tensor]) -> GradientStep:
         parameters = list(self.critic.parameters())
 
         def step() -> list[Tensor]:
@@ -89,15 +102,17 @@ class Ratio(NamedTuple):
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
+def milliseconds(seconds: Sequence[float]) -> str:
+    return f"{statistics.median(seconds) * 1e3:,.1f} ms"
+
+
 def distance(arrays: Sequence[Any], reference: Sequence[Any]) -> float:
-    """Relative, with each side's arrays as one vector."""
+    """The relative distance, with each side's arrays as one vector."""
     ours, theirs = (
-        np.concatenate(
-            [np.ravel(array.float().cpu() if isinstance(array, Tensor) else array) for array in side]
-        )
+        torch.cat([(a if isinstance(a, Tensor) else torch.tensor(np.asarray(a))).flatten() for a in side])
         for side in (arrays, reference)
     )
-    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+    return float(((ours.to(theirs) - theirs).square().sum() / theirs.square().sum()).sqrt())
 
 
 def check_agreement(workload: str, results: Mapping[str, Sequence[Any]]) -> None:

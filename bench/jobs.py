@@ -1,59 +1,116 @@
 """What is timed on a workload, by hand and with purepen."""
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import softplus
 
 import purepen
-from bench.harness import Workload
-from purepen._cli.measure import textbook_penalty
+from bench.harness import GradientStep, Workload
 
-Job = Callable[[Workload], Tensor]
-
-
-def _r1_r2_by_hand(work: Workload) -> Tensor:
-    """The relativistic loss, and both penalties from its forward passes."""
-    data = [x.detach().requires_grad_() for x in (work.real, work.fake)]
-    real, fake = scores = [work.critic(x, *work.args) for x in data]
-    gradients = torch.autograd.grad([score.sum() for score in scores], data, create_graph=True)
-    return softplus(fake - real).mean() + sum(g.square().flatten(1).sum(1).mean() for g in gradients)
+Grad = Callable[..., Sequence[Tensor]] | None
+"""A function with the signature of `torch.autograd.grad`. `None` stands for `torch.func.vjp`."""
 
 
-def _penalty_by_hand(work: Workload, kind: str) -> Tensor:
-    return textbook_penalty(
-        lambda x: work.critic(x, *work.args),
-        *(work.real, work.fake, work.alpha, purepen.Kind.named(kind)),
-        attends=work.attends,
-    )
+class Job(NamedTuple):
+    formula: Callable[[Workload, Grad], Tensor]
+    call: Callable[..., Tensor]
+    """purepen's way to the same loss, from the workload and `compile`."""
+
+    def by_hand(self, work: Workload, grad: Grad = torch.autograd.grad) -> GradientStep:
+        step = _step(work, lambda own: self.formula(own, grad))
+        if work.attends and grad in (torch.autograd.grad, None):
+            return sdpa_kernel(SDPBackend.MATH)(step)  # a checkpoint attends again in `backward()`
+        return step
+
+    def ours(self, work: Workload, *, compile: bool = False) -> GradientStep:
+        return _step(work, functools.partial(self.call, compile=compile))
 
 
-def penalty(work: Workload, kind: str, compile: bool = False) -> Tensor:
+def _step(work: Workload, loss: Callable[[Workload], Tensor]) -> GradientStep:
+    """Each step has a critic of its own, since a pass advances a spectral norm."""
+    own = dataclasses.replace(work, critic=copy.deepcopy(work.critic))
+    if work.half:
+        loss = torch.autocast(work.real.device.type, torch.bfloat16, cache_enabled=False)(loss)
+    return own.step(functools.partial(loss, own))
+
+
+def _differentiate(work: Workload, grad: Grad, *points: Tensor) -> Sequence[Tensor]:
+    """The scores at each of the points, and then the input gradients."""
+    if grad is None:
+        scores, pull, *_ = torch.func.vjp(lambda *xs: [work.critic(x, *work.args) for x in xs], *points)
+        return *scores, *pull([torch.ones_like(score) for score in scores])
+    data = [x.detach().requires_grad_() for x in points]
+    scores = [work.critic(x, *work.args) for x in data]
+    return *scores, *grad([score.sum() for score in scores], data, create_graph=True)
+
+
+def _squares(gradient: Tensor) -> Tensor:
+    return gradient.square().flatten(1).sum(1).mean()
+
+
+def _wgan_gp(work: Workload, grad: Grad) -> Tensor:
+    alpha = work.alpha.view(-1, *[1] * (work.real.ndim - 1))
+    _, gradient = _differentiate(work, grad, alpha * work.real + (1 - alpha) * work.fake)
+    return (gradient.flatten(1).norm(dim=1) - 1).square().mean()
+
+
+def _r1(work: Workload, grad: Grad) -> Tensor:
+    return _squares(_differentiate(work, grad, work.real)[1])
+
+
+def _wgan_gp_step(work: Workload, grad: Grad) -> Tensor:
+    real, fake = (work.critic(x, *work.args).mean() for x in (work.real, work.fake))
+    return fake - real + 10 * _wgan_gp(work, grad)
+
+
+def _r1_step(work: Workload, grad: Grad) -> Tensor:
+    real, gradient = _differentiate(work, grad, work.real)
+    return softplus(-real).mean() + softplus(work.critic(work.fake, *work.args)).mean() + _squares(gradient)
+
+
+def _r1_r2_step(work: Workload, grad: Grad) -> Tensor:
+    real, fake, at_real, at_fake = _differentiate(work, grad, work.real, work.fake)
+    return softplus(fake - real).mean() + _squares(at_real) + _squares(at_fake)
+
+
+def _eikonal_loss(distance: Tensor, gradient: Tensor) -> Tensor:
+    return distance.abs().mean() + (gradient.norm(dim=1) - 1).square().mean()
+
+
+def _eikonal(work: Workload, grad: Grad) -> Tensor:
+    return _eikonal_loss(*_differentiate(work, grad, work.real))
+
+
+def _penalty(work: Workload, **options: Any) -> Tensor:
     return purepen.penalty(
-        work.critic, None, work.real, work.fake, kind=kind, alpha=work.alpha, args=work.args, compile=compile
+        work.critic, None, work.real, work.fake, alpha=work.alpha, args=work.args, **options
     )
 
 
-def step(work: Workload, compile: bool = False) -> Tensor:
+def _critic_loss(work: Workload, **options: Any) -> Tensor:
+    alpha = work.alpha if options["kind"] == "wgan-gp" else None
     return purepen.critic_loss(
-        work.critic,
-        None,
-        work.real,
-        work.fake,
-        loss="relativistic",
-        kind="r1+r2",
-        args=work.args,
-        compile=compile,
+        work.critic, None, work.real, work.fake, alpha=alpha, args=work.args, **options
     )[0]
 
 
-JOBS: dict[str, tuple[Job, Job]] = {
-    "WGAN-GP": (
-        functools.partial(_penalty_by_hand, kind="wgan-gp"),
-        functools.partial(penalty, kind="wgan-gp"),
-    ),
-    "R1": (functools.partial(_penalty_by_hand, kind="r1"), functools.partial(penalty, kind="r1")),
-    "step": (_r1_r2_by_hand, step),
+def _gradient_loss(work: Workload, compile: bool) -> Tensor:
+    return purepen.gradient_loss(work.critic, None, work.real, loss=_eikonal_loss, compile=compile)[0]
+
+
+JOBS = {
+    "WGAN-GP": Job(_wgan_gp, functools.partial(_penalty, kind="wgan-gp")),
+    "R1": Job(_r1, functools.partial(_penalty, kind="r1")),
+    "WGAN-GP step": Job(_wgan_gp_step, functools.partial(_critic_loss, kind="wgan-gp", weight=10.0)),
+    "R1 step": Job(_r1_step, functools.partial(_critic_loss, loss="logistic", kind="r1")),
+    "step": Job(_r1_r2_step, functools.partial(_critic_loss, loss="relativistic", kind="r1+r2")),
+    "eikonal": Job(_eikonal, _gradient_loss),
 }
+"""A step is the adversarial loss with the penalty, which by hand shares its forward passes too."""

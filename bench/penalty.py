@@ -1,6 +1,5 @@
 """WGAN-GP's value and parameter gradients: purepen against the textbook and its other peers."""
 
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,11 @@ import purepen
 from bench import jax_twins
 from bench.critics import CRITICS
 from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
+from bench.jobs import JOBS
+from bench.peer import compiled_by_torch
 from purepen._cli.measure import peak_bytes, textbook_penalty
 
-IN_TORCH = ("vmap(grad)", "purepen", 'method="vmap"', "compile=True")
+IN_TORCH = ("vmap(grad)", "purepen", 'method="vmap"', "compile=True", "torch.compile")
 IN_JAX = ('backend="jax"', "JAX by hand", "JAX critic")
 
 
@@ -49,30 +50,27 @@ def run(settings: Settings) -> dict[str, dict[str, Ratio]]:
             "vmap(grad)": work.step(lambda work=work: plain_vmap(work)),  # type: ignore[misc]
             "purepen": ours(work),
             'method="vmap"': ours(work, method="vmap"),
-            "compile=True": ours(work, compile=True),
         }
-        start = time.perf_counter()
-        steps["compile=True"]()
-        compile_seconds = time.perf_counter() - start
+        peer, compiling = {}, {}
+        if settings.compile:
+            peer["torch.compile"] = compiled_by_torch(JOBS["WGAN-GP"], work, steps["textbook"]())
+            steps["compile=True"], start = ours(work, compile=True), time.perf_counter()
+            steps["compile=True"]()
+            compiling["compiling"] = f"{time.perf_counter() - start:.0f} s"
         if name in jax_twins.WORKLOADS:
             steps |= {'backend="jax"': ours(work, backend="jax"), **jax_twins.steps(work)}
         check_agreement(name, {contender: step() for contender, step in steps.items()})
 
-        times = settings.time(steps)
-        speeds[name] = speed = {
-            contender: Ratio.of(times["textbook"], times[contender]) for contender in steps
-        }
-        speed_rows.append(
-            {"workload": name, "textbook": f"{statistics.median(times['textbook']) * 1e3:.1f} ms"}
-            | {contender: speed[contender] for contender in IN_TORCH}
-            | {"compiling": f"{compile_seconds:.0f} s"}
-        )
+        steps |= peer
+        speed, in_torch = settings.speeds(steps), [contender for contender in IN_TORCH if contender in steps]
+        speeds[name] = {contender: cell for contender, cell in speed.items() if isinstance(cell, Ratio)}
+        speed_rows.append({"workload": name, **{c: speed[c] for c in ("textbook", *in_torch)}, **compiling})
         peak = peak_bytes(steps["textbook"], settings.device)
         memory_rows.append(
             {"workload": name, "textbook": f"{peak / 2**20:.1f} MiB"}
             | {
-                contender: f"{peak_bytes(steps[contender], settings.device) / peak:.2f}"
-                for contender in IN_TORCH
+                c: f"{peak_bytes(steps[c], settings.device) / peak:.2f}" if callable(steps[c]) else ""
+                for c in in_torch
             }
         )
         if name in jax_twins.WORKLOADS:
@@ -89,10 +87,5 @@ def jax_critic(settings: Settings) -> None:
     for name in settings.among(*jax_twins.WORKLOADS):
         steps: dict[str, Any] = jax_twins.steps(Workload.named(name, settings.device), own_convolutions=True)
         check_agreement(name, {contender: step() for contender, step in steps.items()})
-        times = settings.time(steps)
-        by_hand = times.pop("JAX by hand")
-        rows.append(
-            {"workload": name, "JAX by hand": f"{statistics.median(by_hand) * 1e3:,.1f} ms"}
-            | {contender: Ratio.of(by_hand, own) for contender, own in times.items()}
-        )
+        rows.append({"workload": name, **settings.speeds(steps)})
     print_table("A JAX critic against hand-written JAX, all under jit", rows)

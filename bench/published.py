@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -69,13 +69,17 @@ class Projection(nn.Module):
         return self.head(features)[:, 0] + (features * self.classes(labels)).sum(1)
 
 
-def stylegan2(w: int = 64) -> nn.Module:
-    def block() -> nn.Module:
-        main = nn.Sequential(Scaled(w, w, 3), Blur(), Scaled(w, w, 3, stride=2))
-        return Sum(main, nn.Sequential(Blur(2), Scaled(w, w, 1, act=False)))
+def stylegan2(w: int = 64, multiples: Sequence[int] = (1, 1, 1, 1)) -> nn.Module:
+    """`multiples` has the width at each resolution, in units of `w`."""
 
+    def block(a: int, b: int) -> nn.Module:
+        main = nn.Sequential(Scaled(a, a, 3), Blur(), Scaled(a, b, 3, stride=2))
+        return Sum(main, nn.Sequential(Blur(2), Scaled(a, b, 1, act=False)))
+
+    widths = [w * multiple for multiple in multiples]
+    w = widths[-1]
     tail = [BatchSpread(), Scaled(w + 1, w, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(w, 1)]
-    return nn.Sequential(Scaled(3, w, 1), block(), block(), block(), *tail)
+    return nn.Sequential(Scaled(3, widths[0], 1), *map(block, widths, widths[1:]), *tail)
 
 
 def r3gan(w: int = 64) -> nn.Module:

@@ -1,98 +1,121 @@
-"""The settings that people train with, at a batch that leaves a GPU idle and one that fills it."""
+"""The settings that people train with: full-size critics, bfloat16, TF32 and CUDA graphs."""
 
 import contextlib
-import copy
-import functools
-import itertools
-import statistics
-from collections.abc import Callable, Iterator
+import dataclasses
+import gc
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from bench.critics import CRITICS
-from bench.harness import AGREEMENT, Ratio, Settings, Workload, distance, print_table
+from bench.full_size import FULL_SIZE
+from bench.harness import AGREEMENT, GradientStep, Settings, Workload, distance, milliseconds, print_table
 from bench.jobs import JOBS, Job
-from bench.published import PUBLISHED
-from purepen._cli.measure import peak_bytes
+from bench.peer import compiled_by_torch
+from purepen._cli.measure import Step, peak_bytes
 
-ROWS = [
-    *((name, job) for job in ("step", "R1") for name in PUBLISHED),
-    *((name, "WGAN-GP") for name in CRITICS),
-]
-"""The most telling first, since a run may be cut short."""
-CAPTURED_COMPILED = "periods"
-"""One workload alone, since compiling takes most of a minute."""
+ROUNDS = 3
+"""The least number, since a full-size step can take seconds."""
+IN_BFLOAT16 = ("patch_bn", "step"), ("patch_bn", "R1"), ("resnet_gn", "WGAN-GP")
 
 
-def run(settings: Settings, dtypes: list[torch.dtype]) -> None:
-    for times, dtype in itertools.product(dict.fromkeys((1, settings.scale)), dtypes):
-        title = "bfloat16 autocast" if dtype == torch.bfloat16 else "float32"
-        rows = (
-            {"workload": name, "job": job, **_measure(settings, name, times, JOBS[job], dtype)}
-            for name, job in ROWS
-            if name in settings.workloads
-        )
-        print_table(f"Training settings: {title}" + f", {times} times the batch" * (times > 1), rows)
+def run(settings: Settings) -> None:
+    """On a CPU this is a rehearsal, on small data in float32."""
+    title = "Full size" if settings.device.type == "cuda" else "Full size: a rehearsal on small data"
+    print_table(title, (_row(settings, name) for name in settings.among(*FULL_SIZE)))
 
 
-def _measure(
-    settings: Settings, name: str, times: int, jobs: tuple[Job, Job], dtype: torch.dtype
-) -> dict[str, object]:
-    work = Workload.named(name, settings.device, times)
+def bfloat16(settings: Settings) -> None:
+    def row(name: str, job: str) -> dict[str, object]:
+        work = dataclasses.replace(Workload.named(name, settings.device), half=True)
+        cells = _measure(dataclasses.replace(settings, compile=False), name, JOBS[job], work)
+        return {"workload": name, "job": job, **cells}
 
-    def step(job: Job, dtype: torch.dtype) -> Callable[[], list[Tensor]]:
-        own = copy.copy(work)
-        own.critic = copy.deepcopy(work.critic)  # by hand, a pass advances a spectral norm
+    print_table("bfloat16 autocast", (row(name, job) for name, job in IN_BFLOAT16 if settings.among(name)))
 
-        def loss() -> Tensor:
-            with torch.autocast(settings.device.type, torch.bfloat16, dtype == torch.bfloat16, False):
-                return job(own)
 
-        return own.step(loss)
+def _row(settings: Settings, name: str) -> dict[str, object]:
+    size, on_gpu = FULL_SIZE[name], settings.device.type == "cuda"
 
-    truth = step(jobs[0], torch.float32)()
-    steps = {"by hand": step(jobs[0], dtype), "purepen": step(jobs[1], dtype)}
-    with _tf32():
-        theirs, ours = (distance(step()[1:], truth[1:]) for step in steps.values())
-        if not ours <= max(AGREEMENT, 3 * theirs):
-            raise SystemExit(f"On {name}, purepen is {ours:.1e} from float32 and the textbook {theirs:.1e}.")
-        seconds = settings.time(dict(steps))
-        cells: dict[str, object] = {
-            "by hand": f"{statistics.median(seconds['by hand']) * 1e3:.1f} ms",
-            "speed": Ratio.of(seconds["by hand"], seconds["purepen"]),
-        }
-        if times == settings.scale:
-            theirs, ours = (peak_bytes(step, settings.device) for step in steps.values())
-            cells["memory"] = f"{ours / theirs:.2f} of {theirs / 2**20:,.0f} MiB"
-        if times == 1 and settings.device.type == "cuda":
-            graphs = [_captured(step(job, dtype)) for job in jobs]
-            seconds = settings.time({"by hand": graphs[0].replay, "purepen": graphs[1].replay})
-            cells["both in CUDA graphs"] = f"{Ratio.of(seconds['by hand'], seconds['purepen']).median:.2f}"
-            cells["and compile=True"] = ""
-            if name == CAPTURED_COMPILED and dtype == torch.bfloat16:
-                compiled = _captured(step(functools.partial(jobs[1], compile=True), dtype))  # type: ignore[call-arg]
-                seconds = settings.time({"by hand": graphs[0].replay, "purepen": compiled.replay})
-                cells["and compile=True"] = f"{Ratio.of(seconds['by hand'], seconds['purepen']).median:.2f}"
+    def workload(shape: tuple[int, ...]) -> Workload:
+        return dataclasses.replace(Workload.named(name, settings.device, shape), half=size.half and on_gpu)
+
+    job, work = JOBS[size.job], workload(size.shape if on_gpu else size.small)
+    with _tf32(True):
+        try:
+            cells = _measure(settings, name, job, work)
+        except _TooLargeByHand:
+            cells = {}
+        if not cells:  # past the handler, whose traceback holds the failed step's tensors
+            gc.collect()
+            small = workload(size.small)
+            _check(name, job.ours(small), *_truth_and_bound(job, small))
+            ours = job.ours(work)
+            cells = {
+                "by hand": "out of memory",
+                "speed": milliseconds(settings.time({"purepen": ours}, ROUNDS)["purepen"]),
+                "memory": f"{peak_bytes(ours, settings.device) / 2**20:,.0f} MiB",
+            }
+    columns = ["by hand", "speed", *["compile=True", "torch.compile"] * settings.compile, "memory"]
+    columns += ["both in CUDA graphs"] * on_gpu
+    return {"workload": name, "job": size.job} | {column: cells.get(column, "") for column in columns}
+
+
+def _measure(settings: Settings, name: str, job: Job, work: Workload) -> dict[str, object]:
+    truth, bound = _truth_and_bound(job, work)
+    by_hand, ours, peer = job.by_hand(work), {"speed": job.ours(work)}, {}
+    if settings.compile:
+        peer["torch.compile"] = compiled_by_torch(job, work, truth, bound)
+        ours["compile=True"] = job.ours(work, compile=True)
+    for step in ours.values():
+        _check(name, step, truth, bound)
+    cells = settings.speeds({"by hand": by_hand, **ours, **peer}, ROUNDS)
+    theirs, own = (peak_bytes(step, settings.device) for step in (by_hand, ours["speed"]))
+    cells["memory"] = f"{own / theirs:.2f} of {theirs / 2**20:,.0f} MiB"
+    # torch's checkpoint reads the generator's state, which a capture may forbid.
+    if work.real.is_cuda and not getattr(work.critic, "checkpoints", False):
+        graphs = {"by hand": _captured(by_hand), "speed": _captured(ours["speed"])}
+        cells["both in CUDA graphs"] = settings.speeds(graphs, ROUNDS)["speed"]
     return cells
 
 
+class _TooLargeByHand(Exception):
+    pass
+
+
+def _truth_and_bound(job: Job, work: Workload) -> tuple[list[Tensor], float]:
+    """The hand-written results in full float32, and how far from them a contender's gradient may be."""
+    try:
+        with _tf32(False):
+            truth = job.by_hand(dataclasses.replace(work, half=False))()
+        return truth, max(AGREEMENT, 3 * distance(job.by_hand(work)()[1:], truth[1:]))
+    except torch.OutOfMemoryError as error:
+        raise _TooLargeByHand from error
+
+
+def _check(name: str, step: GradientStep, truth: list[Tensor], bound: float) -> None:
+    if not (error := distance(step()[1:], truth[1:])) <= bound:
+        raise SystemExit(
+            f"On {name}, purepen is {error:.1e} from float32, past {bound:.1e}; nothing was timed."
+        )
+
+
 @contextlib.contextmanager
-def _tf32() -> Iterator[None]:
-    """torch's default for cuDNN, which the other sections turn off."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, True
+def _tf32(allowed: bool) -> Iterator[None]:
+    """cuDNN's TF32 is on by default in torch, and off in the other sections."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, allowed
     try:
         yield
     finally:
         torch.backends.cudnn.allow_tf32 = before
 
 
-def _captured(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
+def _captured(step: Step) -> Step:
+    """The replay of a CUDA graph, which is valid while `step` holds the tensors that it reads."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()
     with torch.cuda.graph(graph, stream=stream):
         step()
-    graph.step = step  # type: ignore[attr-defined]  # it owns the memory that the graph reads
-    return graph
+    return graph.replay

@@ -1,14 +1,12 @@
 """R1 alone and a whole step, in float32, on the published architectures and their thin twins."""
 
-import copy
-import dataclasses
-import functools
 import statistics
 from collections.abc import Iterator
 
 from bench.flops import flops
 from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
 from bench.jobs import JOBS
+from bench.peer import compiled_by_torch
 from bench.published import PUBLISHED, THIN
 from purepen._cli.measure import peak_bytes
 
@@ -30,29 +28,22 @@ def _rows(settings: Settings, names: list[str], speeds: Speeds) -> Iterator[dict
         speeds[name] = {column: cell for column, cell in row.items() if isinstance(cell, Ratio)}
         yield row
     if names:
-        medians = {column: [speeds[name][column].median for name in names] for column in speeds[names[0]]}
+        whole = [column for column in row if all(column in speeds[name] for name in names)]
+        medians = {column: [speeds[name][column].median for name in names] for column in whole}
         means = {column: f"{statistics.geometric_mean(found):.2f}" for column, found in medians.items()}
         yield {**dict.fromkeys(row, ""), "workload": "geometric mean", **means}
 
 
-def _measure(settings: Settings, name: str, job: str) -> dict[str, object]:
-    work, (by_hand, ours) = Workload.named(name, settings.device), JOBS[job]
-    jobs = {"by hand": by_hand, "speed": ours}
-    if name in THIN or job == "step":
-        jobs["compiled"] = functools.partial(ours, compile=True)  # type: ignore[call-arg]
-    steps = {}
-    for contender, loss in jobs.items():
-        own = dataclasses.replace(
-            work, critic=copy.deepcopy(work.critic)
-        )  # by hand, a pass advances its state
-        steps[contender] = own.step(functools.partial(loss, own))
+def _measure(settings: Settings, name: str, title: str) -> dict[str, object]:
+    work, job = Workload.named(name, settings.device), JOBS[title]
+    steps, peer = {"by hand": job.by_hand(work), "speed": job.ours(work)}, {}
+    if settings.compile and (name in THIN or title == "step"):
+        peer["torch.compile"] = compiled_by_torch(job, work, job.by_hand(work)())
+        steps["compiled"] = job.ours(work, compile=True)
     check_agreement(name, {contender: step() for contender, step in steps.items()})
-    times = settings.time(dict(steps))
-    theirs = times.pop("by hand")
-    cells: dict[str, object] = {"by hand": f"{statistics.median(theirs) * 1e3:.1f} ms"}
-    cells |= {contender: Ratio.of(theirs, seconds) for contender, seconds in times.items()}
+    cells = settings.speeds({**steps, **peer})
     if name in PUBLISHED:
         peak, own_peak = (peak_bytes(step, settings.device) for step in (steps["by hand"], steps["speed"]))
         cells["memory"] = f"{own_peak / peak:.2f}"
         cells["FLOPs"] = f"{flops(steps['speed']) / flops(steps['by hand']):.2f}"
-    return {f"{job} {column}": cell for column, cell in cells.items()}
+    return {f"{title} {column}": cell for column, cell in cells.items()}

@@ -89,7 +89,8 @@ def gradient_loss(settings: Settings) -> None:
 def chunks(settings: Settings) -> None:
     rows = []
     for name in settings.among("resnet", "resnet_gn"):
-        work, larger = (Workload.named(name, settings.device, times) for times in (1, 10))
+        work = Workload.named(name, settings.device)
+        larger = Workload.named(name, settings.device, (10 * len(work.real), *work.real.shape[1:]))
         size = len(work.real) // 8
         steps = {"textbook": textbook(work), "chunks": ours(work, chunk_size=size)}
         check_agreement(name, {contender: step() for contender, step in steps.items()})

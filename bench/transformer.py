@@ -5,46 +5,20 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 import purepen
+from bench.critics import Transformer
 from bench.harness import Ratio, Settings, Workload, check_agreement, distance, print_table
 from purepen._cli.measure import interleaved, peak_bytes, textbook_penalty
 
 TOKENS = (512, 1024, 2048, 4096)
 
 
-class Block(nn.Module):
-    def __init__(self, w: int) -> None:
-        super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(w), nn.Linear(w, 3 * w), nn.Linear(w, w)
-        self.mlp = nn.Sequential(nn.LayerNorm(w), nn.Linear(w, 4 * w), nn.GELU(), nn.Linear(4 * w, w))
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
-
-
-class LongTransformer(nn.Module):
-    def __init__(self, *, checkpoints: bool, w: int = 128, depth: int = 8) -> None:
-        super().__init__()
-        self.embed, self.head, self.checkpoints = nn.Linear(16, w), nn.Linear(w, 1), checkpoints
-        self.blocks = nn.ModuleList(Block(w) for _ in range(depth))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.embed(x)
-        for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if self.checkpoints else block(x)
-        return self.head(x).mean(1)
-
-
 def _steps(tokens: int, device: torch.device) -> dict[str, Callable[[], list[Tensor]]]:
     def step(loss: Callable[[nn.Module, Tensor], Tensor], checkpoints: bool) -> Callable[[], list[Tensor]]:
         torch.manual_seed(0)
         critic, x = (
-            LongTransformer(checkpoints=checkpoints).to(device),
+            Transformer(16, 128, 2, 8, checkpoints=checkpoints).to(device),
             torch.randn(1, tokens, 16, device=device),
         )
         return Workload(critic, x, x, x, ()).step(lambda: loss(critic, x))
