@@ -19,7 +19,7 @@ def compiled_by_torch(
     torch compiles a double backward if it is written with `torch.func`, or if Dynamo is told to trace
     `autograd.grad`. This empties Dynamo's caches, so call it before a row compiles anything else.
     """
-    verdict, mode = "refused", "reduce-overhead" if work.real.is_cuda else None
+    verdict, refusals, mode = "refused", [], "reduce-overhead" if work.real.is_cuda else None
     for grad in (None, torch.autograd.grad):
         torch.compiler.reset()  # or the rows together would reach the limit on recompiling
         formula = torch.compile(job.formula, fullgraph=True, dynamic=False, mode=mode)
@@ -28,10 +28,10 @@ def compiled_by_torch(
             with torch._dynamo.config.patch(trace_autograd_ops=True) if grad else contextlib.nullcontext():
                 error = distance(step()[1:], truth[1:])
         except Exception as refusal:
-            way = "trace_autograd_ops" if grad else "torch.func"
-            print(f"torch.compile, by {way}: {refusal!r:.200}", file=sys.stderr)
+            refusals.append(f"{refusal!r:.200}")
             continue
         if error <= bound:
             return step
         verdict = f"wrong by {error:.0e}"
+    print(*refusals, sep="\n", file=sys.stderr)
     return verdict
