@@ -51,10 +51,9 @@ def parts(device: str, out: Path) -> dict[str, Part]:
         [*pytest, PLATFORMS, KERNELS],
         [*pytest, "--ignore", PROPERTIES, "--ignore", PLATFORMS, "--ignore", KERNELS],
     ]
-    bench = ["bench", "--device", device, "--seconds", "0.3", "--sections", "bfloat16", "float32"]
-    attention = [*bench[:-2], "attention"]
-    if device == "cpu":  # where bfloat16 may be emulated, a hundred times slower
-        bench += ["--workloads", "periods", "tiny"]
+    bench = ["bench", "--device", device, "--seconds", "0.3", "--sections"]
+    attention = [*bench, "attention"]
+    sizes = [[*bench, "full-size", "--no-compile"], [*bench, "full-size", "--workloads", "full-imitation"]]
     demo = ["purepen", "demo", "--device", device, "--steps", "300", "--backend"]
     return {
         "properties": Part("torch against JAX, by Hypothesis", properties, 0),
@@ -62,7 +61,7 @@ def parts(device: str, out: Path) -> dict[str, Part]:
         "attention": Part(
             "The kernel for attention's second derivative", [attention], 0.1, prints_markdown=True
         ),
-        "bench": Part("Benchmark", [bench], 0.2, prints_markdown=True),
+        "bench": Part("Benchmark", sizes, 0.2, prints_markdown=True),
         "demo": Part("Demo", [[*demo, name, "--out", str(out / name)] for name in ("torch", "jax")], 0.08),
     }
 

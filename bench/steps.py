@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+import purepen
 from bench.flops import flops
 from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
 from bench.jobs import JOBS
@@ -37,6 +38,7 @@ def _rows(settings: Settings, names: list[str], speeds: Speeds) -> Iterator[dict
 def _measure(settings: Settings, name: str, title: str) -> dict[str, object]:
     work, job = Workload.named(name, settings.device), JOBS[title]
     steps, peer = {"by hand": job.by_hand(work), "speed": job.ours(work)}, {}
+    steps["autograd.grad"] = job.by_hand(work, purepen.autograd.grad)
     if settings.compile and (name in THIN or title == "step"):
         peer["torch.compile"] = compiled_by_torch(job, work, job.by_hand(work)())
         steps["compiled"] = job.ours(work, compile=True)

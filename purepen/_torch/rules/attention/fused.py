@@ -64,7 +64,7 @@ def launch(
     by_q, by_k, by_v, by_g = results = list(map(torch.empty_like, operands[:4]))
     sums = q.new_empty((*batch, kernels.SUMS.value, queries), dtype=torch.float32)
     shared = *operands, _bias(mask, q, keys), sums
-    numbers = float(blocks.scale), queries, keys, 0 if blocks.is_causal else keys
+    numbers = float(blocks.scale), queries, keys, blocks.reach if blocks.is_causal else keys
     # One axis, since CUDA's other two are limited to 65,535.
     of_rows, of_keys = ((math.prod(batch) * math.ceil(n / int(constants["TILE"])),) for n in (queries, keys))
     with torch.cuda.device(q.device) if q.is_cuda else NO_CHANGE:

@@ -53,7 +53,7 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     _refuse_unless_repeatable(node, kernel, q)
     if node.name() == _CUDNN:
         _keep_layout(node, g, node._saved_output)
-    learns_mask = len(results) > 3 and results[3] is not None
+    learns_mask = len(results) > 3 and mask is not None and mask.requires_grad
     operands = [q, k, v, *[mask] * learns_mask]
     known = [
         torch.zeros_like(t) if r is None else r.detach() for t, r in zip(operands, results, strict=False)

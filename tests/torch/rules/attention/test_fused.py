@@ -92,7 +92,8 @@ def attentions(draw):
         "additive": seen.to(dtype).log(),
         "lowest float": seen.to(dtype).log().nan_to_num() if dtype != torch.float16 else seen,
     }
-    blocks = Blocks(pick(draw, width**-0.5, 0.3), pick(draw, False, True), 0.0)
+    blocks = Blocks(pick(draw, width**-0.5, 0.3), pick(draw, False, True), 0.0, pick(draw, 0, keys - queries))
+    masks["none"] = torch.zeros(1, 1, 1, keys, dtype=dtype) if blocks.reach < 0 else None
     return blocks, (q, k, v, masks[pick(draw, *masks)], g, *map(torch.randn_like, (q, k, v)))
 
 
