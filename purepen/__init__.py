@@ -13,7 +13,7 @@ from purepen._api import (
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.kinds import Kind
 from purepen._core.report import Report
-from purepen._core.stats import Stats, update_state
+from purepen._core.stats import Stats
 
 __version__ = "0.1.0"
 
@@ -30,6 +30,5 @@ __all__ = [
     "path_length",
     "penalty",
     "per_sample_grads",
-    "update_state",
     "value_and_grad",
 ]

@@ -21,7 +21,7 @@ from purepen._core.objectives import (
 )
 from purepen._core.options import Backend, Function, Key, Method, Options, Reduction, SecondDerivative
 from purepen._core.report import Report
-from purepen._core.stats import Outcome, Stats, offer_update
+from purepen._core.stats import Outcome, Stats
 from purepen._core.untraced import untraced
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ def penalty(
 ) -> A:
     """A gradient penalty, differentiable with respect to the critic's parameters.
 
-    The call changes nothing that it is given, and a returned torch value holds no activations.
+    Each module's buffers and attributes are left as they were. A returned torch value holds no activations.
 
     Args:
         critic_fn: A function `(params, x, *args, **kwargs)` that scores a batch. Or a module, its method or
@@ -216,7 +216,7 @@ def gradient_loss(
     each sample's gradient of its summed scores, shaped like `x`. It returns a 0-d array, or that and a
     pytree `aux`. The other options are `penalty`'s, but `x` gets a gradient unless `detach` is set, and
     neither `x` nor the scores need a batch axis unless the batch is split.
-    `backward()` on the total also advances the network's state.
+    The pass is an ordinary one, which advances the network's state.
 
     Returns:
         `weight` times the array, and `aux` or None. This is the eikonal loss of a field of slope 5:
@@ -231,7 +231,6 @@ def gradient_loss(
     """
     options = Options.of(locals(), data_name="x")
     outcome = _call(GradientLoss(Kind.named("r1"), loss=on_packed("loss", loss)), options).value()
-    offer_update(outcome.update, outcome.value)
     return outcome.value, outcome.aux and outcome.aux.unpacked()
 
 
@@ -264,7 +263,7 @@ def per_sample_grads(
     """Each sample's own parameter gradient, batch axis first, not divided by the batch size.
 
     With `loss` (see `critic_loss`) it is that of loss and weighted penalty together, as private training
-    clips them; and since no `backward()` follows, the call itself then advances the critic's state. The other
+    clips them, and the call advances the critic's state as `critic_loss` does. The other
     options are `penalty`'s. A critic whose samples interact is refused.
 
     >>> import purepen, torch
@@ -324,7 +323,7 @@ def critic_loss(
     total. Each function is called once, and may return `(array, aux)`. The other options are `penalty`'s.
 
     Returns:
-        The total, and `Stats`. `backward()` on the total delivers the gradient and the critic's new state:
+        The total, and `Stats`. The passes are ordinary ones, which advance the critic's state:
 
     >>> import purepen, torch
     >>> critic = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 1))
@@ -341,7 +340,6 @@ def critic_loss(
     auxes = tuple(aux.unpacked() for aux in outcome.aux.aux if aux is not None)
     aux = auxes if len(auxes) > 1 else next(iter(auxes), None)
     stats = outcome.aux._replace(buffers=outcome.buffers or {}, aux=aux)
-    offer_update(outcome.update, outcome.value, stats.loss)
     return outcome.value, stats
 
 

@@ -41,7 +41,7 @@ class Objective:
 
     has_gradient: ClassVar[bool] = True
     advances_state: ClassVar[bool] = False
-    """Whether its passes are a training step's own, whose state the critic is owed."""
+    """Whether its passes are a training step's own, which leave the critic a new state."""
     warns_of_batch_norm: ClassVar[bool] = True
     shows_gradients: ClassVar[bool] = False
     """Whether a function of the user's sees the input gradients."""

@@ -105,24 +105,26 @@ def from_host(draw: Callable[[], np.ndarray], like: Tensor) -> Tensor | None:
 
 
 def address(tensor: Tensor) -> int:
-    """Of its storage. One with no memory, such as a tracer's fake tensor, gets a negative number."""
+    """A number that is the same for the tensors which share one storage."""
     tensor = private.plain(tensor)
     try:
-        storage = tensor.untyped_storage()
-        return -id(storage) if storage.device.type == "meta" else storage.data_ptr() or -id(tensor)
+        return private.storage_id(tensor.untyped_storage())
     except (RuntimeError, NotImplementedError, ValueError):
         return -id(tensor)
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
     """`address` of each, in a quarter of the time."""
-    if private.is_tracing():
-        return list(map(address, tensors))
     try:
-        found = list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors)))
+        return list(map(private.storage_id, map(Tensor.untyped_storage, tensors)))
     except (RuntimeError, NotImplementedError, ValueError):
-        found = [0]
-    return found if all(found) else list(map(address, tensors))
+        return list(map(address, tensors))
+
+
+def view_of_memory(tensor: Tensor) -> str:
+    """The same for two tensors of the very same elements. It is text, since symbolic sizes have no hash."""
+    place = (tensor.storage_offset(), tensor.stride()) if tensor.layout is torch.strided else ()
+    return repr((address(tensor), tensor.shape, tensor.dtype, place))
 
 
 def is_small(tensor: Tensor, bound: int | None = None) -> bool:

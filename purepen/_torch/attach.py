@@ -1,8 +1,7 @@
 """Give a plain value a one-node graph that hands out a gradient on `backward()`."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Protocol
 
 import torch
@@ -82,21 +81,6 @@ def with_zeros(pullback: Pullback, originals: Sequence[Tensor], chosen: Sequence
         return [torch.zeros_like(own) if g is None and is_chosen else g for own, is_chosen, g in every]
 
     return filled
-
-
-def after(action: Callable[[], object], pullback: Pullback) -> Pullback:
-    def pulled(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
-        action()
-        return pullback(cotangent, again=again)
-
-    return pulled
-
-
-def thaw_during_backward(parameters: Iterable[Tensor]) -> None:
-    """Autograd gives no gradient to a parameter that is frozen by the time of `backward()`."""
-    for parameter in parameters:
-        if not parameter.requires_grad:
-            private.after_backward(functools.partial(parameter.requires_grad_().requires_grad_, False))
 
 
 def sparse(

@@ -1,7 +1,10 @@
-"""Check a call's arguments and run it; again, in the rare case that its critic needs another `Plan`."""
+"""Check a call's arguments and run it; again, if its critic turns out to need another `Plan`.
+
+The plan is remembered, so that the critic's later calls run once.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -11,13 +14,14 @@ from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
 from purepen._torch import arrays as xp
+from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.distributed import sharding
 from purepen._torch.generators import Generators
+from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters
-from purepen._torch.plan import Again, Plan, Rules
-from purepen._torch.restore import stashes
-from purepen._torch.run import Run
+from purepen._torch.plan import Again, Plan, Rules, remembered
+from purepen._torch.run import Passes, Run
 from purepen._torch.seen import Seen
 from purepen._torch.settings import Settings, ensuring, stop_compiling
 from purepen._torch.stand_ins import StandIns
@@ -51,7 +55,7 @@ class _Attempts:
     def __init__(self, objective: Objective, options: Options, may_shard: bool, any_dtype: bool) -> None:
         self._objective, self._options = objective, options
         self._may_shard, self._any_dtype = may_shard, any_dtype
-        self._settings, self._plan = Settings(), _PLAIN
+        self._settings, self._plan, self._is_first = Settings(), _PLAIN, False
         self._run: Run | None = None
 
     def until_one_serves(self, task: Task[T], problem: Problem | None) -> T:
@@ -61,16 +65,23 @@ class _Attempts:
         problem = problem or make_problem(xp, objective, options, parameters.device)
         data = problem.data
         parameters.check_against(options.data_name, data, any_dtype=self._any_dtype)
-        generators = Generators(options.key, data.device)
-        if parameters.lazy or data.dtype is torch.float16:
-            self._plan = Plan(parameters.lazy, float16=data.dtype is torch.float16 and not parameters.units)
+        plans, code = remembered(options.critic_fn, parameters.roots)
+        key = code, data.dtype, xp.autocast_dtype(data.device.type), options.backend
+        self._is_first = key not in plans
+        self._plan = plans.get(key) or Plan(float16=data.dtype is torch.float16 and not parameters.units)
+        if parameters.lazy and not self._is_ordinary(problem):
+            self._plan = self._plan._replace(initialises=True)
+        if parameters.left_sharded and self._needs_all():
+            parameters = self._parameters()
+        generators = Generators(options.key, data.device, with_host=self._is_first)
         while True:
             try:
                 if self._plan.initialises:
-                    _initialise(self._start(parameters, generators, is_first=True), problem, self._any_dtype)
+                    run = self._start(parameters, generators, initialising=True)
+                    _initialise(run, problem, self._any_dtype)
                     parameters = self._parameters()
                 result = task(run := self._start(parameters, generators), problem)
-                if generators.is_unread and generators.were_used():  # where no mode could see it
+                if generators.is_unread and generators.were_used():
                     raise Again("draws")
                 break
             except Again as again:
@@ -83,7 +94,12 @@ class _Attempts:
                     raise
             self._end()
             generators.rewind()
+            if self._run is not None:
+                self._run.modules.at_start.restore()
             parameters = self._parameters()
+        stores = self._plan.stores or any(reference() is not None for reference in run.seen.inputs)
+        if self._plan is not plans.get(key) or stores is not self._plan.stores:
+            plans[key] = self._plan._replace(initialises=False, warms_up=False, stores=stores)
         report(run.seen, objective)
         return result
 
@@ -97,8 +113,19 @@ class _Attempts:
             options.critic_fn, options.params, self._stays_sharded, takes_params=options.takes_params
         )
 
-    def _start(self, parameters: Parameters, generators: Generators, *, is_first: bool = False) -> Run:
-        self._run = Run(parameters, generators, self._settings, self._plan, is_first=is_first)
+    def _is_ordinary(self, problem: Problem) -> bool:
+        """Whether the call is a plain forward pass, in which lazy modules can initialise themselves."""
+        is_whole = not (
+            problem.is_split or isinstance(self._options.params, Mapping) or private.in_transform()
+        )
+        return self._objective.advances_state and self._may_shard and is_whole
+
+    def _start(self, parameters: Parameters, generators: Generators, *, initialising: bool = False) -> Run:
+        advances = self._objective.advances_state and not initialising
+        modules = Modules(
+            parameters.modules, advances=advances, is_first=self._is_first, initialising=initialising
+        )
+        self._run = Run(parameters, generators, self._settings, self._plan, modules)
         if not generators.is_unread or self._plan.draws:
             generators.seed()
         return self._run
@@ -110,10 +137,12 @@ class _Attempts:
                 run.open.pop()
             run.generators.close()
 
+    def _needs_all(self) -> bool:
+        return self._plan.gathers_all or self._plan.inner_gradient or self._plan.float16
+
     def _stays_sharded(self, units: Sequence[sharding.Unit]) -> bool:
-        plan, options = self._plan, self._options
-        needs_all = plan.gathers_all or plan.inner_gradient or plan.float16
-        if needs_all or not (self._may_shard and sharding.pays(units)):
+        options = self._options
+        if self._needs_all() or not (self._may_shard and sharding.pays(units)):
             return False
         # Every pass then communicates, so the ranks must have as many chunks.
         return not options.chunk_size or sharding.ranks_agree(units, _rows(options))
@@ -128,8 +157,6 @@ def in_precision(problem: Problem, dtype: torch.dtype) -> Problem:
 
 
 def report(seen: Seen, objective: Objective) -> None:
-    if seen.stash and objective.advances_state and torch.is_grad_enabled():
-        raise stashes.refusal(seen.stash)
     if seen.batch_norm and objective.warns_of_batch_norm:
         warn_batch_norm()
 
@@ -145,7 +172,7 @@ def _initialise(run: Run, problem: Problem, any_dtype: bool) -> None:
     if any_dtype:
         own = (p.dtype for root in parameters.roots for p in root.parameters() if p.is_floating_point())
         problem = in_precision(problem, next(own, problem.data.dtype))
-    with run.bound(StandIns.of(parameters, parameters.tensors), Rules(1)).restored() as run:
+    with run.bound(StandIns.of(parameters, parameters.tensors), Rules(1)).block(Passes.TRIAL) as run:
         TorchCritic(run, problem.evaluations[0], "batch").untracked(
             problem.batches[0].x, problem.batches[0].arrays
         )

@@ -1,5 +1,6 @@
 """The second backward pass of `eager.py`: from the objective's value to the leaves."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -7,18 +8,20 @@ import torch
 from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic
+from purepen._core.evaluate import Chunk
 from purepen._core.evaluation import Place
 from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import float16, graph, merge, zeros
+from purepen._torch import float16, graph, merge, stored, zeros
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.functions import checks
-from purepen._torch.leaves import Leaves, Seal, hooks_muted
+from purepen._torch.leaves import Leaves, hooks_muted
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, autocast_off
+from purepen._torch.stored import Seal
 
 
 class Backward:
@@ -53,28 +56,30 @@ class Backward:
         run, problem = self._run, self._problem
         leaves = self._leaves(value) if self.differentiates and value is not None else []
         if not leaves or value is None or not value.requires_grad:
-            sealed(run, self.leaves)
+            sealed(run, problem, self.leaves)
             return leaves, Stored([])
         if value.ndim:
             changing = [*leaves, *inexact_in(xp, (problem.batches, problem.scalars))]
             self.leaves.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
-            graph.copy_saved(self.leaves.nodes, {*run.snapshot.guarded(), *xp.addresses(changing)})
-        if self.merges and run.used is not None:
-            run.used.settle(self.leaves.nodes)
+            graph.copy_saved(self.leaves.nodes, {*run.held(), *xp.addresses(changing)})
         pullback: Pullback = _Pullback(value, leaves, self)
-        pullback = seal.opened_for(pullback) if (seal := sealed(run, self.leaves)) else pullback
+        pullback = seal.opened_for(pullback) if (seal := sealed(run, problem, self.leaves)) else pullback
+        spent = [] if value.ndim or not run.plan.stores else list(self.leaves.nodes)
+        run.seen.inputs += () if value.ndim else map(weakref.ref, self.leaves.own)
         # The second pass may not enter the forward graph, which is then freed before it.
         self.leaves.forget()
         self._zeros.clear()
-        return leaves, pullback if value.ndim else Stored(pullback(None, again=False))
+        if not value.ndim:
+            pullback = Stored(pullback(None, again=False))
+            stored.release(spent)
+        return leaves, pullback
 
     def _leaves(self, value: Tensor) -> list[Tensor]:
         run, problem, found = self._run, self._problem, self.leaves
         if problem.objective.kept or problem.objective.functions:  # which may use any tensor
-            found.own += [
-                *(m.scores for m in self.merges),
-                *(leaf for cut in self.scaled for leaf in cut.leaves),
-            ]
+            cuts = [*(m.scores for m in self.merges), *(leaf for cut in self.scaled for leaf in cut.leaves)]
+            stored.close_leaves(cuts if problem.objective.functions else ())
+            found.own += cuts
             found.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
         holders = run.parameters.critic_fn, run.stand_ins.leading, problem.evaluations, problem.objective
         leaves, asked = found.owed(holders, cuts=run.stand_ins.asked is None), run.stand_ins.asked
@@ -92,10 +97,9 @@ class Backward:
         return list(dict.fromkeys(leaves + inputs)) if inputs else leaves
 
 
-def sealed(run: Run, leaves: Leaves) -> Seal | None:
-    """Only where a tensor may have left the call, since it costs a hook on every node."""
-    overwrote = any(map(xp.is_trainable, run.snapshot.written()))
-    return Seal(leaves.nodes) if overwrote or run.stand_ins.origins or run.modules.have_hooks else None
+def sealed(run: Run, problem: Problem, leaves: Leaves) -> Seal | None:
+    """Only where a hook may have carried a chunk's tensor out, since it costs a hook on every node."""
+    return Seal(leaves.nodes) if isinstance(problem.objective, Chunk) and run.modules.have_hooks else None
 
 
 class _Pullback:
@@ -107,7 +111,8 @@ class _Pullback:
         self._graph, self._leaves = (value, backward.scaled, backward.merges), leaves
         backward.merges = []
         self._is_shared, self._guard = backward.leaves.is_shared, backward.guarded()
-        self._hooked = dict(run.snapshot.hooked)
+        origins = run.stand_ins.origins  # a hook on a stand-in can fire only here
+        self._delivered = [leaf for leaf in leaves if leaf not in origins] if origins else leaves
         self._zeros = set(map(id, graph.leaves_among(zeros))) if zeros else set()
         self._zeros.update(
             id(leaf) for leaf in (leaves if backward.leaves.older else ()) if leaf.grad_fn in zeros
@@ -116,7 +121,7 @@ class _Pullback:
 
     def __call__(self, cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         leaves = self._leaves
-        muted = hooks_muted(leaves, self._hooked) if private.have_hooks(leaves) else NO_CHANGE
+        muted = hooks_muted(self._delivered) if private.have_hooks(leaves) else NO_CHANGE
         try:
             with muted, self._guard:
                 found = self._gradients(cotangent, again=again)

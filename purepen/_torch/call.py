@@ -1,27 +1,25 @@
 """One call for a torch critic: choose its engine, and shape the result."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from purepen._core.arrays import Array, Tree
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
-from purepen._core.stats import Outcome, Update
-from purepen._torch import chunks, definition, delivery, eager, merge, per_sample
+from purepen._core.stats import Outcome
+from purepen._torch import chunks, definition, delivery, eager, merge, per_sample, state, stored
 from purepen._torch.attempts import perform
 from purepen._torch.compat import private
-from purepen._torch.engine import Engine, Result, on_leaves
+from purepen._torch.engine import Engine, Result, block_for, on_leaves
 from purepen._torch.interaction import advance_as_whole_batch, refuse_if_unsplittable
 from purepen._torch.parameters import Parameters
 from purepen._torch.per_sample import Gradients, spread
 from purepen._torch.plan import Rules
-from purepen._torch.restore import update
-from purepen._torch.restore.state import State
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import StandIns
 
 
@@ -44,16 +42,12 @@ class TorchCall:
         return perform(self.objective, self.options, self._value_and_grad)
 
     def per_sample_grads(self) -> Tree:
-        gradients, advance = perform(self.objective, self.options, self._per_sample_grads)
-        if advance is not None:  # no backward() follows
-            advance()
-        return gradients
+        return perform(self.objective, self.options, self._per_sample_grads)
 
     def _value(self, run: Run, problem: Problem) -> Outcome:
         tensors = run.parameters.tensors
         if is_transformed():
-            outcome = self.in_transform(run, problem, tensors)
-            return outcome._replace(update=update.refusal("the call ran inside a torch.func transform"))
+            return self.in_transform(run, problem, tensors)
         tracks = torch.is_grad_enabled() and problem.objective.has_gradient
         stand_ins = StandIns.as_leaves(run.parameters, None if tracks else [False] * len(tensors))
         run = self.bind(run, problem, stand_ins)
@@ -61,30 +55,31 @@ class TorchCall:
         outcome = outcome_of(run, problem, result)
         if not tracks:
             return outcome
-        return Outcome(delivery.attached(run, result, outcome.update, is_plain=self._is_plain), *outcome[1:])
+        stored.close_leaves(run.stand_ins.origins)
+        return Outcome(delivery.attached(run, result, is_plain=self._is_plain), *outcome[1:])
 
     def _value_and_grad(self, run: Run, problem: Problem) -> tuple[Array, Tree]:
         value, gradients = self._gradients(run, problem)
         return value, run.parameters.gradient_tree(gradients)
 
-    def _per_sample_grads(self, run: Run, problem: Problem) -> tuple[Tree, Update | None]:
+    def _per_sample_grads(self, run: Run, problem: Problem) -> Tree:
         parameters, samples = run.parameters, problem.samples[0]
         plain = run.bound(StandIns.of(parameters, parameters.tensors), self.rules())
         refuse_if_unsplittable(plain, problem, per_sample=True)
+        trial, plain_trial = run.block(Passes.TRIAL), plain.block(Passes.TRIAL)
 
         def of_chunk(chunk: Problem) -> Gradients:
             # The probe, which notices float16, does not run a lone sample.
-            found = self.per_sample(plain, chunk) if samples > 1 and any(parameters.asked_for()) else None
+            is_at_once = samples > 1 and any(parameters.asked_for())
+            found = self.per_sample(plain_trial, chunk) if is_at_once else None
             return found or per_sample.one_at_a_time(
-                lambda one: self._gradients(run, one)[1], parameters, chunk
+                lambda one: self._gradients(trial, one)[1], parameters, chunk
             )
 
-        gradients, advance = per_sample.in_chunks(of_chunk, problem), None
-        if problem.objective.advances_state and not is_transformed():
-            with plain.restored(keeps_state=True) as plain:
-                advance_as_whole_batch(plain, problem)
-            advance = update.update_of(plain.state, plain.modules.all.values())
-        return parameters.gradient_tree(gradients, (samples,)), advance
+        gradients = per_sample.in_chunks(of_chunk, problem)
+        with block_for(plain, problem) as plain:
+            advance_as_whole_batch(plain, problem)
+        return parameters.gradient_tree(gradients, (samples,))
 
     def _gradients(self, run: Run, problem: Problem) -> tuple[Tensor, Gradients]:
         tensors, wanted = run.parameters.tensors, run.parameters.asked_for()
@@ -145,15 +140,12 @@ def outcome_of(run: Run, problem: Problem, result: Result) -> Outcome:
     outcome = Outcome(result.value, result.aux)
     if not problem.objective.advances_state:
         return outcome
-    return with_state(outcome, run.parameters, run.modules.all.values(), result.state)
+    return with_buffers(outcome, run.parameters, run.modules.at_start.was_written)
 
 
-def with_state(
-    outcome: Outcome, parameters: Parameters, modules: Iterable[nn.Module], state: State
-) -> Outcome:
-    pending = None if is_transformed() else update.update_of(state, modules)
-    buffers = update.named_buffers(parameters.named_roots(), parameters.in_place_of_own(), state)
-    return Outcome(outcome.value, outcome.aux, buffers, pending)
+def with_buffers(outcome: Outcome, parameters: Parameters, is_written: Callable[[Tensor], bool]) -> Outcome:
+    buffers = state.named_buffers(parameters.named_roots(), parameters.in_place_of_own(), is_written)
+    return Outcome(outcome.value, outcome.aux, buffers)
 
 
 def by_tensor(

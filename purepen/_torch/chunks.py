@@ -11,10 +11,11 @@ from purepen._core.objectives import Results
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
+from purepen._torch import stored
 from purepen._torch.attach import Stored
 from purepen._torch.backward import Backward
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engine import Engine, Result, on_leaves, reduced, restored, run_objective
+from purepen._torch.engine import Engine, Result, block_for, on_leaves, reduced, run_objective
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE
 
@@ -24,7 +25,7 @@ Totals = dict[Tensor, Tensor | None]
 
 def solve(engine: Engine, run: Run, problem: Problem, *, differentiates: bool) -> Result:
     """A scalar's gradient is taken chunk by chunk. One value a sample keeps its graphs for later."""
-    objective, solver = problem.objective, _Solver(engine, run)
+    objective, solver = problem.objective, _Solver(engine, run, differentiates)
     is_deferred = differentiates and objective.reduction == "none"
     if is_deferred and not objective.is_mean_of_samples:
         return solver.whole(problem, differentiates=differentiates)
@@ -36,8 +37,8 @@ def solve(engine: Engine, run: Run, problem: Problem, *, differentiates: bool) -
 
 
 class _Solver:
-    def __init__(self, engine: Engine, run: Run) -> None:
-        self._engine, self._run = engine, run
+    def __init__(self, engine: Engine, run: Run, differentiates: bool) -> None:
+        self._engine, self._run, self._differentiates = engine, run, differentiates
 
     def whole(self, problem: Problem, *, differentiates: bool) -> Result:
         result = self._engine(*on_leaves(self._run, problem), differentiates=differentiates)
@@ -84,17 +85,18 @@ class _Solver:
 
     def in_two_sweeps(self, problem: Problem, *, differentiates: bool) -> Result:
         """Measure the whole batch, differentiate the reduction, and pull that back through each chunk."""
-        with self._run.generators.forked() if differentiates else NO_CHANGE:
+        with self._run.generators.forked(watches=False) if differentiates else NO_CHANGE:
             measuring = Chunk.of(problem.objective, has_value=False)
             results = _sweep(problem, measuring, lambda chunk, _: self.whole(chunk, differentiates=False))
         if not differentiates:
             return self._reduced(problem, results)
 
         measured = [array.requires_grad_() for array in differentiable(xp, results)]
+        stored.close_leaves(measured)
         run, reducing = on_leaves(self._run, problem, only_scalars=True)
         if run.stand_ins.asked is not None:
             run = run.bound(run.stand_ins._replace(asked={*run.stand_ins.asked, *measured}), run.rules)
-        with restored(run, problem) as run, torch.enable_grad():
+        with block_for(run, problem) as run, torch.enable_grad():
             backward = Backward(run, problem, differentiates=True)
             value, aux = reduced(run, reducing, results)
             backward.leaves.read([value])
@@ -121,25 +123,25 @@ class _Solver:
 
         if value.requires_grad:
             _sweep(problem, Chunk.of(problem.objective, weighted=True), pull_back)
-        return _with_totals(Result(value.detach(), aux, run.state), totals)
+        return _with_totals(Result(value.detach(), aux), totals)
 
     def _reduced(self, problem: Problem, results: Results) -> Result:
-        with restored(self._run, problem) as run, torch.no_grad():
+        with block_for(self._run, problem) as run, torch.set_grad_enabled(self._differentiates):
             value, aux = reduced(run, problem, results)
-        return Result(value if value is None else value.detach(), aux, run.state)
+        return Result(value if value is None else value.detach(), aux)
 
 
 def with_graph(run: Run, problem: Problem) -> Result:
     """The objective inside the caller's transform. That keeps what it needs, so chunks save no memory."""
 
     def solved(problem: Problem, results: Results | None = None) -> Result:
-        with restored(run, problem) as inner:
+        with block_for(run, problem) as inner:
             found = (
                 run_objective(inner, problem, TorchCritic)
                 if results is None
                 else reduced(inner, problem, results)
             )
-        return Result(*found, inner.state)
+        return Result(*found)
 
     if problem.chunk_size is None:
         return solved(problem)

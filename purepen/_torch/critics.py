@@ -14,7 +14,6 @@ from purepen._core.evaluate import each_alone, rejoined
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Scores, Term, each
 from purepen._core.options import Method
 from purepen._core.samples import rows_of
-from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import definition, graph
 from purepen._torch.compat import messages, private
@@ -22,11 +21,10 @@ from purepen._torch.functions import checks
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
 from purepen._torch.plan import Again
-from purepen._torch.restore.state import State
-from purepen._torch.restore.witness import Witness
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.settings import NO_CHANGE
 from purepen._torch.transcript import Transcript
+from purepen._torch.witness import Witness
 
 T = TypeVar("T")
 
@@ -57,10 +55,12 @@ class TorchCritic:
         def aside(point: list[Tensor], output: Callable[..., Output]) -> Output:
             """A pass after which the critic's state and the generators are as before."""
             twin = copy.copy(self)
-            with self.run.generators.forked(), self.run.restored() as twin.run:
-                found = output(twin, point, arrays)
-                twin.before_rewinding(found)
-            return found
+            trial = self.run.block(Passes.TRIAL)
+            # Keras keeps its state in frozen parameters, as does an older way to write spectral norm.
+            frozen = [t for t in trial.stand_ins.tensors if not t.requires_grad and xp.is_small(t)]
+            trial.guarded = [*trial.guarded, *([] if private.is_tracing() else frozen)]
+            with self.run.generators.forked(), trial as twin.run:
+                return output(twin, point, arrays)
 
         if self.run.plan.warms_up:
             aside(other, TorchCritic.untracked)
@@ -79,11 +79,6 @@ class TorchCritic:
                 raise _other_draws()
         self._transcripts = None
         return output, moved
-
-    def before_rewinding(self, output: Output) -> None:
-        """The graph of a pass must keep the state that it saw."""
-        if (written := self.run.snapshot.written()) and not private.in_transform():
-            graph.copy_saved(graph.nodes_behind(inexact_in(xp, output)), set(xp.addresses(written)))
 
     def differentiate(
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
@@ -119,8 +114,10 @@ class TorchCritic:
         """A pass that will be differentiated `order` times."""
         run, evaluation = self.run, self.evaluation
         data, args, kwargs = evaluation.operands(xp, x, arrays)
-        mode = run.mode(order, finds_modules=run.parameters.may_close_over or evaluation.score is not None)
+        mode = run.mode(order)
         try:
+            if run.parameters.may_close_over or evaluation.score is not None:
+                run.settings.find_modules(run.meet)
             with mode, NO_CHANGE if self._transcripts is None else self._transcribed(data):
                 output = run.parameters.critic_fn(*run.stand_ins.leading, data, *args, **kwargs)
                 picked = evaluation.picked(xp, data, output)
@@ -130,11 +127,11 @@ class TorchCritic:
             if foreign and messages.is_dtype_mismatch(error):
                 raise dtype_mismatch("The data", x[0], floats[0]) from error
             raise
+        finally:
+            run.settings.find_modules(None)
         picked, output = mode.returned((picked, output))
         if run.modules.wrappers.found:
             run.modules.wrappers.note_output(output)
-        if run.used is not None:
-            run.used.add(output if output is picked else (output, picked))
         return evaluation.output(xp, picked, rows_of(x))
 
     def _transcribed(self, data: Tree) -> Transcript:
@@ -164,26 +161,29 @@ def _other_draws() -> UnsupportedCritic:
 
 def output_aside(run: Run, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]) -> Output:
     """An extra pass on the whole of `x`, which leaves nothing behind."""
-    with run.restored() as run:
-        output, witness = extra_pass(run, evaluation, x, arrays)
-    output, run.state = xp.tree_map(Tensor.clone, output), State()
+    with witnessed(run, [*x, *arrays]) as (trial, witness):
+        output = TorchCritic(trial, evaluation, "batch").untracked(x, arrays)
+    output = xp.tree_map(Tensor.clone, output)
     run.seen.leaked |= witness.leaked
     return output
 
 
-def extra_pass(
-    run: Run, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]
-) -> tuple[Output, Witness]:
-    """One with no graph, and no effect on later draws or on any tensor but the critic's own."""
-    witness = Witness([*x, *arrays])
-    try:
-        with (
-            run.generators.forked(lambda: witness.drew or run.seen.custom or bool(run.modules.scripted)),
-            witness,
-        ):
-            return TorchCritic(run, evaluation, "batch").untracked(x, arrays), witness
-    finally:
-        witness.undo(besides=run.snapshot.written())
+@contextlib.contextmanager
+def witnessed(run: Run, data: list[Tensor]) -> Iterator[tuple[Run, Witness]]:
+    """A trial with no effect on later draws, or on any tensor. What it overwrote is noted in `seen`."""
+    witness, seen = Witness(data), run.seen
+    with run.block(Passes.TRIAL) as run:
+        try:
+            with (
+                run.generators.forked(lambda: witness.drew or seen.custom or bool(run.modules.scripted)),
+                witness,
+            ):
+                yield run, witness
+        finally:
+            witness.undo()
+        copies = {xp.address(copy) for copy, _ in run.snapshot.swapped.values()}
+        seen.written.update({key: t for key, t in witness.written.items() if xp.address(t) not in copies})
+        seen.changed |= bool(witness.written or (copies and run.modules.scripted))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import functools
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from purepen._core.errors import no_path
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
@@ -16,11 +16,11 @@ from purepen._core.options import Method
 from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import float16, graph, merge
+from purepen._torch import float16, merge
 from purepen._torch.backward import Backward
 from purepen._torch.compat import messages, private
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engine import Result, restored, run_objective
+from purepen._torch.engine import Result, block_for, run_objective
 from purepen._torch.functions import checks
 from purepen._torch.plan import Again
 from purepen._torch.run import Run
@@ -30,11 +30,11 @@ T = TypeVar("T")
 
 
 def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
-    with restored(run, problem) as run, torch.set_grad_enabled(differentiates):
+    with block_for(run, problem) as run, torch.set_grad_enabled(differentiates):
         backward = Backward(run, problem, differentiates=differentiates)
         value, aux = run_objective(run, problem, functools.partial(EagerCritic, backward))
         leaves, pullback = backward.of(value)
-    return Result(value if value is None else value.detach(), aux, run.state, leaves, pullback)
+    return Result(value if value is None else value.detach(), aux, leaves, pullback)
 
 
 class EagerCritic(TorchCritic):
@@ -45,12 +45,12 @@ class EagerCritic(TorchCritic):
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         """`x` needs no gradient here, so a frozen backbone keeps no activations."""
         backward = self.backward
-        with torch.enable_grad():
+        has_graph = backward.differentiates or self.run.plan.inner_gradient or self.evaluation.is_split
+        with torch.set_grad_enabled(has_graph):
             output = super().output(backward.tracked(x) if self.run.plan.inner_gradient else x, arrays)
-        part = backward.leaves.read(tensors := self._differentiable(output))
+        part = backward.leaves.read(self._differentiable(output))
         if not backward.differentiates:
             return xp.tree_map(Tensor.detach, output)
-        self._keep_what_was_saved(tensors)
         if self.run.seen.float16:
             scores = each(output.scores)
             with backward.guarded():
@@ -116,8 +116,6 @@ class EagerCritic(TorchCritic):
 
         if custom:  # a backward may read a tensor that its forward did not
             functions.check_second_pass(custom + checks.custom_nodes(backward.leaves.read(gradients).parents))
-        if again:
-            self._keep_what_was_saved([*self._differentiable(output), *gradients])
         if merged and merged.obstacle:
             seen.obstacle = merged.obstacle
         elif merged:
@@ -132,21 +130,10 @@ class EagerCritic(TorchCritic):
         if self.run.seen.float16:
             raise Again("float16")
         self.backward.read(each(output.scores), x, self.evaluation.place)
-        self.backward.leaves.read(tensors := [*self._differentiable(output), *gradients])
-        self._keep_what_was_saved(tensors)
+        self.backward.leaves.read([*self._differentiable(output), *gradients])
         return term(gradients, output)
 
     def _differentiable(self, output: Output) -> list[Tensor]:
         if not output.whole:
             return each(output.scores)
         return inexact_in(xp, output)
-
-    def _keep_what_was_saved(self, tensors: list[Tensor]) -> None:
-        """A later pass may overwrite the weights again. After `vmap`, all state is rewound."""
-        written = self.run.snapshot.written()
-        if written := [
-            t for t in written if isinstance(t, nn.Parameter) or t.requires_grad or self.method == "vmap"
-        ]:
-            graph.copy_saved(
-                graph.nodes_behind(tensors, self.backward.leaves.older), set(xp.addresses(written))
-            )

@@ -1,5 +1,6 @@
 """What an engine is, and the steps that all of them share."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -14,17 +15,15 @@ from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.interaction import advance_as_whole_batch
-from purepen._torch.restore.state import State
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import leaf_for
 
 
 class Result(NamedTuple):
-    """The objective's value and constants, the state that it leaves, and its gradient by `leaves`."""
+    """The objective's value and constants, and its gradient by `leaves`."""
 
     value: Array
     aux: Tree
-    state: State
     leaves: Sequence[Tensor] = ()
     pullback: Pullback = Stored([])
 
@@ -51,10 +50,11 @@ def on_leaves(run: Run, problem: Problem, *, only_scalars: bool = False) -> tupl
     return run, problem._replace(batches=problem.batches if only_scalars else batches, scalars=scalars)
 
 
-def restored(run: Run, problem: Problem) -> Run:
-    run = run.restored(keeps_state=problem.objective.advances_state)
-    run.is_lone = problem.method == "vmap" or problem.data.shape[:1] == (1,)
-    return run
+def block_for(run: Run, problem: Problem) -> Run:
+    """The block in which an engine solves the problem. A chunk leaves the state to the whole batch."""
+    if isinstance(problem.objective, Chunk):
+        return run.block(Passes.TRIAL)
+    return run.block(Passes.ORDINARY if problem.objective.advances_state else Passes.PURE)
 
 
 def run_objective(
@@ -63,17 +63,19 @@ def run_objective(
     make_critic: Callable[[Run, Evaluation, Method], Critic],
     wrap: Callable[[Function], Function] | None = None,
 ) -> tuple[Array, Tree]:
-    """Within `restored`. `wrap` goes around each of the user's functions but the critic."""
-    critics = [make_critic(run, evaluation, problem.method) for evaluation in problem.evaluations]
-    return reduced(run, problem, measure(xp, critics, problem), wrap)
+    """Within `block_for`. `wrap` goes around each of the user's functions but the critic."""
+    is_vmapped = problem.is_split and run.passes is not Passes.TRIAL
+    with run.block(Passes.TRIAL) if is_vmapped else contextlib.nullcontext(run) as inner:
+        critics = [make_critic(inner, evaluation, problem.method) for evaluation in problem.evaluations]
+        results = measure(xp, critics, problem)
+    return reduced(run, problem, results, wrap)
 
 
 def reduced(
     run: Run, problem: Problem, results: Results, wrap: Callable[[Function], Function] | None = None
 ) -> tuple[Array, Tree]:
     objective = problem.objective
-    if problem.is_split and objective.advances_state and not isinstance(objective, Chunk):
-        run.rewind()
+    if problem.is_split and run.passes is not Passes.TRIAL:
         advance_as_whole_batch(run, problem)
 
     def watched(function: Function) -> Function:

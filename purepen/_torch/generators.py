@@ -7,8 +7,9 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from purepen._core.options import Key
+from purepen._core.options import Function, Key
 from purepen._core.random import HostPosition
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
@@ -71,12 +72,15 @@ class Generators:
         is_unread: Whether the key is on a device, for which the host waits only if the critic draws.
     """
 
-    def __init__(self, key: Key, device: torch.device) -> None:
+    def __init__(self, key: Key, device: torch.device, *, with_host: bool = False) -> None:
+        """`with_host`, Python's and NumPy's generators can be rewound too, which takes time."""
         # A CUDA graph's replays draw from the generator that was captured.
         key, is_captured = key if key is None else xp.drawn_key(key), xp.is_capturing(device)
         self._key = None if is_captured or (isinstance(key, Tensor) and key.is_meta) else key
         self._start = None if is_captured else Position(device)
+        self._host = HostPosition() if with_host else None
         self._forks: list[dict[torch.Generator, Tensor]] = []
+        self._own: set[torch.Generator] = set()
         self.device, self.drew = device, False
         self.is_unread = self._key is not None and is_on_device(self._key)
 
@@ -112,32 +116,53 @@ class Generators:
         """Before the call starts again, so that it draws what it would have drawn."""
         if (self._key is None or self.is_unread) and self._start and not self._start.is_current():
             self._start.restore()
+        if self._host and not self._host.is_current():
+            self._host.restore()
 
     def were_used(self) -> bool:
         return self.drew or not (self._start is None or self._start.is_current())
 
     def before_draw_from(self, own: torch.Generator) -> None:
+        self._own.add(own)
         for states in self._forks:
             states.setdefault(own, own.get_state())
 
     @contextlib.contextmanager
-    def forked(self, drew: Callable[[], bool] | None = None) -> Iterator[None]:
+    def forked(self, drew: Callable[[], bool] | None = None, *, watches: bool = True) -> Iterator[None]:
         """What the critic draws in the block, it will draw again after it.
 
         Where it can be told whether it `drew` from torch, other threads' draws are not rewound for nothing.
+        A generator of the critic's own is rewound if this block `watches` for it, or an earlier one did.
         """
-        start, states = (Position if drew else FullPosition)(self.device), dict[torch.Generator, Tensor]()
+        start, modes = (Position if drew else FullPosition)(self.device), private.function_modes()
+        states = {own: own.get_state() for own in self._own}
         try:
             self._forks.append(states)
+            private.set_function_modes([*modes, _OwnGenerators(self)] if watches else modes)
             yield
         finally:
             if any(other is states for other in self._forks):  # unless an interrupt left it open until now
+                private.set_function_modes(modes)
                 self._forks = [other for other in self._forks if other is not states]
                 if states or (drew() if drew else not start.is_current()):
                     self.drew = True
                     start.restore()
                 for generator, state in states.items():
                     generator.set_state(state)
+
+
+class _OwnGenerators(TorchFunctionMode):
+    """Finds the generators that the critic passes to its ops."""
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators = generators
+
+    def __torch_function__(
+        self, func: Function, types: object, args: xp.Arguments = (), kwargs: xp.Keywords | None = None
+    ) -> xp.Argument:
+        if kwargs and kwargs.get("generator") is not None:
+            self._generators.before_draw_from(kwargs["generator"])
+        return func(*args, **(kwargs or {}))
 
 
 def is_on_device(key: Key) -> bool:

@@ -68,10 +68,7 @@ def copy_saved(nodes: Iterable[Node], addresses: Container[int]) -> None:
     copies: dict[object, Tensor] = {}
 
     def copied(tensor: Tensor) -> Tensor:
-        # As text, since a tracer's symbolic sizes have no hash.
-        view = repr(
-            (xp.address(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-        )
+        view = xp.view_of_memory(tensor)
         return copies[view] if view in copies else copies.setdefault(view, tensor.detach().clone())
 
     for node in nodes:

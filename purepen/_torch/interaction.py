@@ -3,18 +3,22 @@
 import contextlib
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purepen._core.evaluate import take
 from purepen._core.points import points
 from purepen._core.probe import REJECTIONS, Probe
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
-from purepen._torch.critics import extra_pass, output_aside
-from purepen._torch.restore.state import State
+from purepen._torch import graph, state, stored
+from purepen._torch.compat import private
+from purepen._torch.critics import TorchCritic, output_aside, witnessed
 from purepen._torch.run import Run
+from purepen._torch.settings import NO_CHANGE
+from purepen._torch.state import Snapshot
 
 
 def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = False) -> None:
@@ -53,37 +57,75 @@ def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = Fal
 
 
 def advance_as_whole_batch(run: Run, problem: Problem) -> None:
-    """Within `restored`: leave the critic as the problem's passes would have, had they not been split.
+    """Within a block, after trials on parts of the batch: leave the critic as the whole batch would have.
 
     Chunks are spared a pass on the whole batch if the state, like spectral norm's, ignores the data.
     """
-    seen, run.is_replica = run.seen, True
-    if not (seen.changed or seen.statistics):
-        return None
-
-    def passes(run: Run, start: int = 0, stop: int | None = None, factor: float | None = None) -> None:
-        for evaluation, batch, samples in zip(
-            problem.evaluations, problem.batches, problem.samples, strict=True
-        ):
-            part = take(xp, batch, samples, start, stop) if stop else batch
-            with torch.no_grad():
-                x = points(xp, problem.objective.kind, evaluation.place, part, problem.scalars)
-                x = x if factor is None else [array * factor for array in x]
-            extra_pass(run, evaluation, x, part.arrays)
-
-    def state_after(start: int, stop: int, factor: float | None = None) -> State:
-        with run.restored(keeps_state=True) as trial:
-            passes(trial, start, stop, factor)
-        return trial.state
-
-    if problem.chunk_size and not (seen.statistics or seen.leaked) and min(problem.samples) > 2:
+    seen, modules = run.seen, list(run.modules.all.values())
+    changed = seen.changed or seen.statistics or (run.modules.scripted and state.tensors_of(modules))
+    if not (seen.written or (changed and problem.objective.advances_state)):
+        return
+    ways: list[tuple[int | None, bool]] = [(None, False), (None, True)]
+    if problem.chunk_size and not seen.leaked and not seen.statistics and min(problem.samples) > 2:
         with contextlib.suppress(*REJECTIONS):
-            if state_after(0, 1).equals(state_after(1, 3, math.nan)):
-                return passes(run, 0, 1)
-    try:
-        return passes(run)
-    except REJECTIONS:
-        if problem.method != "vmap":
-            raise
-    run.rewind()
-    return passes(run, 0, 1)  # it takes nothing but one sample
+            if _equal(_state_after(run, problem, 0, 1), _state_after(run, problem, 1, 3, math.nan)):
+                ways = [(1, False), (1, True)]
+    if problem.method == "vmap":  # the critic may take nothing but one sample
+        ways.append((1, True))
+
+    # What the critic stores must have a graph, or a loss on it would be dropped in silence. That graph
+    # saves no tensor, unless the critic fails for the lack: it then takes a gradient of its own.
+    for stop, saves in ways:
+        before = Snapshot()
+        before.save(modules, copies_large=True)
+        before.save_containers(modules)
+        before.save_values(list(seen.written.values()))
+        saving = NO_CHANGE if saves or private.in_transform() else stored.saving_nothing()
+        try:
+            with run.generators.forked(), saving:
+                for critic, x, arrays in _passes(run, problem, 0, stop):
+                    critic.output(x, arrays) if torch.is_grad_enabled() else critic.untracked(x, arrays)
+            return
+        except REJECTIONS:
+            if (stop, saves) == ways[-1]:
+                raise
+            before.restore()
+
+
+def _passes(
+    run: Run, problem: Problem, start: int, stop: int | None
+) -> Iterator[tuple[TorchCritic, list[Tensor], list[Tensor]]]:
+    """Each evaluation's critic and its arguments, for some of the samples or for all."""
+    for evaluation, batch, samples in zip(problem.evaluations, problem.batches, problem.samples, strict=True):
+        part = take(xp, batch, samples, start, stop) if stop else batch
+        x = points(xp, problem.objective.kind, evaluation.place, part, problem.scalars)
+        if run.plan.inner_gradient:
+            x = list(map(graph.tracked, x))
+        yield TorchCritic(run, evaluation, "batch"), x, part.arrays
+
+
+def _state_after(run: Run, problem: Problem, start: int, stop: int, factor: float = 1) -> list[object]:
+    """All that the modules hold after a trial on those samples, times `factor`."""
+    with witnessed(run, []) as (trial, _), torch.no_grad():
+        for critic, x, arrays in _passes(trial, problem, start, stop):
+            critic.untracked([array * factor for array in x], arrays)
+        found: list[object] = list(run.seen.written.values())
+        for module in trial.modules.all.values():
+            found += getattr(module, private.BUFFERS).values()
+            for name, value in vars(module).items():
+                if name not in private.MODULE_ATTRIBUTES and name not in private.RNN_CACHES:
+                    found += state.contents(value) if isinstance(value, list | dict | set) else [value]
+        leaves = private.pytree.tree_leaves(found)
+        return [
+            leaf if isinstance(leaf, nn.Parameter) and leaf.requires_grad else xp.copy(leaf)
+            for leaf in leaves
+        ]
+
+
+def _equal(ours: list[object], theirs: list[object]) -> bool:
+    def same(a: object, b: object) -> bool:
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a is not b:
+            return a.dtype == b.dtype and not a.is_meta and torch.equal(a, b)
+        return a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+
+    return len(ours) == len(theirs) and all(map(same, ours, theirs))

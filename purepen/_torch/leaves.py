@@ -4,13 +4,12 @@ import contextlib
 import gc
 import threading
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
 from purepen._core.options import Function
 from purepen._torch import graph
-from purepen._torch.attach import Pullback
 from purepen._torch.compat import private
 from purepen._torch.compat.private import LeafNode, Node
 
@@ -101,15 +100,15 @@ _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def hooks_muted(tensors: Iterable[Tensor], hooked: Mapping[Tensor, set[int] | None]) -> Iterator[None]:
-    """They would fire again as `backward()` delivers the gradient. Those that the critic `hooked` on fire."""
+def hooks_muted(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """They would fire again as `backward()` delivers the gradient."""
     muted, thread = list[tuple[dict[int, Function], int, _Muted]](), threading.get_ident()
     retained = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
     try:
         with _lock:
             for tensor in tensors:
                 hooks = private.hooks_of(tensor)
-                for key in hooks.keys() & (hooked.get(tensor, hooks) or ()):
+                for key in list(hooks):
                     hook = old if isinstance(old := hooks[key], _Muted) else _Muted(old)
                     muted.append((hooks, key, hook))
                     hook.threads.append(thread)
@@ -123,32 +122,3 @@ def hooks_muted(tensors: Iterable[Tensor], hooked: Mapping[Tensor, set[int] | No
                     hooks[key] = hook.hook
         for tensor, gradient in retained:
             tensor.grad = gradient
-
-
-class Seal:
-    """Makes `backward()` raise on a tensor that a hook carried out of the call, whose graph is spent."""
-
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self._is_open = False
-        for node in nodes:
-            node.register_prehook(self._check)
-
-    def opened_for(self, pullback: Pullback) -> Pullback:
-        """For a gradient of ours that is taken later."""
-
-        def opened(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
-            try:
-                self._is_open = True
-                return pullback(cotangent, again=again)
-            finally:
-                self._is_open = False
-
-        return opened
-
-    def _check(self, cotangents: tuple[Tensor | None, ...]) -> None:
-        if not self._is_open:
-            raise RuntimeError(
-                "This tensor escaped from a purepen call, through a hook or an attribute, and the call keeps "
-                "no graph, so backward() cannot pass through it. Detach it, or have critic_fn return it and "
-                "compute its loss in critic_loss's extra=."
-            )

@@ -1,6 +1,6 @@
 """The function mode under which the critic runs. For most ops it is one look-up, and then the op itself.
 
-The rest have a rule, or overwrite a tensor, which the snapshot must copy first.
+The rest have a rule, or must be seen first.
 """
 
 from collections.abc import Sequence
@@ -8,27 +8,23 @@ from types import TracebackType
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from purepen._core.options import Function
 from purepen._torch import graph, ops, zeros
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
-from purepen._torch.draws import may_draw
 from purepen._torch.functions import intermediates, kernels
 from purepen._torch.ops import PLAIN, Op, Surroundings
 from purepen._torch.plan import Again, Rules
-from purepen._torch.restore import writes
 from purepen._torch.rules.rule import Rule
 
 
 class Mode(patches.Listener):
-    """With `finds_modules`, the modules that the pass calls are put back too, and not only those known."""
-
-    def __init__(self, run: Surroundings, rules: Rules, *, finds_modules: bool) -> None:
-        self.run, self.rules, self.seen = run, rules, run.seen
-        self.recorder, self._finds_modules = run.checkpoints.recorder, finds_modules
+    def __init__(self, run: Surroundings, rules: Rules) -> None:
+        self.run, self.rules, self.seen, self.recorder = run, rules, run.seen, run.checkpoints.recorder
+        self._is_transformed = private.in_transform()
         self._ops, self._is_in_function = ops.known(rules.order), False
 
     def __enter__(self) -> Self:
@@ -38,8 +34,6 @@ class Mode(patches.Listener):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         private.set_function_modes(self._below)
-        if error is None and self.run.checkpoints.are_stale():
-            raise Again("keeps_graph")
         if error is None and self.seen.float16 and self.run.parameters.left_sharded:
             raise Again("float16")  # each rank would scale in its own way
 
@@ -49,19 +43,15 @@ class Mode(patches.Listener):
         op = self._ops[func]
         if APPLY_IS_NATIVE and not self._is_in_function and private.in_custom_function():
             self._in_unseen_function()
-        if op is PLAIN and not kwargs and not self.recorder.is_on:
+        if op is PLAIN and not (kwargs or self.recorder.is_on or self._is_transformed):
             return func(*args)
 
         kwargs = kwargs or {}
-        if (op.writes or kwargs) and (targets := writes.targets(op.writes, args, kwargs)):
-            is_state = sum(map(self.before_write, targets))
-            if is_state and private.in_transform():
-                self.recorder.spoil("overwrites its state inside torch.func")
-                return writes.beneath_transforms(self.run.snapshot, func, args, kwargs, targets)
-        if op.draws and self.run.generators.is_unread and may_draw(func, args, kwargs):
-            raise Again("draws")
-        if "generator" in kwargs and kwargs["generator"] is not None:
-            self.run.generators.before_draw_from(kwargs["generator"])
+        if (
+            self._is_transformed
+            and (found := ops.beneath_transforms(self, func, args, kwargs)) is not NotImplemented
+        ):
+            return found
         if op.before:
             args, kwargs = op.before(self, func, args, kwargs) or (args, kwargs)
 
@@ -127,20 +117,10 @@ class Mode(patches.Listener):
         finally:
             private.set_function_modes(modes)
 
-    def before_write(self, target: Tensor) -> bool:
-        """Whether it lies in a parameter, buffer or attribute. An activation plainly does not."""
-        if not target.is_leaf and torch.is_grad_enabled():
-            return False
-        return self.run.snapshot.before_write(target)
-
     def returned(self, result: Argument) -> Argument:
         return result
 
     # What `patches.py` reports:
-
-    def before_call(self, module: nn.Module) -> None:
-        if self._finds_modules:
-            self.run.meet(module)
 
     def checkpointed(self, block: Function) -> Function:
         def recorded(*args: Argument, **kwargs: Argument) -> Argument:

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from purepen._torch.compat import private
 from purepen._torch.compat.features import find
 from purepen._torch.distributed import ddp, libraries
-from purepen._torch.restore.snapshot import Snapshot
+from purepen._torch.state import Snapshot
 
 SCRIPTED = find("jit.ScriptModule", ())
 
@@ -18,45 +18,68 @@ SCRIPTED = find("jit.ScriptModule", ())
 class Modules:
     """Those that a function closes over join as they run.
 
+    Args:
+        advances: Whether the call leaves them a new state.
+        is_first: Whether it is the critic's first call, which is the likeliest to start again.
+        initialising: Whether the pass is there to initialise the lazy ones.
+
     Attributes:
+        at_start: Their state as the call found it, if it `advances` that.
         sparse: The weights whose gradients are to be sparse.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], *, initialising: bool = False) -> None:
-        self.all, self._initialising = dict(zip(map(id, modules), modules, strict=True)), initialising
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        *,
+        advances: bool = False,
+        is_first: bool = False,
+        initialising: bool = False,
+    ) -> None:
+        self._advances, self._is_first, self._initialising = advances, is_first, initialising
+        self.all: dict[int, nn.Module] = {}
         self.sparse: set[Tensor] = set()
         self.wrappers, self.scripted = ddp.Wrappers(), set[nn.Module]()
+        self.at_start = Snapshot()
+        self.add(modules)
 
-    def enter(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:
-        """Add them to the snapshot, ready to run. What a lazy module does to itself is to last."""
-        lazy = list(filter(private.is_lazy, modules)) if self._initialising else []
-        snapshot.add([module for module in modules if module not in lazy] if lazy else modules)
-        for module in lazy:
-            for buffer in module.buffers(recurse=False):
-                if not nn.parameter.is_lazy(buffer):
-                    snapshot.guard(buffer)
-        self.prepare(snapshot, modules)
-
-    def prepare(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:
-        """What those of some kinds need, until the snapshot is next restored."""
-        overrides = libraries.overrides(modules)
-        special = set(filter(_is_special, set(map(type, modules))))
-        for module in [module for module in modules if type(module) in special] if special else ():
+    def add(self, modules: Sequence[nn.Module]) -> None:
+        modules = [module for module in modules if id(module) not in self.all] if self.all else modules
+        self.all.update(zip(map(id, modules), modules, strict=True))
+        for module in _special(modules):
             if isinstance(module, DistributedDataParallel):
-                self.wrappers.add([module])
-                overrides.append((module, ddp.SILENCERS))
+                self.wrappers.add(module, broadcasts=self._advances)
             elif isinstance(module, SCRIPTED):
                 self.scripted.add(module)
-                private.forget_optimised_script(module)
-                snapshot.add_unseen(module)
-            elif isinstance(module, nn.DataParallel):
-                for part in module.modules() if len(module.device_ids) > 1 else ():
-                    snapshot.add_unseen(part)
             elif module.sparse:
                 self.sparse.update(module.parameters(recurse=False))
+        if self._advances:
+            if private.any_lazy(modules):
+                modules = list(itertools.filterfalse(private.is_lazy, modules))
+            self.at_start.save(modules, copies_large=self._is_first)
+
+    def prepare(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:
+        """Give those of some kinds the attributes that they need, until the snapshot is restored."""
+        overrides = libraries.overrides(modules) + [(m, ddp.SILENCERS) for m in self.wrappers.found]
         for module, attributes in overrides:
             for name, value in attributes.items():
                 snapshot.override(vars(module), name, value)
+        for module in self.scripted:
+            private.forget_optimised_script(module)
+
+    def initialised(self, snapshot: Snapshot, modules: list[nn.Module]) -> list[nn.Module]:
+        """Those whose state can be saved now. One of torch's lazy modules follows once it is initialised."""
+        if not self._initialising:
+            return modules
+
+        def follow(module: nn.Module, args: object) -> None:
+            del getattr(module, private.FORWARD_HOOKS[0])[id(snapshot)]
+            snapshot.swap_in_copies([module])
+
+        for module in filter(private.is_lazy, modules):
+            if hooks := getattr(module, private.FORWARD_HOOKS[0]):
+                snapshot.override(hooks, id(snapshot), follow)
+        return list(itertools.filterfalse(private.is_lazy, modules))
 
     @property
     def have_hooks(self) -> bool:
@@ -65,8 +88,11 @@ class Modules:
         return any(tables) or bool(private.global_hooks())
 
 
+def _special(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    kinds = set(filter(_is_special, set(map(type, modules))))
+    return [module for module in modules if type(module) in kinds] if kinds else []
+
+
 @functools.lru_cache(1024)
 def _is_special(kind: type) -> bool:
-    return issubclass(
-        kind, (DistributedDataParallel, SCRIPTED, nn.DataParallel, nn.Embedding, nn.EmbeddingBag)
-    )
+    return issubclass(kind, (DistributedDataParallel, SCRIPTED, nn.Embedding, nn.EmbeddingBag))

@@ -11,35 +11,36 @@ from torch.nn import functional as F
 
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
+from purepen._torch import arrays as xp
 from purepen._torch import graph, statistics
 from purepen._torch.arrays import Argument, Arguments, Keywords, given
 from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.checkpoint.recorder import Recorder
 from purepen._torch.compat import patches, private
-from purepen._torch.draws import is_foreign, may_ever_draw
+from purepen._torch.draws import is_foreign
 from purepen._torch.functions import intermediates, kernels
-from purepen._torch.generators import Generators
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again, Plan, Rules
-from purepen._torch.restore.snapshot import Snapshot
-from purepen._torch.restore.writes import writes_first_operand
 from purepen._torch.rules import control, table
 from purepen._torch.rules.attention import flex
+from purepen._torch.rules.common import batched
 from purepen._torch.rules.rule import Rule
 from purepen._torch.seen import Seen
+from purepen._torch.state import Snapshot
+from purepen._torch.witness import targets
 
 
 class Surroundings(Protocol):
     """What a pass needs of its `Run`."""
 
     parameters: Parameters
-    generators: Generators
     plan: Plan
     seen: Seen
     snapshot: Snapshot
     checkpoints: Checkpoints
 
-    def meet(self, module: nn.Module) -> None: ...
+    def held(self) -> dict[int, Tensor]: ...
+    def before_write(self, parameters: list[Tensor]) -> None: ...
 
 
 class Pass(Protocol):
@@ -50,7 +51,6 @@ class Pass(Protocol):
     seen: Seen
     recorder: Recorder
 
-    def before_write(self, target: Tensor) -> bool: ...
     def entering(self, fn: Function, *args: Argument, **kwargs: Argument) -> Argument: ...
     def differenced(self, name: str, kernel: Function, args: Arguments, kwargs: Keywords) -> Argument: ...
 
@@ -62,16 +62,12 @@ class Op(NamedTuple):
     """What a pass does about one function.
 
     Attributes:
-        writes: It overwrites its first operand.
-        draws: It may draw from a generator.
         lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
         forward: Its rule in forward mode, which our own Functions do not have.
         before: Sees its arguments first, and may return others.
         instead: Runs in its place, unless it returns `NotImplemented`.
     """
 
-    writes: bool = False
-    draws: bool = False
     lowest: Rule | None = None
     rule: Rule | None = None
     highest: Rule | None = None
@@ -85,13 +81,11 @@ PLAIN = Op()
 
 
 def before_kernel(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
-    """Code that we cannot see may overwrite the buffers that it is given."""
+    """Note a call of code that we cannot see."""
     mode.seen.custom = True
     for operand in (*args, *kwargs.values()):
         if isinstance(operand, Tensor):
             mode.seen.float16 |= operand.dtype is torch.float16
-            if not (operand.requires_grad or isinstance(operand, nn.Parameter)):
-                mode.before_write(operand)
 
 
 def _leaving_torch(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
@@ -108,15 +102,30 @@ def _rebinding(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) ->
     mode.recorder.spoil("assigns to a tensor's .data")
     if private.in_transform():  # torch would crash
         raise RuntimeError("Assigning to a tensor's .data is not possible inside torch.func.")
-    mode.before_write(args[0])
 
 
-def _flagging(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
-    """A parameter's `requires_grad` is state too, which `torch.func` would not let the critic set."""
-    if not isinstance(args[0], nn.Parameter) or private.is_wrapped(args[0]):
+def beneath_transforms(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """Let the critic change its own tensors inside `torch.func`, which forbids that: use the plain ones.
+
+    A write that is differentiated, or differs between samples, is left for `torch.func` to run or refuse.
+    """
+    if func in private.SETTING_FLAG and isinstance(args[0], nn.Parameter) and not private.is_wrapped(args[0]):
+        return private.unseen(functools.partial(func, *args, **kwargs))
+    written = [t for t in targets(func, args, kwargs) if t.is_leaf or not torch.is_grad_enabled()]
+    if not (own := [t for at in map(xp.address, written) if (t := mode.run.held().get(at)) is not None]):
         return NotImplemented
-    mode.run.snapshot.before_flag(args[0])
-    return private.unseen(functools.partial(func, *args, **kwargs))
+    mode.recorder.spoil("overwrites its state inside torch.func")
+    if any(tensor.requires_grad for tensor in own):
+        raise RuntimeError("A trainable parameter cannot be overwritten inside torch.func.")
+    mode.seen.changed = True
+    mode.run.before_write([tensor for tensor in own if isinstance(tensor, nn.Parameter)])
+    operands = [leaf for leaf in private.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if batched(*operands) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)):
+        return func(*args, **kwargs)
+    plain, keywords = private.pytree.tree_map_only(Tensor, torch.func.debug_unwrap, (args, kwargs))
+    with private.temporarily_clear_interpreter_stack(), torch.no_grad():
+        result = func(*plain, **keywords)
+    return next((tensor for tensor in written if torch.func.debug_unwrap(tensor) is result), result)
 
 
 def _hooking(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
@@ -124,8 +133,6 @@ def _hooking(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> N
     mode.recorder.spoil("puts a hook on its graph")
     if func is Tensor.register_hook and mode.seen.hooks is not None:
         mode.seen.hooks.append((given(args, kwargs, 1, "hook"), args[0].detach()))
-    if func is Tensor.register_hook and args[0].is_leaf and not private.is_wrapped(args[0]):
-        mode.run.snapshot.before_hook(args[0])
 
 
 def _differentiating(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
@@ -141,9 +148,6 @@ def _differentiating(mode: Pass, func: Function, args: Arguments, kwargs: Keywor
     lacks_graph = not all(end.requires_grad for end in ends if isinstance(end, Tensor))
     if not mode.run.plan.inner_gradient and (lacks_third or lacks_graph):
         raise Again("inner_gradient")
-    if func is not torch.autograd.grad:
-        for leaf in graph.leaves_among(graph.nodes_behind(outputs)):
-            mode.run.snapshot.before_accumulation(leaf)
 
 
 def _summing(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
@@ -151,7 +155,7 @@ def _summing(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> N
 
 
 def _normalising(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-    return statistics.guarded(mode.run.snapshot, mode.seen, func, args, kwargs)
+    return statistics.prepared(mode.seen, func, args, kwargs)
 
 
 def _unguarded_alias(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
@@ -244,7 +248,6 @@ _BEFORE: dict[Function, Handler] = {
 }
 _INSTEAD: dict[Function, Handler] = {
     **dict.fromkeys((_DATA, _ATTRIBUTES["grad"].__get__, _ATTRIBUTES["_base"].__get__), _unguarded_alias),
-    **dict.fromkeys(private.SETTING_FLAG, _flagging),
     F.multi_head_attention_forward: _entered,
     private.mask_is_left_aligned: lambda *_: False,
     private.flatten_rnn_weights: _nothing,
@@ -274,8 +277,7 @@ class Known(dict[Function, Op]):
             before, instead = before_kernel, _custom_op
         elif _BLANK.fullmatch(name):
             before = _allocating
-        writes = writes_first_operand(name) and name != "__set__" and instead is not _flagging
-        op = Op(writes, may_ever_draw(func), lowest, rule, highest, forward, before, instead)
+        op = Op(lowest, rule, highest, forward, before, instead)
         return self.setdefault(func, PLAIN if op == PLAIN else op)
 
 

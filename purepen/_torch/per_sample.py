@@ -20,7 +20,7 @@ from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic, refusals_explained
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import Parameters
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import StandIns
 
 Gradients = list[Tensor | None]
@@ -47,7 +47,7 @@ def by_definition(run: Run, problem: Problem) -> Gradients | None:
     """`vmap(grad)`, or None if that cannot take the critic. It has no place to scale float16's passes."""
     parameters, seen = run.parameters, run.seen
     tensors, wanted, is_nested = parameters.tensors, parameters.asked_for(), private.in_transform()
-    if seen.float16 or (not is_nested and seen.thawed):
+    if seen.float16:
         return None
     if not is_nested:
         tensors = [xp.convert("params", tensor.detach(), None) for tensor in tensors]
@@ -76,7 +76,7 @@ def by_definition(run: Run, problem: Problem) -> Gradients | None:
         torch.enable_grad(),
         refusals_explained(),
         warnings.catch_warnings(),
-        run.restored() as run,
+        run.block(Passes.TRIAL) as run,
     ):
         # vmap loops over some ops in torch's own double backward formulas, which no caller can help.
         warnings.filterwarnings("ignore", "There is a performance drop")

@@ -1,6 +1,12 @@
 """How a call runs its critic, and what it may learn too late and so start again for."""
 
+import contextlib
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
+
+from torch import nn
 
 
 class Rules(NamedTuple):
@@ -34,18 +40,44 @@ class Plan(NamedTuple):
         draws: The critic draws random numbers, so a key on the device must be read.
         inner_gradient: The critic takes a gradient, so every pass needs a graph and a third derivative.
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
-        keeps_graph: The critic overwrites a tensor that a checkpoint's replay would need.
-        gathers_all: The critic uses or changes a sharded parameter outside its FSDP2 unit.
+        stores: The critic keeps a tensor of its passes, which must not keep their activations.
+        gathers_all: The critic uses a sharded parameter outside its FSDP2 unit.
     """
 
     initialises: bool = False
     draws: bool = False
     inner_gradient: bool = False
     float16: bool = False
-    keeps_graph: bool = False
+    stores: bool = False
     gathers_all: bool = False
     warms_up: bool = False
 
 
 class Again(BaseException):
     """Start the call again, with this field of its `Plan` set. A critic could catch an `Exception`."""
+
+
+_plans: dict[int, dict[Hashable, Plan]] = {}
+"""By the id of a critic's module or code, for as long as that lives."""
+
+
+def remembered(critic_fn: object, roots: Sequence[nn.Module]) -> tuple[dict[Hashable, Plan], Hashable]:
+    """The table of a critic's plans, and its key there. A lambda made afresh at each step gets the same."""
+    while isinstance(critic_fn, functools.partial):
+        roots = [*roots, *(arg for arg in critic_fn.args if isinstance(arg, nn.Module))]
+        critic_fn = critic_fn.func
+    code = getattr(critic_fn, "__code__", None) or type(critic_fn)
+    owner = roots[0] if roots else _closed_over(critic_fn)
+    owner = code if owner is None else owner  # type: ignore[assignment]
+    if id(owner) not in _plans:
+        _plans[id(owner)] = {}
+        weakref.finalize(owner, _plans.pop, id(owner), None).atexit = False
+    return _plans[id(owner)], code
+
+
+def _closed_over(function: object) -> nn.Module | None:
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # for an empty cell
+            if isinstance(cell.cell_contents, nn.Module):
+                return cell.cell_contents
+    return None

@@ -1,13 +1,15 @@
-"""One attempt at a call: run the critic as it is, under the rules, and put it back."""
+"""One attempt at a call: the blocks in which the critic's passes run, and what becomes of its state."""
 
+import enum
+from collections.abc import Sequence
 from types import TracebackType
-from typing import TypeVar
 
 from torch import Tensor, nn
 
 from purepen._core.arrays import Tree
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
+from purepen._torch import state
 from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.compat import patches, private
 from purepen._torch.distributed import sharding
@@ -17,119 +19,119 @@ from purepen._torch.mode import Mode
 from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters, submodules
 from purepen._torch.plan import Again, Plan, Rules
-from purepen._torch.restore import stashes
-from purepen._torch.restore.snapshot import Snapshot
-from purepen._torch.restore.state import State
 from purepen._torch.seen import Seen
 from purepen._torch.settings import Settings
 from purepen._torch.stand_ins import StandIns, Substituting
-
-T = TypeVar("T")
+from purepen._torch.state import Snapshot
 
 patches.install()
 
 
+class Passes(enum.Enum):
+    """What a block's passes leave of their changes to the critic."""
+
+    ORDINARY = enum.auto()
+    """All, as by hand."""
+    PURE = enum.auto()
+    """None to a module's buffers and attributes."""
+    TRIAL = enum.auto()
+    """For passes that only purepen needs: nor to a module's lists and dicts, or to the `guarded` tensors."""
+
+
 class Run:
-    """`with run.restored() as run:` allows passes. As the block ends the critic is put back, and `state` set.
+    """The critic runs within `with run.block(passes) as run:`. Blocks may nest.
 
     Attributes:
         open: The snapshots that have yet to be restored, should an interrupt skip that.
         rules: Those of a pass that is differentiated twice.
         stand_ins: What the critic gets in place of the parameters' tensors. Mostly that is nothing.
         inputs: The leaves that stand for the data and options, where those are trainable.
-        is_lone: Whether the critic sees one sample at a time.
-        is_replica: Whether the passes are extra ones without a graph, made for their state alone.
-        keeps_values: Whether `state` has the overwritten tensors' new values, even if no one is owed them.
-        used: What the passes returned, if it matters whether they stored anything else.
+        passes: Those of the present block. Within a trial, every block is one.
+        guarded: The tensors whose values a trial puts back, besides those that a probe saw overwritten.
     """
 
     snapshot: Snapshot
     checkpoints: Checkpoints
-    state: State
 
     def __init__(
-        self,
-        parameters: Parameters,
-        generators: Generators,
-        settings: Settings,
-        plan: Plan,
-        *,
-        is_first: bool = False,
+        self, parameters: Parameters, generators: Generators, settings: Settings, plan: Plan, modules: Modules
     ) -> None:
-        """The `is_first` pass of lazy modules is to initialise them."""
         self.parameters, self.generators, self.settings, self.plan = parameters, generators, settings, plan
-        self.seen = Seen(float16=plan.float16)
-        self.modules = Modules(parameters.modules, initialising=is_first)
+        self.seen, self.modules = Seen(float16=plan.float16), modules
         self.open: list[Snapshot] = []
         self.rules, self.stand_ins = Rules(0), StandIns.none(parameters)
-        self.used: stashes.Used | None = None
         self.inputs: list[Tensor] = []
-        self.is_lone = self.is_replica = self.keeps_values = False
+        self.passes = Passes.ORDINARY
+        self.guarded: Sequence[Tensor] = ()
 
     def bound(self, stand_ins: StandIns, rules: Rules) -> "Run":
-        """It shares all that this one has learnt, and will learn."""
+        """A copy with these stand-ins and rules. It shares `seen`, `modules` and `open` with this one."""
         run = self._copy()
         run.stand_ins, run.rules = stand_ins, rules
         return run
 
-    def restored(self, *, keeps_state: bool = False) -> "Run":
+    def block(self, passes: Passes) -> "Run":
         run = self._copy()
-        run.used = stashes.Used() if keeps_state else None
+        run.passes = Passes.TRIAL if self.passes is Passes.TRIAL else passes
         return run
 
     def __enter__(self) -> "Run":
-        self.snapshot = Snapshot(self.stand_ins.guarded, self.stand_ins.origins)
+        self.snapshot, self._held = Snapshot(), dict[int, Tensor]()
         self.open.append(self.snapshot)
-        self.checkpoints = Checkpoints(self.snapshot, self.seen, self.generators.device)
+        self.checkpoints = Checkpoints(self.held, self.seen, self.generators.device)
         self.first_node, self._entered = private.next_node_number(), set(self.modules.all)
-        self.modules.enter(self.snapshot, list(self.modules.all.values()))
-        if self.stand_ins.swaps:
-            self.stand_ins.swap_in(self.snapshot)
+        self._enter(list(self.modules.all.values()), is_first=True)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.state = self.snapshot.restore() if error else self.put_back()
+        self.seen.changed |= self.snapshot.restore()
         self.open.remove(self.snapshot)
         del self.snapshot, self.checkpoints
-        self.used = None
+        self._held.clear()
 
-    def put_back(self) -> State:
-        """What the passes have changed, which is now as before again."""
-        seen, written = self.seen, self.snapshot.written()
-        state = self.snapshot.restore(keeps_values=self.keeps_values or self.used is not None)
-        if written:
-            seen.written.update(written)
-        if state.flags:
-            seen.thawed.update(parameter for parameter, flag in state.flags.items() if flag)
-        if state.edits and self.used is not None:
-            state.edits = [edit for edit in state.edits if edit.key not in private.RNN_CACHES]
-            if edit := stashes.unused_loss(state, seen, self.first_node, self.used, is_lone=self.is_lone):
-                seen.stash = seen.stash or stashes.name_of(edit.box, edit.key, self.modules.all.values())
-            if self.is_replica:
-                stashes.mark_spent(state, seen)
-        seen.changed |= bool(state or written)
-        return state
+    def _enter(self, modules: list[nn.Module], *, is_first: bool = False) -> None:
+        snapshot, is_trial = self.snapshot, self.passes is Passes.TRIAL
+        self.modules.prepare(snapshot, modules)
+        if is_first and self.stand_ins.swaps:
+            self.stand_ins.swap_in(snapshot)
+        if is_first and is_trial:
+            snapshot.save_values([*self.guarded, *self.seen.written.values()])
+        if self.passes is not Passes.ORDINARY:
+            modules = self.modules.initialised(snapshot, modules)
+            snapshot.swap_in_copies(modules, besides=self.stand_ins.by_id)
+            snapshot.save_containers(modules if is_trial else ())
 
-    def rewind(self) -> None:
-        """Put the critic back, to run it again in the same block."""
-        self.put_back()
-        self.checkpoints = Checkpoints(self.snapshot, self.seen, self.generators.device)
-        self.modules.prepare(self.snapshot, list(self.modules.all.values()))
-        self.stand_ins.swap_in(self.snapshot)
+    def held(self) -> dict[int, Tensor]:
+        """The critic's parameters, buffers and tensor attributes, by the address of their memory."""
+        if not self._held:
+            with private.function_modes_off():
+                modules = list(self.modules.all.values())
+                tensors = [tensor for _, _, tensor in state.tensors_of(modules)]
+                tensors += [
+                    p for m in modules for p in getattr(m, private.PARAMETERS).values() if p is not None
+                ]
+                tensors = [t for t in (*tensors, *self.stand_ins.tensors) if not nn.parameter.is_lazy(t)]
+                self._held.update(zip(xp.addresses(tensors), tensors, strict=True))
+        return self._held
 
-    def mode(self, order: int, *, finds_modules: bool = False) -> Mode:
+    def before_write(self, parameters: list[Tensor]) -> None:
+        """Under `vmap`, where no probe has run: have a trial put these frozen parameters back too."""
+        for parameter in parameters if self.passes is Passes.TRIAL else ():
+            if id(parameter) not in self.seen.written:
+                self.snapshot.save_values([parameter])
+                self.seen.written[id(parameter)] = parameter
+
+    def mode(self, order: int) -> Mode:
         """That of a pass which will be differentiated `order` times. The pass runs in its `with` block."""
-        rules, plan = self.rules, self.plan
-        if rules.order and (order != rules.order or plan.inner_gradient or plan.keeps_graph):
-            recomputes = rules.recomputes and not plan.keeps_graph
-            rules = rules._replace(order=3 if plan.inner_gradient else order, recomputes=recomputes)
-        if finds_modules:
-            self.settings.find_modules()
+        rules = self.rules
+        if rules.order and (order != rules.order or self.plan.inner_gradient):
+            rules = rules._replace(order=3 if self.plan.inner_gradient else order)
+        self._held.clear()
         for module in self.modules.scripted:
             private.forget_optimised_script(module)
         if not self.stand_ins.by_id:
-            return Mode(self, rules, finds_modules=finds_modules)
-        mode = Substituting(self, rules, finds_modules=finds_modules)
+            return Mode(self, rules)
+        mode = Substituting(self, rules)
         mode.stand_ins = dict(self.stand_ins.by_id)
         if self.parameters.units:
             Units(mode, self.stand_ins.shards).replace_hooks()
@@ -146,24 +148,23 @@ class Run:
             given = xp.tree_map(own, given)
             with self.mode(1) as mode:
                 found = function(*given)
-            value, aux = mode.returned(found)
-            if self.used is not None and self.rules.order:  # the oracle follows no tensor from another pass
-                self.used.add(value)
-            return value, aux
+            return mode.returned(found)
 
         return as_a_pass
 
     def meet(self, module: nn.Module) -> None:
-        """One that the critic closes over, just before it runs."""
+        """Take in a module that the critic closes over, just before it runs."""
         if id(module) not in self._entered:
             with private.function_modes_off():
                 modules = [part for part in submodules([module]) if id(part) not in self._entered]
-                if private.any_lazy(modules) and not self.plan.initialises:
+                is_prepared = self.plan.initialises or self.passes is Passes.ORDINARY
+                if not is_prepared and private.any_lazy(modules):
                     raise Again("initialises")
                 sharding.refuse_closed_over(modules)
                 self._entered.update(map(id, modules))
-                self.modules.all.update(zip(map(id, modules), modules, strict=True))
-                self.modules.enter(self.snapshot, modules)
+                self.modules.add(modules)
+                self._held.clear()
+                self._enter(modules)
 
     def _copy(self) -> "Run":
         run = object.__new__(Run)

@@ -1,6 +1,7 @@
 """What a call has seen its critic do."""
 
 import dataclasses
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -25,12 +26,10 @@ class Seen:
 
     Attributes:
         batch_norm: A batch norm ran in training mode.
-        statistics: A norm had running statistics to update.
-        changed: A pass left state behind.
-        written: The parameters, buffers and attributes that a pass overwrote.
-        thawed: The frozen parameters that a pass unfroze.
-        stash: An attribute in which the passes left a differentiable number that nothing used.
-        stored: The places in which they left any differentiable tensor.
+        statistics: Under `vmap`, a norm left its running statistics as they were.
+        changed: A pass changed a module's state.
+        written: The tensors, besides its modules' state, that a probe saw the critic overwrite.
+        inputs: The leaves of ours at which a spent graph began. Only a stored tensor keeps one alive.
         leaked: An extra pass left a number where that cannot be undone, such as in a global.
         others: The critic used a trainable tensor whose gradient was not asked for.
         flat: The numbers of the nodes that `zeros.py` is to know of.
@@ -47,10 +46,8 @@ class Seen:
     batch_norm: bool = False
     statistics: bool = False
     changed: bool = False
-    written: set[Tensor] = dataclasses.field(default_factory=set)
-    thawed: set[Tensor] = dataclasses.field(default_factory=set)
-    stash: str | None = None
-    stored: set[Hashable] = dataclasses.field(default_factory=set)
+    written: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
+    inputs: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
     leaked: bool = False
     others: bool = False
     flat: set[int] = dataclasses.field(default_factory=set)

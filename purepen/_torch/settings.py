@@ -45,6 +45,7 @@ class Settings:
 
     def __init__(self) -> None:
         self._grad_enabled, self._caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+        self._outer_meet = getattr(_local, "meet", None)
         self._modes, self._transforms = private.function_modes(), private.count_transforms()
         self._threaded, self._finds_modules = private.is_multithreading_enabled(), False
 
@@ -59,11 +60,15 @@ class Settings:
             if patches.APPLY_IS_NATIVE:
                 patches.wrap_native_apply(wrapped=True)
             stop_compiling()
+        _local.meet = None
         torch.set_autocast_cache_enabled(False)
         private.set_multithreading_enabled(False)
 
-    def find_modules(self) -> None:
-        """Add a global hook, by which a pass meets the modules that a function closes over."""
+    def find_modules(self, meet: Callable[[nn.Module], None] | None) -> None:
+        """From now on, `meet` each module that this thread calls: a function may close over any."""
+        _local.meet = meet
+        if meet is None:
+            return
         self._finds_modules = True
         if id(self) not in private.global_pre_hooks():
             private.global_pre_hooks()[id(self)] = _before_call
@@ -87,6 +92,7 @@ class Settings:
 
     def restore(self) -> None:
         self._stop_finding_modules()
+        _local.meet = self._outer_meet
         private.set_function_modes(self._modes)
         if private.count_transforms() > self._transforms:  # an interrupt left them open
             private.leave_transforms(self._transforms)
@@ -106,6 +112,7 @@ _calls: set[Settings] = set()
 _stances: list[object] = []
 """The user's stance of `torch.compile`, while ours is in its place."""
 _lock = threading.RLock()
+_local = threading.local()
 
 
 def stop_compiling() -> bool:
@@ -132,8 +139,8 @@ _HOOK_WARNING = (
 
 
 def _before_call(module: nn.Module, args: object) -> None:
-    if (mode := patches.listener()) is not None:
-        mode.before_call(module)
+    if not torch.compiler.is_dynamo_compiling() and (meet := getattr(_local, "meet", None)) is not None:
+        meet(module)
 
 
 def _close_half_entered_blocks(traceback: TracebackType | None) -> None:

@@ -11,15 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from purepen._core.options import Function
-from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private
 from purepen._torch.mode import Mode
 from purepen._torch.modules import SCRIPTED
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again
-from purepen._torch.restore.snapshot import Snapshot
-from purepen._torch.restore.state import Box
+from purepen._torch.state import Snapshot, Table
 
 _GETTERS = vars(Tensor.__base__)
 _ASKING = frozenset(
@@ -36,7 +34,7 @@ class StandIns(NamedTuple):
     Attributes:
         tensors: One for each of `Parameters.tensors`.
         leading: What precedes `x` in the critic's call.
-        origins: The caller's tensor for each that we made, which is owed its gradient and its state.
+        origins: The caller's tensor for each that we made, which is owed its gradient.
         by_id: What ops receive for the modules' tensors. None is for one that stays sharded.
         shards: This rank's part of each of those.
         swaps: The modules' entries that are replaced too, for the code that no mode sees.
@@ -48,7 +46,7 @@ class StandIns(NamedTuple):
     origins: dict[Tensor, Tensor]
     by_id: dict[int, Tensor | None]
     shards: dict[int, Tensor]
-    swaps: list[tuple[Box, str, Argument]]
+    swaps: list[tuple[Table, str, Argument]]
     asked: set[Tensor] | None = None
 
     @staticmethod
@@ -117,15 +115,9 @@ class StandIns(NamedTuple):
         scripted = [module for module in modules if isinstance(module, SCRIPTED)]
         return self._replace(swaps=self.swaps + _entries(scripted, self.by_id))
 
-    @property
-    def guarded(self) -> Sequence[Tensor]:
-        return [*self.tensors, *self.origins] if self.origins else self.tensors
-
     def swap_in(self, snapshot: Snapshot) -> None:
         for table, name, tensor in self.swaps:
             snapshot.override(table, name, tensor)
-            if not (isinstance(table, dict) or tensor.requires_grad):  # TorchScript may overwrite it unseen
-                snapshot.before_write(tensor)
 
 
 def leaf_for(
@@ -145,7 +137,7 @@ def leaf_for(
 
 def _entries(
     modules: Sequence[nn.Module], by_id: dict[int, Tensor | None]
-) -> list[tuple[Box, str, Argument]]:
+) -> list[tuple[Table, str, Argument]]:
     found = []
     for module in modules if by_id else ():
         for table in getattr(module, private.PARAMETERS), getattr(module, private.BUFFERS):
@@ -186,13 +178,6 @@ class Substituting(Mode):
 
     def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
         return super().call_function(apply, self._operands(args), self._keywords(kwargs))
-
-    def before_write(self, target: Tensor) -> bool:
-        if self.run.parameters.left_sharded:
-            gathered = [tensor for tensor in self.stand_ins.values() if tensor is not None]
-            if xp.address(target) in xp.addresses(gathered):
-                raise Again("gathers_all")
-        return super().before_write(target)
 
     def returned(self, result: Argument) -> Argument:
         return self._operands([result])[0]

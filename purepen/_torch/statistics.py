@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from purepen._core import batch_norm
 from purepen._core.options import Function
 from purepen._torch.arrays import Arguments, Keywords, given
-from purepen._torch.restore.snapshot import Snapshot
 from purepen._torch.rules.common import batched
 from purepen._torch.seen import Seen
 
@@ -43,13 +42,17 @@ def is_batch_norms(func: Function, args: Arguments, kwargs: Keywords) -> bool:
     return batch_norm.is_on_stack(frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
-def guarded(
-    snapshot: Snapshot, seen: Seen, func: Function, args: Arguments, kwargs: Keywords
-) -> tuple[Arguments, Keywords]:
-    """Let a norm update its running statistics only if they can be put back, and only if it can."""
-    first, flag = NORMS[func]
+def updated(func: Function, args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    """The running statistics that a call of one of `NORMS` overwrites."""
+    names = enumerate(("running_mean", "running_var"), NORMS[func][0])
+    found = [given(args, kwargs, *place) for place in names] if _is_training(func, args, kwargs) else []
+    return [statistic for statistic in found if statistic is not None]
+
+
+def prepared(seen: Seen, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    """The arguments of one of `NORMS`. Under `vmap` it gets no statistics, which each sample would update."""
+    (first, flag), training = NORMS[func], _is_training(func, args, kwargs)
     args, kwargs = list(args), dict(kwargs)
-    training = bool(args[5] if len(args) > 5 else kwargs.get(flag, func is F.instance_norm))
     seen.batch_norm |= training and flag == "training"
     x = args.pop(0) if args else kwargs.pop("input")
     # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
@@ -57,13 +60,16 @@ def guarded(
     for position, name in enumerate(("running_mean", "running_var"), first):
         if (statistic := given(args, kwargs, position, name)) is None:
             continue
-        seen.statistics |= training
         if not training:
             statistic = statistic.detach()
-        elif (batched(x) and not batched(statistic)) or not snapshot.before_write(statistic):
-            statistic = None
+        elif batched(x) and not batched(statistic):
+            statistic, seen.statistics = None, True
         if len(args) > position:
             args[position] = statistic
         else:
             kwargs[name] = statistic
     return tuple(args), kwargs
+
+
+def _is_training(func: Function, args: Arguments, kwargs: Keywords) -> bool:
+    return bool(args[5] if len(args) > 5 else kwargs.get(NORMS[func][1], func is F.instance_norm))

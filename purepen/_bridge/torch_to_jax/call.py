@@ -17,12 +17,12 @@ from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Engine, Result
 from purepen._torch.per_sample import Gradients
 from purepen._torch.plan import Rules
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import StandIns
 
 
 class OracleCall(TorchCall):
-    """It runs the critic and puts it back as the torch backend does, without its rules or derivatives."""
+    """It runs the critic as the torch backend does, without its rules or derivatives."""
 
     refuses_other_gradients = True
 
@@ -34,7 +34,7 @@ class OracleCall(TorchCall):
         result = super().solve(run, problem, differentiates=differentiates)
         if problem.method == "vmap" and seen.custom:  # under vmap a Function's arguments cannot be had
             batch = take(xp, problem.batches[0], problem.samples[0], 0, 1)
-            with torch.enable_grad(), run.generators.forked(), run.restored() as run:
+            with torch.enable_grad(), run.generators.forked(), run.block(Passes.TRIAL) as run:
                 TorchCritic(run, problem.evaluations[0], "batch").output(
                     list(map(graph.tracked, batch.x)), batch.arrays
                 )

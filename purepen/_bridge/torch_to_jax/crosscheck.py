@@ -21,7 +21,7 @@ from purepen._core.trees import arrays_in
 from purepen._torch import arrays as xp
 from purepen._torch.attempts import in_precision, perform
 from purepen._torch.call import TorchCall, by_tensor
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import StandIns
 
 
@@ -76,7 +76,9 @@ def _in_float64(call: TorchCall, run: Run, problem: Problem, others: list[Tensor
     parameters = run.parameters
     stand_ins = StandIns.as_leaves(parameters, parameters.asked_for(), torch.float64)
     stand_ins = stand_ins.widened(parameters.modules, others, torch.float64)
-    return call.bind(run, problem, stand_ins._replace(asked=None if tracks else set()))
+    run = call.bind(run.block(Passes.TRIAL), problem, stand_ins._replace(asked=None if tracks else set()))
+    run.guarded = [*stand_ins.tensors, *stand_ins.origins]
+    return run
 
 
 def _quantities(call: TorchCall, run: Run, problem: Problem, others: list[Tensor]) -> Quantities:

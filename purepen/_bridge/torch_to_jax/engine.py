@@ -24,12 +24,12 @@ from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
-from purepen._torch import graph, zeros
+from purepen._torch import graph, stored, zeros
 from purepen._torch.attach import Stored
 from purepen._torch.backward import sealed
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engine import Result, restored, run_objective
+from purepen._torch.engine import Result, block_for, run_objective
 from purepen._torch.leaves import Leaves
 from purepen._torch.run import Run
 
@@ -40,38 +40,38 @@ class Inputs:
     """The tensors that JAX is given, and the recordings that read them.
 
     Attributes:
-        values: Those of each of `tensors`. One that changes is given once for each recording, as a copy.
+        values: Those of each of `tensors`. One that changes is given again.
         reached: The nodes to which autograd would give a gradient, even if it is zero.
         places: Those at which it would give one to the critic's data.
     """
 
-    def __init__(self, run: Run, *, copies: bool) -> None:
-        self._run, self._copies, self.device = run, copies, run.generators.device
+    def __init__(self, run: Run) -> None:
+        self.device = run.generators.device
         self.tensors: list[Tensor] = []
         self.values: list[Tensor] = []
         self.runs: list[list[Replayed]] = []
         self.functions: list[Replayed] = []
         self.leaves, self.reached = Leaves(run.first_node), set[private.Node]()
         self.places = set[Place]()
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[tuple[int, int], int] = {}
 
-    def number(self, tensor: Tensor, run: Run | None = None) -> int:
-        changes = (run or self._run).snapshot.is_written(tensor)
-        if changes or id(tensor) not in self._numbers:
-            self._numbers[id(tensor)] = len(self.tensors)
+    def number(self, tensor: Tensor) -> int:
+        if (key := (id(tensor), private.version(tensor))) not in self._numbers:
+            self._numbers[key] = len(self.tensors)
             self.tensors.append(tensor)
-            self.values.append(tensor.detach().clone() if changes or self._copies else tensor)
-        return self._numbers[id(tensor)]
+            self.values.append(tensor.detach().clone())
+        return self._numbers[key]
 
     def in_jax(self) -> list[jax.Array]:
         """torch lets an op mix in CPU scalars and indices; one jitted function takes one device."""
         return [to_jax(tensor.to(self.device)) for tensor in self.values]
 
     def recorded(
-        self, run: Run, fn: Callable[[list[Tensor]], Tree], x: Sequence[Tensor]
+        self, fn: Callable[[list[Tensor]], Tree], x: Sequence[Tensor]
     ) -> tuple[Replayed, Tree, bool]:
         """How to replay `fn`, its result at `x`, and whether that depends on `x`."""
         tracked = [tensor.detach().requires_grad_() for tensor in x]
+        stored.close_leaves(tracked)
         results = []
 
         def once() -> list[Tensor]:
@@ -80,7 +80,7 @@ class Inputs:
 
         with torch.enable_grad():
             recording = record(once, tracked)
-        captured = tuple(self.number(tensor, run) for tensor in recording.captured)
+        captured = tuple(map(self.number, recording.captured))
         result = with_arrays(xp, results[0], iter(recording.outputs))
         return Replayed(recording.program, captured, structure_of(result)), result, recording.connected
 
@@ -108,7 +108,7 @@ class RecordingCritic(TorchCritic):
                 self.inputs.places.add(self.evaluation.place)
             return output
 
-        replayed, output, connected = self.inputs.recorded(self.run, forward, x)
+        replayed, output, connected = self.inputs.recorded(forward, x)
         self.runs.append(replayed)
         return output, connected
 
@@ -127,13 +127,13 @@ class RecordingCritic(TorchCritic):
 
 def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
     start_jax()
-    with restored(run, problem) as run:
-        inputs = Inputs(run, copies=differentiates and problem.objective.reduction == "none")
+    with block_for(run, problem) as run:
+        inputs = Inputs(run)
         by_torch, recorded = _recorded(run, problem, inputs, differentiates=differentiates)
-        wanted = [inputs.tensors[number] for number in recorded.wanted]  # some are thawed only until here
+        wanted = [inputs.tensors[number] for number in recorded.wanted]
         inputs.reached.update(graph.edges(filter(xp.is_trainable, _in_formulas(problem, inputs.places))))
         reached = [not inputs.reached.isdisjoint(graph.edges([tensor])) for tensor in wanted]
-        sealed(run, inputs.leaves)
+        sealed(run, problem, inputs.leaves)
     arrays = inputs.in_jax()
     at_once = bool(wanted) and problem.objective.reduction == "mean"
     found, known = _run(solver(recorded, differentiates=at_once), arrays, None)
@@ -154,8 +154,8 @@ def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
         return list(totals.values())
 
     if wanted and not at_once:
-        return Result(value, aux, run.state, leaves, pullback)
-    return Result(value, aux, run.state, leaves, Stored(pullback(None, again=False)))
+        return Result(value, aux, leaves, pullback)
+    return Result(value, aux, leaves, Stored(pullback(None, again=False)))
 
 
 def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: bool) -> tuple[Tree, Recorded]:
@@ -165,7 +165,7 @@ def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: boo
     def recording(function: Function) -> Function:
         def recorded(*args: Tree) -> Tree:
             replayed, result, _ = inputs.recorded(
-                run, lambda floats: function(*with_inexact(xp, args, floats)), inexact_in(xp, args)
+                lambda floats: function(*with_inexact(xp, args, floats)), inexact_in(xp, args)
             )
             inputs.functions.append(replayed)
             return result

@@ -37,7 +37,7 @@ def evaluate(call: TorchCall, run: Run, problem: Problem, tensors: Sequence[Tens
         stand_ins = StandIns.of(run.parameters, tensors)
         bound = call.bind(run, inner, stand_ins._replace(asked=None if scalar else set()))
         result = call.solve(bound, inner, differentiates=scalar)
-        value, aux, buffers, _ = outcome_of(bound, inner, result)
+        value, aux, buffers = outcome_of(bound, inner, result)
         result = result._replace(
             leaves=[
                 leaf if _among(leaf, plain) else stand_ins.origins.get(leaf, leaf) for leaf in result.leaves

@@ -13,7 +13,7 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._core.problem import Problem
 from purepen._torch.attempts import in_precision, perform
 from purepen._torch.call import TorchCall
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import StandIns
 
 
@@ -55,7 +55,9 @@ def _differentiate(call: TorchCall, run: Run, problem: Problem) -> list[Tensor]:
     parameters = run.parameters
     with contextlib.suppress(UnsupportedCritic), torch.enable_grad(), run.generators.forked():
         stand_ins = StandIns.as_leaves(parameters, parameters.asked_for())._replace(asked=None)
-        result = call.solve(call.bind(run, problem, stand_ins), problem, differentiates=True)
+        run = call.bind(run.block(Passes.TRIAL), problem, stand_ins)
+        run.guarded = stand_ins.tensors
+        result = call.solve(run, problem, differentiates=True)
         result.pullback(torch.ones_like(result.value) if result.value.ndim else None, again=False)
         return [leaf for leaf in result.leaves if leaf not in stand_ins.origins]
     return []

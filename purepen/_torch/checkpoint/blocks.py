@@ -1,7 +1,7 @@
 """Honour a checkpoint: run its block as usual, then swap the block's graph for one node that replays it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,25 +10,25 @@ from purepen._core.arrays import Tree
 from purepen._torch import arrays as xp
 from purepen._torch import graph, zeros
 from purepen._torch.checkpoint.recomputed import PurepenRecomputed, Recipe, Results
-from purepen._torch.checkpoint.recorder import Input, Recorder, Span, fault_of
+from purepen._torch.checkpoint.recorder import Recorder, Span, fault_of
 from purepen._torch.checkpoint.tape import Tape
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
 from purepen._torch.plan import Rules
-from purepen._torch.restore.snapshot import Snapshot
 from purepen._torch.seen import Seen
+
+_COPIED = 2**12
 
 
 class Checkpoints:
-    """Those of the passes since `snapshot`. A block that no tape can stand for keeps its graph.
+    """Those of some passes. A block that no tape can stand for keeps its graph.
 
     So does a tensor that leaves a block by another way than its result, such as a hook.
     """
 
-    def __init__(self, snapshot: Snapshot, seen: Seen, device: torch.device) -> None:
-        self._snapshot, self._seen = snapshot, seen
-        self.recorder = Recorder(device, functools.partial(_is_state, snapshot))
-        self._relied_on: list[Input] = []
+    def __init__(self, held: Callable[[], Mapping[int, Tensor]], seen: Seen, device: torch.device) -> None:
+        """`held` gives the critic's own tensors, by their address."""
+        self._seen, self.recorder = seen, Recorder(device, functools.partial(_is_state, held))
 
     def begin(self, rules: Rules) -> Span | None:
         is_wanted = rules.recomputes and torch.is_grad_enabled() and not self.recorder.is_inside
@@ -49,10 +49,10 @@ class Checkpoints:
         tape = recorder.close(span, outputs)
         if not outputs or (fault := fault_of(span, tape, outputs)):
             return result, fault if outputs else None
+        if recipe is Recipe and len(set(xp.addresses(outputs))) < len(outputs):
+            return result, "returns two views of one tensor"  # the new node would not know
         recorder.erase(span)
         self._seen.redraws |= tape.draws
-        if recipe is Recipe:
-            self._relied_on += [*span.inputs.values(), *_sharing_memory(outputs)]
         reached = private.unseen(self._reached_by_zeros, span, outputs) if self._seen.flat else []
         replay = functools.partial(
             PurepenRecomputed.apply, recipe(tape, None if is_transformed else _cut(outputs))
@@ -64,11 +64,6 @@ class Checkpoints:
         leaves = [new.get(id(leaf), leaf) for leaf in leaves]
         return pytree.tree_unflatten(leaves, structure) if new else result, None
 
-    def are_stale(self) -> bool:
-        """Whether the critic has since overwritten a tensor that a replay needs."""
-        needed, is_written = self._relied_on, self._snapshot.is_written
-        return bool(needed) and any(given.has_changed or is_written(given.tensor) for given in needed)
-
     def _reached_by_zeros(self, span: Span, outputs: Sequence[Tensor]) -> list[private.Node]:
         """The inputs that marks within the block lead to."""
         edges = graph.edges(map(private.plain, span.tensors))
@@ -78,21 +73,16 @@ class Checkpoints:
         return list(zeros.behind_marks(part, edges, self._seen.flat).intersection(edges))
 
 
-def _is_state(snapshot: Snapshot, tensor: Tensor) -> bool:
-    """A small buffer may yet be overwritten."""
-    if tensor.requires_grad:
-        return False
-    may_change = xp.is_small(tensor) and not isinstance(tensor, nn.Parameter)
-    return snapshot.is_written(tensor) or (may_change and xp.address(tensor) in snapshot.guarded())
+def _is_state(held: Callable[[], Mapping[int, Tensor]], tensor: Tensor) -> bool:
+    """Whether it lies in a buffer so small that a copy at each use is cheap.
+
+    A larger one is read in place. If the block overwrites that, it keeps its graph. If later code does,
+    autograd raises.
+    """
+    own = None if tensor.requires_grad else held().get(xp.address(tensor))
+    return own is not None and not isinstance(own, nn.Parameter) and xp.is_small(own, _COPIED)
 
 
 def _cut(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Where it can, an output stays the same object, which a hook may have caught."""
     return [tensor.detach() if private.is_view(tensor) else tensor.detach_() for tensor in outputs]
-
-
-def _sharing_memory(outputs: Sequence[Tensor]) -> list[Input]:
-    """The new node does not know that they do, so none of them may be overwritten."""
-    addresses = xp.addresses(outputs)
-    shared = [tensor for tensor, at in zip(outputs, addresses, strict=True) if addresses.count(at) > 1]
-    return [Input(tensor.detach(), private.version(tensor)) for tensor in shared]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
+from purepen._torch import statistics
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape
 from purepen._torch.compat import private
@@ -130,8 +131,13 @@ class Recorder:
             return ways[0](*args, **kwargs)
         with private.function_modes_off():
             leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
+            # A norm overwrites its running statistics, and their version does not show it.
+            running = set(statistics.updated(ways[-1], args, kwargs) if ways[-1] in statistics.NORMS else ())
             operands = [
-                self._read(leaf) if isinstance(leaf, Tensor) else _as_it_is_now(leaf) for leaf in leaves
+                self._read(leaf, is_state=leaf in running or self._is_state(leaf))
+                if isinstance(leaf, Tensor)
+                else _as_it_is_now(leaf)
+                for leaf in leaves
             ]
             start = self._before_draws(kwargs.get("generator"), is_python=bool(name)) if draws else None
         settings = torch.is_grad_enabled(), xp.autocast_dtype(self.device.type)
@@ -157,8 +163,8 @@ class Recorder:
         with private.unobserved():
             return Draws(self.device, own, is_python=is_python)
 
-    def _read(self, tensor: Tensor) -> Slot:
-        if is_state := self._is_state(tensor):
+    def _read(self, tensor: Tensor, *, is_state: bool) -> Slot:
+        if is_state:
             tensor = tensor.clone()
         known = self._find(tensor) or self._add(tensor, made_at=-1)
         for span in self._spans:

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 
 import torch
 import torch.utils.checkpoint
-from torch import nn
 from torch.autograd import Function as Custom
 from torch.overrides import TorchFunctionMode
 
@@ -27,9 +26,6 @@ OURS = "Purepen"
 
 
 class Listener(TorchFunctionMode):
-    def before_call(self, module: nn.Module) -> None:
-        raise NotImplementedError
-
     def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
         raise NotImplementedError
 

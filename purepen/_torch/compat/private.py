@@ -67,7 +67,8 @@ mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
 # One kernel launch for a whole list of gradients.
 multiply_all = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
 
-copy_all = find("_foreach_copy_", lambda targets, sources: list(map(Tensor.copy_, targets, sources)))
+# What tells one storage from another. Asking for `data_ptr` would make a lazy copy take place.
+storage_id: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 
 # The node at which a leaf's gradient ends.
 LeafNode: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -89,6 +90,7 @@ count_transforms: Callable[[], int] = find("_C._functorch.get_dynamic_layer_stac
 leave_transforms = find("_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", lambda depth: None)
 
 _dispatch_modes_off = find("_C._DisableTorchDispatch", contextlib.nullcontext)
+_lazy_clone = find("_lazy_clone")
 _run_backward = find("autograd.graph._engine_run_backward")
 _apply = vars(find("_C._FunctionBase", object)).get("apply")
 _will_run = find("_C._will_engine_execute_node", lambda node: True)
@@ -190,6 +192,21 @@ def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
     """What `torch.autograd._unsafe_preserve_version_counter` does as it ends."""
     pairs = [pair for pair in zip(tensors, versions, strict=True) if not pair[0].is_inference()]
     torch._C._autograd._unsafe_set_version_counter(tuple(t for t, _ in pairs), tuple(v for _, v in pairs))
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory until it or `tensor` is written to, where torch can make one."""
+    is_ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not is_tracing()
+    # A storage that NumPy also points to cannot be resized, and must not move either.
+    if (
+        _lazy_clone
+        and is_ordinary
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.untyped_storage().resizable()
+    ):
+        with contextlib.suppress(RuntimeError):  # for shared memory
+            return _lazy_clone(tensor)
+    return tensor.clone()
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor]]:
@@ -306,22 +323,12 @@ def have_hooks(tensors: Sequence[Tensor]) -> bool:
 _hooks, _retains_grad = operator.attrgetter("_backward_hooks"), operator.attrgetter("retains_grad")
 
 
-def hook_keys(tensor: Tensor) -> set[int] | None:
-    return None if tensor._backward_hooks is None else set(tensor._backward_hooks)
-
-
-def keep_hooks(tensor: Tensor, keys: set[int] | None) -> None:
-    """Remove all but those that it had when `hook_keys` gave these."""
-    for key in hooks_of(tensor).keys() - (keys or ()):
-        del hooks_of(tensor)[key]
-    if keys is None:
-        tensor._backward_hooks = None
-
-
 # A module's tensors, children and hooks are entries of its __dict__.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
+MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 # What an RNN notes of its weights, whenever they are other tensors than before.
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -397,7 +404,10 @@ def broadcasts_buffers(wrapper: Any) -> bool:
 
 
 def broadcast_buffers(wrapper: Any) -> None:
-    wrapper._sync_buffers()
+    """As a forward pass would begin by doing. `announce_to_ddp` makes the next one due."""
+    if wrapper.require_forward_param_sync and broadcasts_buffers(wrapper):
+        wrapper._sync_buffers()
+        wrapper.require_forward_param_sync = False
 
 
 def is_joining(wrapper: Any) -> bool:
@@ -410,7 +420,7 @@ def announce_to_ddp(wrapper: Any, value: Tensor) -> Tensor:
 
     Its forward cannot be used: it would communicate at every pass, and expect gradients from each.
     """
-    wrapper.require_forward_param_sync = False  # no broadcast yet: the call changes no buffer
+    wrapper.require_forward_param_sync = False  # any broadcast came before the passes
     wrapper._pre_forward(value)
     return wrapper._post_forward(value)
 

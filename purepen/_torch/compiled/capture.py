@@ -61,13 +61,11 @@ class Variant:
     Attributes:
         modules: Those that a function closes over. Dynamo guards that they are these very ones.
         is_pure: Whether Dynamo's code leaves every Python object as it is.
-        outside: The inputs that it overwrites and that are no module's, once that is known.
         is_repeatable: Whether it has shown that it needs no `Run`.
     """
 
     def __init__(self, program: Program, modules: Sequence[nn.Module], *, is_pure: bool) -> None:
         self.program, self.modules, self.is_pure = program, list(map(weakref.ref, modules)), is_pure
-        self.outside: list[int] | None = None
         self.is_repeatable = False
 
     def outputs(self, *inputs: Argument) -> Sequence[Argument]:

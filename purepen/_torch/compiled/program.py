@@ -23,12 +23,13 @@ from purepen._torch.compiled import tracing
 from purepen._torch.compiled.refusals import refused
 from purepen._torch.compiled.replay import Replay, Stretches
 from purepen._torch.generators import Generators, rewound
+from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again, Plan
-from purepen._torch.restore.stashes import nodes_of, spent
-from purepen._torch.restore.state import Write
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, Settings, autocast_off, ensuring
+from purepen._torch.stored import spent
+from purepen._torch.witness import Witness
 
 # Relative. Another order of summation moves a few activations across their kinks, so it cannot be tight.
 _ALLOWED, _ALLOWED_IN_HALF = 1e-2, 0.2
@@ -62,7 +63,6 @@ class Solution(NamedTuple):
     aux: Tree
     leaves: list[Tensor]
     gradients: list[Tensor | None]
-    writes: dict[Tensor, Write]
     outputs: list[Argument]
 
 
@@ -71,14 +71,12 @@ class Findings:
     """What an eager call would have learnt by running the critic.
 
     Attributes:
-        unused: The captured graph's outputs that are differentiable numbers which nothing used.
         reached: The inputs behind the critic's outputs.
     """
 
     draws: bool = False
     batch_norm: bool = False
     statistics: bool = False
-    unused: Sequence[int] = ()
     reached: Sequence[int] = ()
 
 
@@ -99,7 +97,6 @@ class Program:
             batches=[],
             scalars=None,  # type: ignore[arg-type]
         )
-        self._is_lone = run.is_lone
         self._tracked = list(map(xp.is_trainable, inputs))
         self.is_deferred = differentiates and problem.objective.reduction == "none"
         self.findings, self._written = Findings(), set[int]()
@@ -129,7 +126,8 @@ class Program:
         """A cotangent for one value a sample."""
         return problem.data.new_ones(problem.samples[0], dtype=xp.wide_dtype(problem.data))
 
-    def __call__(self, inputs: Sequence[Argument]) -> Solution:
+    def __call__(self, inputs: Sequence[Argument], *, writes: bool = True) -> Solution:
+        """If it `writes`, it overwrites the inputs that the critic would."""
         if self._unchecked:
             self._check(inputs)
         with autocast_off(self.device):
@@ -137,7 +135,9 @@ class Program:
         leaves, result, written, made = self.layout
         rest = iter(results[len(leaves) :])
         value, aux = with_arrays(xp, result, rest)
-        writes = {inputs[number]: Write(next(rest), is_counted) for number, is_counted in written}
+        for (number, is_counted), values in zip(written, rest, strict=False):
+            if writes:
+                (inputs[number].detach() if is_counted else inputs[number].data).copy_(values)
         outputs = [
             inputs[kind]
             if isinstance(kind, int)
@@ -146,28 +146,32 @@ class Program:
             else next(rest)
             for kind in made
         ]
-        return Solution(
-            value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), writes, outputs
-        )
+        return Solution(value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), outputs)
 
     def _rehearse(self, inputs: Sequence[Argument]) -> None:
-        """On real values, which the engine's own checks need."""
+        """On real values, which the engine's own checks need. A first run shows which inputs are written."""
+        tensors = {n: value for n, value in enumerate(inputs) if isinstance(value, Tensor)}
+        witness = Witness(within=set(xp.addresses(list(tensors.values()))))
         while True:
             try:
-                with rewound(self.device):
+                with rewound(self.device), witness:
                     run, _ = self._solve(inputs, learns=True)
                 break
             except Again as again:
                 self._plan = self._plan._replace(**{again.args[0]: True})
-        written = [inputs[number] for number, _ in self.layout.written]
-        if any(tensor.requires_grad for tensor in written):
+            finally:
+                witness.undo()
+        written = set(xp.addresses(list(witness.written.values())))
+        self._written = {n for n, tensor in tensors.items() if xp.address(tensor) in written}
+        if any(tensors[number].requires_grad for number in self._written):
             raise refused("it overwrites its parameters", "Do that before the call")
+        if len(self._written) > len(written) or not written.isdisjoint(self._made_in):
+            raise refused("it overwrites a tensor that it also holds a view of", "Hold a clone")
         if run.generators.drew or run.seen.redraws:
             raise refused(
                 "it draws at random, and approx-r1 or a difference needs the same draws at each point",
                 "Draw before the call and pass the noise in args",
             )
-        self._written = {number for number, _ in self.layout.written}
 
     def _uncompiled(self, *inputs: Argument) -> list[Argument]:
         return self._solve(inputs)[1]
@@ -183,8 +187,9 @@ class Program:
         positions = {value: n for n, value in enumerate(inputs) if isinstance(value, Tensor)}
         replay, settings = Replay(self._stretches, inputs), Settings()
         parameters = Parameters(replay.critic, list(positions), takes_params=True)
-        run = Run(parameters, Generators(None, self.device), settings, self._plan)
-        run.rules, run.keeps_values, run.inputs = self._rules, True, list(positions)
+        run = Run(parameters, Generators(None, self.device), settings, self._plan, Modules([]))
+        run.rules, run.inputs = self._rules, list(positions)
+        written = [inputs[number] for number in sorted(self._written)]
 
         def solve() -> list[Argument]:
             settings.change()
@@ -193,22 +198,17 @@ class Program:
             gradients = {leaf: g.to_dense() for leaf, g in found if g is not None}
             if not all(leaf in positions for leaf in gradients):
                 raise refused("a custom Function uses a trainable tensor that it is not given", "Pass it in")
-            writes, outputs = result.state.writes, replay.rest()
-            leaves, written = ([t for t in positions if t in table] for table in (gradients, writes))
+            outputs, leaves = replay.rest(), [tensor for tensor in positions if tensor in gradients]
             self.layout = Layout(
                 [positions[leaf] for leaf in leaves],
                 xp.tree_map(lambda _: 0, result[:2]),
-                [(positions[target], writes[target].is_counted) for target in written],
+                [(positions[target], private.version(target) > 0) for target in written],
                 [self._kind_of(output, positions) for output in outputs],
             )
             made = [t for t, kind in zip(outputs, self.layout.outputs, strict=True) if isinstance(kind, Made)]
-            kept = [*written, *(t for t in made if isinstance(t, Tensor))]
-            if learns and any(xp.addresses(kept).count(xp.address(target)) > 1 for target in written):
-                raise refused("it overwrites a tensor that it also holds a view of", "Hold a clone")
             if learns:
-                self._learn(run, replay, outputs, positions)
-            values = (writes[target].values for target in written)
-            results = *map(gradients.get, leaves), *arrays_in(xp, result[:2]), *values, *made
+                self._learn(run, replay, made, positions)
+            results = *map(gradients.get, leaves), *arrays_in(xp, result[:2]), *written, *made
             return [private.plain(t).detach() if isinstance(t, Tensor) else t for t in results]
 
         return run, ensuring(solve, settings.restore)
@@ -219,25 +219,14 @@ class Program:
         return Made.DIFFERENTIABLE if self._differentiates and xp.is_trainable(output) else Made.CONSTANT
 
     def _learn(
-        self, run: Run, replay: Replay, outputs: Sequence[Argument], positions: dict[Tensor, int]
+        self, run: Run, replay: Replay, made: Sequence[Argument], positions: dict[Tensor, int]
     ) -> None:
-        used, is_lone = replay.used.settle(), self._is_lone
-        numbers = [
-            n
-            for n, kind in enumerate(self.layout.outputs)
-            if kind is Made.DIFFERENTIABLE and outputs[n].numel() == 1
-        ]
+        self._made_in = xp.addresses([output for output in made if isinstance(output, Tensor)])
         behind = graph.leaves_among(graph.nodes_behind(map(private.plain, replay.outputs)))
         self.findings = Findings(
             draws=run.generators.were_used(),
             batch_norm=run.seen.batch_norm,
             statistics=run.seen.statistics,
-            unused=[
-                n
-                for n in numbers
-                if not (is_lone and outputs[n].ndim)
-                and used.isdisjoint(map(private.node_number, nodes_of(outputs[n])))
-            ],
             reached=[positions[leaf] for leaf in behind if leaf in positions],
         )
 

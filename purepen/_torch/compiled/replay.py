@@ -19,7 +19,6 @@ from purepen._core.trees import Hole, Packed, Skeleton
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compiled import script
-from purepen._torch.restore.stashes import Used
 
 
 class Name(str):
@@ -82,12 +81,11 @@ class Replay(Interpreter):
 
     Attributes:
         outputs: What the passes returned.
-        used: The graph behind those, and behind the losses.
     """
 
     def __init__(self, stretches: Stretches, inputs: Sequence[Argument]) -> None:
         super().__init__(stretches.module, garbage_collect_values=False)
-        self._stretches, self.outputs, self.used = stretches, list[Tensor](), Used()
+        self._stretches, self.outputs = stretches, list[Tensor]()
         self.env = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
 
     def problem(self, like: Problem) -> Problem:
@@ -107,7 +105,6 @@ class Replay(Interpreter):
         _, scores, whole = self._run(self._stretches.by_name[place], [*xp.flatten(data)[0], *arrays])
         self._scores = _plain(scores)
         self.outputs += whole
-        self.used.add([*whole, self._scores])
         return [Name(place), *whole]
 
     def rest(self) -> Sequence[Argument]:
@@ -128,7 +125,6 @@ class Replay(Interpreter):
         nodes, tensors = self._stretches.by_name[name], script.tensors_in(arguments)
         count = sum(node.target is script.given for node in nodes)
         _, value, aux = self._run(nodes, tensors[len(tensors) - count :])
-        self.used.add(value)
         return value, [Name(name), *aux]
 
     def _run(self, nodes: Sequence[Node], tensors: Sequence[Tensor] = ()) -> Argument:

@@ -20,20 +20,17 @@ from purepen._torch import attach, eager, graph
 from purepen._torch.arrays import Argument
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.attempts import report
-from purepen._torch.call import with_state
+from purepen._torch.call import with_buffers
 from purepen._torch.compiled.capture import Script, Variant
 from purepen._torch.compiled.program import Program, Solution
 from purepen._torch.compiled.refusals import refused
 from purepen._torch.compiled.replay import named
 from purepen._torch.compiled.script import spelled_out
-from purepen._torch.delivery import delivering
 from purepen._torch.distributed import libraries
-from purepen._torch.engine import Result, restored
+from purepen._torch.engine import Result, block_for
 from purepen._torch.generators import Generators, Position, rewound
 from purepen._torch.parameters import Parameters
-from purepen._torch.restore import stashes
-from purepen._torch.restore.state import State
-from purepen._torch.run import Run
+from purepen._torch.run import Passes, Run
 from purepen._torch.seen import Seen
 from purepen._torch.settings import NO_CHANGE, ensuring
 
@@ -43,7 +40,7 @@ class Declined(BaseException):
 
 
 class Step:
-    """Within a `Run`, which puts back whatever Dynamo's code does to the critic."""
+    """Within a `Run`'s block, which decides what remains of the changes that Dynamo's code makes."""
 
     def __init__(
         self, run: Run, problem: Problem, *, differentiates: bool, only_captures: bool = False
@@ -54,21 +51,17 @@ class Step:
 
     def result(self, script: Script) -> Result:
         problem = self._problem
-        with restored(self._run, problem) as self._run, self._run.settings.unchanged(), torch.enable_grad():
+        outer = self._run
+        block = outer.block(Passes.TRIAL) if problem.is_split else block_for(outer, problem)
+        with block as self._run, self._run.settings.unchanged(), torch.enable_grad():
             run = self._run
             arguments = _arguments(run.parameters.critic_fn, run.stand_ins.leading, problem)
             if (trees := script.run(self, arguments)) is None:
                 trees = script.capture(self, arguments)
         if trees is None:
-            return eager.solve(run, problem, differentiates=self._differentiates)
+            return eager.solve(outer, problem, differentiates=self._differentiates)
         solution = self._solution
-        run.seen.changed |= bool(solution.writes)
-        if problem.objective.advances_state:
-            run.state.writes.update((run.stand_ins.origins.get(t, t), w) for t, w in solution.writes.items())
-            stashes.note_spent(run.state, run.seen, self._unused, run.modules.all.values())
-        return Result(
-            solution.value, _filled(solution.aux, trees, problem), run.state, solution.leaves, self._pullback
-        )
+        return Result(solution.value, _filled(solution.aux, trees, problem), solution.leaves, self._pullback)
 
     def meets(self, module: nn.Module) -> bool:
         run, evaluation = self._run, self._problem.evaluations[0]
@@ -104,14 +97,12 @@ class Step:
             run.seen.others |= not asked.issuperset(solution.leaves)
             if not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(solution.leaves))):
                 raise refused("it closes over a tensor that was computed from params", "Compute that in it")
-        if variant.outside is None:
-            guarded = run.snapshot.guarded()
-            variant.outside = [n for n, _ in program.layout.written if xp.address(inputs[n]) not in guarded]
-        for target in map(inputs.__getitem__, variant.outside):
-            target.detach().copy_(solution.writes.pop(target).values)
-        self._unused = [solution.outputs[number] for number in findings.unused]
-        needs_run = wrappers.found or run.modules.sparse or variant.outside or run.stand_ins.by_id
-        self.is_repeatable = variant.is_repeatable = variant.is_pure and not needs_run
+        run.seen.changed |= bool(program.layout.written)
+        is_undone = not self._problem.objective.advances_state and (
+            program.layout.written or not variant.is_pure
+        )
+        needs_run = wrappers.found or run.modules.sparse or run.stand_ins.by_id or is_undone
+        self.is_repeatable = variant.is_repeatable = not needs_run
         return solution.outputs
 
     def _standing_in(self, inputs: Sequence[Argument]) -> list[Argument]:
@@ -139,19 +130,19 @@ class Repeat:
         report(self._seen, objective)
         libraries.refuse_private_optimiser(solution.leaves)
         outcome = Outcome(solution.value, _filled(solution.aux, trees, problem))
-        pullback: Pullback = Stored(solution.gradients)
         if objective.advances_state:
             parameters = Parameters(options.critic_fn, options.params, takes_params=options.takes_params)
-            outcome = with_state(outcome, parameters, parameters.modules, State(writes=solution.writes))
-            assert outcome.update is not None
-            pullback = delivering(outcome.update, pullback)
-        value = attach.attach(outcome.value, solution.leaves, pullback, [True] * len(solution.leaves))
+            outcome = with_buffers(outcome, parameters, self._written.__contains__)
+        value = attach.attach(
+            outcome.value, solution.leaves, Stored(solution.gradients), [True] * len(solution.leaves)
+        )
         return Outcome(value, *outcome[1:])
 
     def outputs(self, variant: Variant, inputs: Sequence[Argument]) -> Sequence[Argument]:
         program, key = variant.program, self._options.key
         if not (variant.is_repeatable and program.layout.leaves):
             raise Declined
+        self._written = {inputs[number] for number, _ in program.layout.written}
         self._seen = Seen(batch_norm=program.findings.batch_norm)
         if key is None or not (program.findings.draws or isinstance(key, torch.Generator)):
             self._solution = program(inputs)
@@ -204,6 +195,6 @@ def _deferred(program: Program, inputs: Sequence[Argument]) -> Pullback:
     def pullback(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         assert cotangent is not None
         with rewound(program.device, to=start) if program.findings.draws else NO_CHANGE:
-            return program([*inputs, cotangent.contiguous()]).gradients
+            return program([*inputs, cotangent.contiguous()], writes=False).gradients
 
     return pullback

@@ -1,16 +1,12 @@
 """DistributedDataParallel, whose hooks expect one forward pass for each backward pass."""
 
-import functools
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
-from purepen._torch import attach, graph
-from purepen._torch.attach import Pullback
+from purepen._torch import graph
 from purepen._torch.compat import private
 
 SILENCERS: dict[str, object] = {
@@ -27,18 +23,19 @@ class Wrappers:
         self.found: list[DistributedDataParallel] = []
         self.reached: set[Tensor] = set()
 
-    def add(self, modules: Sequence[nn.Module]) -> None:
-        for module in modules:
-            if isinstance(module, DistributedDataParallel) and module not in self.found:
-                if module.static_graph or module.mixed_precision is not None:
-                    raise refused("DistributedDataParallel with static_graph or mixed_precision,")
-                if private.is_joining(module) and private.broadcasts_buffers(module):
-                    raise UnsupportedCritic(
-                        "Under DistributedDataParallel's join(), a rank that has run out of data waits for "
-                        "a broadcast of the buffers at each forward pass, and a purepen call makes none. "
-                        "Pass broadcast_buffers=False to the wrapper, or give each rank as many batches."
-                    )
-                self.found.append(module)
+    def add(self, wrapper: DistributedDataParallel, *, broadcasts: bool) -> None:
+        """A call that advances the buffers first `broadcasts` them, once, as a forward pass would."""
+        if wrapper.static_graph or wrapper.mixed_precision is not None:
+            raise refused("DistributedDataParallel with static_graph or mixed_precision,")
+        if private.is_joining(wrapper) and private.broadcasts_buffers(wrapper):
+            raise UnsupportedCritic(
+                "Under DistributedDataParallel's join(), a rank that has run out of data waits for a "
+                "broadcast of the buffers at each forward pass, and a purepen call does not make those. "
+                "Pass broadcast_buffers=False to the wrapper, or give each rank as many batches."
+            )
+        self.found.append(wrapper)
+        if broadcasts and not private.in_transform():
+            private.broadcast_buffers(wrapper)
 
     @property
     def finds_unused(self) -> bool:
@@ -57,14 +54,6 @@ class Wrappers:
             for parameter in wrapper.parameters()
             if parameter.requires_grad
         ]
-
-    def sharing_state(self, pullback: Pullback) -> Pullback:
-        """With the broadcast of the buffers that would have begun the wrappers' next forward pass."""
-        for wrapper in self.found:
-            if wrapper.require_backward_grad_sync and private.broadcasts_buffers(wrapper):
-                broadcast = functools.partial(private.broadcast_buffers, wrapper)
-                pullback = attach.after(functools.partial(private.after_backward, broadcast), pullback)
-        return pullback
 
     def idle(self) -> set[Tensor]:
         """The parameters that DDP counts as unused. Their hooks must not fire, even with zeros."""

@@ -24,8 +24,8 @@ from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import pytree
 from purepen._torch.functions.checks import NoAccumulation, RefusedByVmap
 from purepen._torch.generators import FullPosition, rewound
-from purepen._torch.restore.witness import Witness
 from purepen._torch.settings import autocast_off
+from purepen._torch.witness import Witness
 
 
 class Verdict(enum.Enum):
