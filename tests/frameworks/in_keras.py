@@ -32,8 +32,7 @@ def on_torch():
 
     critic, twin = make(), make()
     for real, fake in keras.ops.convert_to_tensor(BATCHES):
-        total, stats = purepen.critic_loss(critic, None, real, fake, kind="r1", kwargs={"training": True})
-        purepen.update_state(stats)
+        total, _ = purepen.critic_loss(critic, None, real, fake, kind="r1", kwargs={"training": True})
         total.backward()
         scores = twin(x := real.clone().requires_grad_(), training=True)
         (gradient,) = torch.autograd.grad(scores.sum(), x, create_graph=True)

@@ -11,10 +11,10 @@ from tests.torch.critics.checks import assert_same
 pytestmark = pytest.mark.usefixtures("explicit_devices")
 
 
-def make(*, normalised=True):
+def make(*, normalised=True, device="cpu"):
     torch.manual_seed(0)
     first = nn.utils.spectral_norm(nn.Linear(4, 16)) if normalised else nn.Linear(4, 16)
-    critic = nn.Sequential(first, nn.SiLU(), nn.Linear(16, 1))
+    critic = nn.Sequential(first, nn.SiLU(), nn.Linear(16, 1)).to(device)
     return critic, torch.optim.SGD(critic.parameters(), 0.02)
 
 
@@ -42,11 +42,11 @@ def accelerate(precision, critic, optimiser, device):
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("options", [{}, {"chunk_size": 4}], ids=str)
 def test_ten_steps(library, precision, options, device):
-    (bare, optimiser), (twin, theirs) = make(), make()
+    (bare, optimiser), (twin, theirs) = make(device=device), make(device=device)
     start = nn.utils.parameters_to_vector(bare.parameters())
     critic, optimiser, backward = library(precision, bare, optimiser, device)
-    for real, fake in torch.randn(10, 2, 8, 4):
-        total, stats = purepen.critic_loss(critic, None, real, fake, kind="r1", **options)
+    for real, fake in torch.randn(10, 2, 8, 4, device=device):
+        total, _ = purepen.critic_loss(critic, None, real, fake, kind="r1", **options)
         backward(total)
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
             expected = by_hand(twin, real, fake).mean()
@@ -54,7 +54,6 @@ def test_ten_steps(library, precision, options, device):
         for each in optimiser, theirs:
             each.step()
             each.zero_grad()
-        purepen.update_state(stats)
     ours, wanted = (nn.utils.parameters_to_vector(module.parameters()) - start for module in (bare, twin))
     allowed = 3e-2 if precision == "bf16" else 1e-5
     assert (ours - wanted).norm() < allowed * wanted.norm()

@@ -192,9 +192,7 @@ def test_an_nnx_model_advances_once_however_the_call_is_made():
     plain(REAL), plain(FAKE)
 
     def step(model, **options):
-        total, stats = purepen.critic_loss(model, None, REAL, FAKE, kind="r1", **options)
-        purepen.update_state(stats)
-        return total
+        return purepen.critic_loss(model, None, REAL, FAKE, kind="r1", **options)[0]
 
     step(eager), step(compiled, compile=True, extra=lambda real, fake: real.mean())
     nnx.jit(nnx.grad(step))(inside)

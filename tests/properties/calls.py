@@ -31,8 +31,6 @@ def penalty(critic, params, **options):
 
 def critic_loss(critic, params, **options):
     value, stats = purepen.critic_loss(critic, params, **options)
-    if not isinstance(value, jax.Array):
-        purepen.update_state(stats)
     return value, stats._asdict()
 
 

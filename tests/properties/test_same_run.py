@@ -71,7 +71,14 @@ ROUTES = {
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`lazy` steps alternate between the loss alone and the penalty alone."""
+    """A training run.
+
+    Attributes:
+        lazy: Steps alternate between the loss alone and the penalty alone.
+        runs_again: The critic has a pass of the user's own between the call and `backward()`.
+        skips: Every other step has no `backward()`.
+        logs: The critic stores a differentiable number, which the loop reads after each call.
+    """
 
     layers: tuple
     frozen: int | None
@@ -82,6 +89,9 @@ class Plan:
     function: str
     kind: str
     lazy: bool
+    runs_again: bool
+    skips: bool
+    logs: bool
     accumulated: int
     optimiser: str
     seed: int
@@ -105,6 +115,9 @@ def plans(draw, route):
         function=function,
         kind=pick(draw, "r1", "r1+r2", "wgan-gp"),
         lazy=pick(draw, False, True),
+        runs_again=pick(draw, False, True),
+        skips=pick(draw, False, True),
+        logs=function != "penalty" and pick(draw, False, True),
         accumulated=pick(draw, 1, 2),
         optimiser=pick(draw, *OPTIMISERS),
         seed=draw(st.integers(0, 2**16)),
@@ -115,6 +128,7 @@ class Critic(nn.Module):
     def __init__(self, plan):
         super().__init__()
         self.checkpointed, self.stores_loss, self.selects = plan.checkpointed, plan.stores_loss, plan.adapters
+        self.logs = plan.logs
         self.first, self.unused, self.gate = nn.Linear(3, WIDTH), nn.Linear(2, 2), nn.Linear(WIDTH, 2)
         self.body = nn.Sequential(*(LAYERS[name]() for name in plan.layers))
         self.heads = nn.ModuleList(nn.Linear(WIDTH, 1) for _ in range(2))
@@ -131,6 +145,8 @@ class Critic(nn.Module):
         h = checkpoint(self.body, h, use_reentrant=False) if self.checkpointed else self.body(h)
         if self.stores_loss:
             self.balance = self.gate(h).square().mean()
+        if self.logs:
+            self.logged = h.square().mean()
         return self.heads[0](h)[:, 0]
 
 
@@ -196,6 +212,7 @@ def with_purepen(route, model, plan, real, fake, labels, has_loss, has_penalty):
 def train(model, plan, total):
     """What there is to see at the end, and which gradients were None at each step."""
     optimiser, missing = OPTIMISERS[plan.optimiser](model.parameters()), []
+    log = []
     generator, device = torch.Generator().manual_seed(plan.seed), model.pose.device
     for step in range(STEPS):
         optimiser.zero_grad()
@@ -204,11 +221,17 @@ def train(model, plan, total):
             real, fake = torch.randn(2, BATCH, 3, generator=generator, dtype=torch.float64).to(device)
             labels = torch.randint(3, (BATCH,), generator=generator).to(device)
             parts = (step % 2 == 0, step % 2 == 1) if plan.lazy else (True, True)
-            (total(model, plan, real, fake, labels, *parts) / plan.accumulated).backward()
+            value = total(model, plan, real, fake, labels, *parts)
+            log += [model.critic.logged.detach()] if plan.logs else []
+            if plan.runs_again:
+                value = value + model.critic(real.detach().flip(1), model.condition(labels)).tanh().mean()
+            if not (plan.skips and step % 2):
+                (value / plan.accumulated).backward()
         missing.append([name for name, parameter in model.named_parameters() if parameter.grad is None])
         optimiser.step()
     gains = [layer.gain for layer in model.critic.body if isinstance(layer, Counter)]
     state = {"model": dict(model.state_dict()), "optimiser": optimiser.state_dict()["state"], "gains": gains}
+    state["log"] = log
     return state, missing
 
 

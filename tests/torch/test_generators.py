@@ -178,10 +178,10 @@ def linear_with(noise):
 
 @pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"backend": "jax"}], ids=str)
 def test_approx_r1_repeats_the_draws_of_a_critic_s_own_generator(options, device):
-    own, x = torch.Generator(device).manual_seed(0), torch.randn(8, 4, dtype=torch.float64)
+    own, x = torch.Generator(device).manual_seed(0), torch.randn(8, 4, dtype=torch.float64, device=device)
     noisy, plain = (
         purepen.penalty(linear_with(noise), None, x, kind="approx-r1", key=0, **options)
-        for noise in (lambda x: torch.randn(x.shape, generator=own), torch.zeros_like)
+        for noise in (lambda x: torch.randn(x.shape, generator=own, device=device), torch.zeros_like)
     )
     torch.testing.assert_close(noisy, plain)
     assert not torch.equal(own.get_state(), torch.Generator(device).manual_seed(0).get_state())

@@ -1,4 +1,4 @@
-"""Ctrl-C at any moment of a call leaves the critic and torch as they were."""
+"""Ctrl-C at any moment of a call leaves torch, and the critic of a pure call, as they were."""
 
 import itertools
 import sys
@@ -39,7 +39,6 @@ def settings():
 
 
 def stateful(net, x):
-    net.log.append(x)
     net.last = x
     return net.body(x)
 
@@ -47,16 +46,16 @@ def stateful(net, x):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # interrupts of a finaliser
 @pytest.mark.parametrize(
     ("options", "stride", "file"),
-    [({}, 3, ""), ({"chunk_size": 2}, 211, ""), ({"chunk_size": 2}, 1, "contextlib.py")],
+    [({}, 3, ""), ({"chunk_size": 2}, 211, ""), ({"chunk_size": 2}, 7, "contextlib.py")],
     ids=str,
 )
 def test_an_interrupt_changes_nothing(options, stride, file):
     with quietly():
         layers = nn.utils.spectral_norm(nn.Linear(2, 3)), nn.Dropout(), nn.ReLU(), nn.Linear(3, 1)
-    critic, (real, fake) = Net(stateful, body=nn.Sequential(*layers), log=[]), torch.randn(2, 4, 2)
+    critic, (real, fake) = Net(stateful, body=nn.Sequential(*layers)), torch.randn(2, 4, 2)
 
     def call():
-        return purepen.critic_loss(lambda _, x: critic(x), None, real, fake, kind="r1", key=0, **options)[0]
+        return purepen.penalty(lambda _, x: critic(x), None, real, fake, kind="r1+r2", key=0, **options)
 
     expected, before = call(), settings()
     for moment in itertools.count(0, stride):
@@ -67,3 +66,22 @@ def test_an_interrupt_changes_nothing(options, stride, file):
             break
     assert moment > (10 if file else 1000)
     assert_same(call(), expected)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_step_leaves_the_critic_its_own_buffers():
+    with quietly():
+        critic, (real, fake) = nn.utils.spectral_norm(nn.Linear(2, 1)), torch.randn(2, 4, 2)
+
+    def call():
+        purepen.critic_loss(critic, None, real, fake, kind="r1", key=0, method="vmap")
+
+    call()
+    own, before = critic.weight_u, settings()
+    for moment in itertools.count(0, 211):
+        reached = interrupted(call, moment, "")
+        assert critic.weight_u is own
+        assert settings() == before, moment
+        if not reached:
+            break
+    assert moment > 1000

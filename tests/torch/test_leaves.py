@@ -1,11 +1,11 @@
-"""A tensor that is carried out of a call keeps its value, and refuses to be differentiated."""
+"""A tensor that is carried out of a call keeps its value. Its gradient is right, or it raises."""
 
 import pytest
 import torch
 from torch import nn
 
 import purepen
-from tests.torch.critics.checks import assert_same
+from tests.torch.critics.checks import assert_same, right_or_raises
 from tests.torch.routes import by_hand, data
 
 
@@ -16,19 +16,32 @@ def spied_on(layer):
 
 
 @pytest.mark.parametrize("layer", [0, 1, 2])
-@pytest.mark.parametrize(
-    "options", [{}, {"chunk_size": 4}, {"reduction": "none"}, {"backend": "jax"}], ids=str
-)
-def test_backward_through_a_hook_s_features_raises(options, layer):
-    (critic, caught), real = spied_on(layer), data()
-    total, _ = purepen.critic_loss(critic, None, real, data(), kind="r1", **options)
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"backend": "jax"}], ids=str)
+def test_backward_through_a_hook_s_features_is_right_or_raises(options, layer):
+    (critic, caught), batches = spied_on(layer), (data(), data())
+    total, _ = purepen.critic_loss(critic, None, *batches, kind="r1", **options)
+    for features, x in zip(list(caught), batches, strict=True):
+        expected = critic[: layer + 1](x)
+        assert_same(features, expected)
+        with right_or_raises():
+            assert_same(
+                *(
+                    torch.autograd.grad(h.square().sum(), critic[0].weight, retain_graph=True)
+                    for h in (features, expected)
+                )
+            )
+    total.sum().backward()
+
+
+@pytest.mark.parametrize("layer", [0, 1, 2])
+def test_backward_through_a_chunk_s_features_raises(layer):
+    critic, caught = spied_on(layer)
+    purepen.critic_loss(critic, None, data(), data(), kind="r1", chunk_size=4)
     features = [tensor for tensor in caught if tensor.requires_grad]
     assert features
     for tensor in features:
-        with pytest.raises(RuntimeError, match="escaped from a purepen call"):
+        with pytest.raises(RuntimeError, match="stored this tensor during a purepen call"):
             tensor.square().mean().backward()
-    assert_same(features[0], critic[: layer + 1](real[: len(features[0])]))
-    total.sum().backward()
 
 
 def test_it_raises_for_autograd_grad_and_a_function_s_list_too():

@@ -71,7 +71,6 @@ class Inputs:
     ) -> tuple[Replayed, Tree, bool]:
         """How to replay `fn`, its result at `x`, and whether that depends on `x`."""
         tracked = [tensor.detach().requires_grad_() for tensor in x]
-        stored.close_leaves(tracked)
         results = []
 
         def once() -> list[Tensor]:
@@ -100,6 +99,7 @@ class RecordingCritic(TorchCritic):
 
     def _recorded(self, x: list[Tensor], arrays: list[Tensor], *, only_gradient: bool) -> tuple[Output, bool]:
         def forward(x: list[Tensor]) -> Output:
+            stored.close_leaves(x if self.run.inputs else ())  # the data may be owed a gradient
             output = TorchCritic.output(self, x, arrays)
             part = self.inputs.leaves.read(each(output.scores))
             edges, reached = part.edges(x), self.inputs.reached
@@ -164,9 +164,11 @@ def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: boo
 
     def recording(function: Function) -> Function:
         def recorded(*args: Tree) -> Tree:
-            replayed, result, _ = inputs.recorded(
-                lambda floats: function(*with_inexact(xp, args, floats)), inexact_in(xp, args)
-            )
+            def of_floats(floats: list[Tensor]) -> Tree:
+                stored.close_leaves(floats)
+                return function(*with_inexact(xp, args, floats))
+
+            replayed, result, _ = inputs.recorded(of_floats, inexact_in(xp, args))
             inputs.functions.append(replayed)
             return result
 

@@ -101,7 +101,7 @@ def test_state_advances_as_without_compiling(repeated):
     twin = copy.deepcopy(critic)
     for step, data in enumerate(torch.randn(4, 2, 5, 3)):
         for model, compile in ((critic, True), (twin, False)):
-            purepen.update_state(purepen.critic_loss(model, None, *data, key=step, compile=compile)[1])
+            purepen.critic_loss(model, None, *data, key=step, compile=compile)
         assert_close(critic.state_dict(), twin.state_dict())
     assert repeated
 

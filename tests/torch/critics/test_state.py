@@ -106,13 +106,13 @@ def test_kernel_choices_last_for_the_call_only():
     critic, data = case.critic(), case.data()
     purepen.penalty(critic, None, *data[:2])
     assert switches() == before
-    with pytest.raises(RuntimeError, match="not implemented"):
-        textbook(critic, *data).backward()
+    if data[0].is_cpu:  # on a GPU, torch may choose its math kernel, which has a second derivative
+        with pytest.raises(RuntimeError, match="not implemented"):
+            textbook(critic, *data).backward()
 
 
 SIDE_EFFECTS = {
-    "appends to a list": lambda net, x: net.features.append(x),
-    "fills a dict": lambda net, x: net.named.update(x=x),
+    "assigns a list": lambda net, x: setattr(net, "features", [x]),
     "adds a child": lambda net, x: setattr(net, "extra", nn.Tanh()),
     "adds a hook": lambda net, x: net.body.first.register_forward_hook(lambda _, __, out: 2 * out),
     "changes mode": lambda net, x: net.body.eval(),
@@ -128,9 +128,16 @@ def test_a_side_effect_on_the_module_does_not_outlast_the_call(name, passing):
         return net.body(x * net.scale)
 
     def build():
-        return Net(run, body=around(torch.sin), features=[], named={}, scale=torch.ones(4))
+        return Net(run, body=around(torch.sin), features=[], scale=torch.ones(4))
 
     check(Case(name, build), "yes", passing)
+
+
+@pytest.mark.parametrize("route", [{}, {"backend": "jax"}], ids=str)
+def test_what_a_pure_call_s_critic_does_inside_a_list_remains(route):
+    critic = Net(lambda net, x: net.sizes.append(len(x)) or x.sin().sum(1), sizes=[])
+    purepen.penalty(critic, None, REAL, kind="r1", **route)
+    assert critic.sizes == [len(REAL)]
 
 
 def test_a_0_d_argument_that_the_critic_writes_to_is_left_alone():

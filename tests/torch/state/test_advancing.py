@@ -1,7 +1,5 @@
-"""`backward()` or `update_state` leaves the modules as the hand-written passes do."""
+"""A step's call leaves the modules as the hand-written passes do."""
 
-import copy
-import functools
 import gc
 import weakref
 
@@ -14,6 +12,7 @@ from torch.nn.utils import parametrizations
 import purepen
 from tests.core.routes import draw, input_gradient
 from tests.torch.critics.checks import assert_same, unchanged
+from tests.torch.critics.harness import Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:The critic uses batch norm")
 
@@ -98,42 +97,29 @@ def everything(model):
     return public, dict(model.named_parameters()), dict(model.named_buffers()), dict(model.state_dict())
 
 
-def ten_steps(layer, passing="as critic_fn", when="never", steps=10, **options):
+def ten_steps(layer, passing="as critic_fn", steps=10, **options):
     model, twin = pair(layer)
     ours, theirs = (torch.optim.Adam(module.parameters(), 1e-2, eps=1e-3) for module in (model, twin))
     for _ in range(steps):
         real, fake = draw(2, 6, 3)
         scores, gradient = input_gradient(twin, real)
         loss = F.softplus(twin(fake) - scores, threshold=40).mean()
-        with unchanged(model):
-            total, stats = purepen.critic_loss(
-                *PASSINGS[passing](model), real, fake, loss="relativistic", kind="r1", **options
-            )
-        actions = [total.mean().backward, ours.step, ours.zero_grad]
-        if when != "never":
-            moment = ["before backward", "after the step"].index(when) * 2
-            actions.insert(moment, functools.partial(purepen.update_state, stats if moment else total))
-        for action in (
-            *actions,
-            (loss + gradient.square().sum(1).mean()).backward,
-            theirs.step,
-            theirs.zero_grad,
-        ):
-            action()
+        total, _ = purepen.critic_loss(
+            *PASSINGS[passing](model), real, fake, loss="relativistic", kind="r1", **options
+        )
         assert_same(everything(model), everything(twin))
-    assert all(v.is_leaf for module in model.modules() for v in vars(module).values() if torch.is_tensor(v))
+        total.mean().backward()
+        (loss + gradient.square().sum(1).mean()).backward()
+        for optimiser in ours, theirs:
+            optimiser.step()
+            optimiser.zero_grad()
+    assert_same(everything(model), everything(twin))
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("passing", PASSINGS)
 def test_however_the_modules_are_passed(layer, passing):
     ten_steps(layer, passing)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("when", ["before backward", "after the step"])
-def test_whenever_update_state_is_called(layer, when):
-    ten_steps(layer, when=when)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -169,41 +155,6 @@ def step(model):
     return purepen.critic_loss(model, None, draw(6, 3), draw(6, 3), kind="r1")
 
 
-def test_it_will_not_undo_the_optimisers_step():
-    model, _ = pair("data-dependent initialisation")
-    total, _ = step(model)
-    model[1].loc.data -= 0.1
-    with unchanged(model), pytest.raises(ValueError, match=r"ActNorm\.loc.*before the optimiser's step"):
-        total.backward()
-
-
-@pytest.mark.parametrize("layer", list(LAYERS)[:-1])
-@pytest.mark.parametrize(
-    "later", [lambda m: m(draw(6, 3)), lambda m: purepen.update_state(step(m)[1])], ids=["pass", "update"]
-)
-def test_it_will_not_undo_later_state(layer, later):
-    model, _ = pair(layer)
-    total, stats = step(model)
-    with torch.no_grad():
-        later(model)
-    for deliver in total.backward, functools.partial(purepen.update_state, stats):
-        with (
-            unchanged(model),
-            pytest.raises(ValueError, match=rf"{type(model[1]).__name__}\.\w+|_SpectralNorm\._"),
-        ):
-            deliver()
-
-
-def test_nor_state_that_is_written_through_data():
-    model, _ = pair("batch norm")
-    model[1] = nn.Sequential(
-        nn.Unflatten(1, (1, 8)), nn.InstanceNorm1d(1, track_running_stats=True), nn.Flatten()
-    ).double()
-    first, second = step(model)[0], step(model)[0]
-    with pytest.raises(ValueError, match=r"InstanceNorm1d\.running_"):
-        (first + second).backward()
-
-
 def test_two_totals_can_be_added_if_all_that_moves_is_a_derived_weight():
     with pytest.warns(FutureWarning):
         model = nn.utils.weight_norm(nn.Linear(3, 1)).double()
@@ -222,19 +173,11 @@ def test_per_sample_grads_with_a_loss_advances_it(layer, options):
     assert_same(everything(model), everything(twin))
 
 
-def test_a_second_call_undoes_nothing():
-    model, _ = pair("counters")
-    purepen.update_state(stats := step(model)[1])
-    model(draw(6, 3))
-    with unchanged(model):
-        purepen.update_state(stats)
-
-
 def test_it_spoils_no_graph_that_an_ordinary_pass_would_not():
     model, twin = pair("batch norm")
     x = draw(6, 3)
     earlier = model(x).square().sum()
-    purepen.update_state(step(model)[1])
+    step(model)
     expected = torch.autograd.grad(twin(x).square().sum(), list(twin.parameters()))
     assert_same(torch.autograd.grad(earlier, list(model.parameters())), expected)
 
@@ -254,17 +197,68 @@ def test_several_modules_buffers_are_named_by_their_place():
     assert stats.buffers["params['E'].1.num_batches_tracked"] == 2
 
 
-def test_stats_that_do_not_know_their_critic_are_refused():
-    model, _ = pair("counters")
-    with pytest.raises(TypeError, match="takes critic_loss's stats"):
-        purepen.update_state(step(model))
-    with pytest.raises(ValueError, match="straight from critic_loss"):
-        purepen.update_state(copy.deepcopy(step(model)[1]))
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("grad_enabled", [True, False])
+def test_it_needs_no_backward(layer, grad_enabled):
+    (model, twin), (real, fake) = pair(layer), draw(2, 6, 3)
+    with torch.set_grad_enabled(grad_enabled):
+        purepen.critic_loss(model, None, real, fake, kind="r1")
+        twin(real), twin(fake)
+    assert_same(everything(model), everything(twin))
 
-    def inside(params):
-        total, stats = purepen.critic_loss(model, params, draw(6, 3), draw(6, 3), kind="r1")
-        purepen.update_state(stats)
-        return total
 
-    with unchanged(model), pytest.raises(ValueError, match=r"inside a torch\.func transform"):
-        torch.func.grad(inside)(dict(model.named_parameters()))
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_critic_may_run_again_before_backward(layer):
+    (model, twin), (real, fake, other) = pair(layer), draw(3, 6, 3)
+    totals = [purepen.critic_loss(model, None, real, fake, kind="r1")[0] for _ in range(2)]
+    (sum(totals) + model(other).mean()).backward()
+    for _ in range(2):
+        scores, gradient = input_gradient(twin, real)
+        (twin(fake).mean() - scores.mean() + gradient.square().sum(1).mean()).backward()
+    twin(other).mean().backward()
+    assert_same(*((everything(m), [p.grad for p in m.parameters()]) for m in (model, twin)))
+
+
+def test_a_backbone_that_hooks_itself_once_still_has_one_hook_a_layer():
+    """transformers does so for `output_hidden_states`, and notes in a flag that it has."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Dinov2Config(image_size=2, patch_size=1, num_channels=1, **sizes)
+    backbone, (real, fake) = transformers.Dinov2Model(config), torch.randn(2, 4, 1, 2, 2)
+
+    def critic(x):
+        _, last = backbone(x, output_hidden_states=True).hidden_states
+        return last.square().mean((1, 2))
+
+    first = purepen.penalty(critic, None, real, kind="r1")
+    total, stats = purepen.critic_loss(critic, None, real, fake, kind="r1")
+    (total + critic(real).mean()).backward()
+    torch.testing.assert_close(stats.penalty, first)
+
+
+@pytest.mark.parametrize("call", [purepen.penalty, purepen.critic_loss])
+@pytest.mark.parametrize("options", [{}, {"method": "vmap"}], ids=str)
+def test_a_long_log_is_never_read(call, options):
+    class Log(list):
+        def __iter__(self):
+            pytest.fail("the call went through the log")
+
+    critic = nn.Linear(3, 1).double()
+    critic.history = Log(range(100_000))
+    critic.register_forward_hook(lambda module, *_: module.history.append(0))
+    call(critic, None, *draw(2, 6, 3), kind="r1", **options)
+    assert len(critic.history) <= 100_002
+
+
+@pytest.mark.parametrize("shape", [(4,), (256, 256)], ids=["small", "large"])
+@pytest.mark.parametrize("options", [{}, {"compile": True}], ids=str)
+def test_stats_keep_their_buffers_through_the_next_step(shape, options, graphs):
+    critic = Net(
+        lambda net, x: net.body(x) + 0 * net.queue.add_(1).sum(),
+        body=nn.Linear(3, 1),
+        queue=nn.Buffer(torch.zeros(shape)),
+    )
+    found = [
+        purepen.critic_loss(critic, None, *torch.randn(2, 6, 3), kind="r1", **options)[1] for _ in range(3)
+    ]
+    assert [stats.buffers["queue"].mean() for stats in found] == [2, 4, 6]

@@ -1,7 +1,7 @@
 """A differentiable tensor that the critic stores on itself trains it, or something raises."""
 
 import copy
-import io
+import weakref
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 
 import purepen
 from tests.core.routes import draw, input_gradient
-from tests.torch.critics.checks import assert_same, unchanged
+from tests.torch.critics.checks import assert_same, right_or_raises
 
 ROUTES = [{}, {"chunk_size": 4}, {"method": "vmap"}, {"compile": True}, {"backend": "jax"}]
 every_route = pytest.mark.parametrize("options", ROUTES, ids=str)
@@ -39,18 +39,28 @@ CALLS = {
 }
 
 
+def by_hand(call, critic):
+    if call == "gradient_loss":
+        return input_gradient(critic, draw(6, 3))[1].square().mean()
+    real, fake = draw(2, 6, 3)
+    scores, gradient = input_gradient(critic, real)
+    return critic(fake).mean() - scores.mean() + gradient.square().sum(1).mean()
+
+
 @every_route
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("in_a_list", [False, True])
-def test_a_loss_that_nothing_used_raises(call, in_a_list, options):
+def test_it_is_the_one_stored_and_its_gradient_is_right_or_raises(call, in_a_list, options):
     critic = Critic(torch.mean, in_a_list=in_a_list)
-    with unchanged(critic), pytest.raises(ValueError, match=r"(Critic\.aux|list), and nothing used it"):
-        CALLS[call](critic, **options)
-
-
-def test_so_does_one_of_one_element():
-    with pytest.raises(ValueError, match="nothing used it"):
-        CALLS["critic_loss"](Critic(lambda t: t.mean()[None]))
+    twin = copy.deepcopy(critic)
+    torch.manual_seed(0)
+    total = CALLS[call](critic, **options)
+    torch.manual_seed(0)
+    (by_hand(call, twin) + sum(twin.aux)).backward()
+    assert_same(critic.aux, twin.aux)
+    with right_or_raises():
+        (total + sum(critic.aux)).backward()
+        assert_same(*([p.grad for p in model.parameters()] for model in (critic, twin)))
 
 
 @every_route
@@ -64,11 +74,13 @@ def test_one_that_is_detached_or_returned_or_only_validated_is_fine(options):
     total.backward()
     assert critic.gate.weight.grad.any()
     with torch.no_grad():
-        purepen.update_state(CALLS["critic_loss"](critic, **options))
-    assert not critic.aux[0].requires_grad
+        CALLS["critic_loss"](critic, **options)
+    assert not critic.aux[0].requires_grad or options == {"backend": "jax"}  # which records a graph
 
 
-@pytest.mark.parametrize("options", [{}, {"compile": True}, {"reduction": "none"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"compile": True}, {"reduction": "none"}, {"backend": "jax"}], ids=str
+)
 @pytest.mark.parametrize("in_a_list", [False, True])
 def test_extra_reads_it_from_the_critic(in_a_list, options):
     critic, (real, fake) = Critic(torch.mean, in_a_list=in_a_list), draw(2, 6, 3)
@@ -82,23 +94,34 @@ def test_extra_reads_it_from_the_critic(in_a_list, options):
     assert_same(*([p.grad for p in model.parameters()] for model in (critic, twin)))
 
 
-@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"method": "vmap"}, {"backend": "jax"}], ids=str)
+@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"method": "vmap"}], ids=str)
 def test_where_it_cannot_the_remedy_is_named(options):
     critic = Critic(torch.mean)
-    with pytest.raises(ValueError, match="have critic_fn return it"):
+    with pytest.raises(RuntimeError, match="have critic_fn return it"):
         CALLS["critic_loss"](critic, extra=lambda *_: critic.aux[0], **options)
 
 
-@every_route
-def test_backward_through_any_other_raises(options):
-    critic = Critic(torch.clone)
-    purepen.update_state(total := CALLS["critic_loss"](critic, **options))
-    assert critic.aux[0].shape == (6, 2)
-    with pytest.raises(RuntimeError, match="return it"):
-        (total + critic.aux[0].mean()).backward()
+def test_it_cannot_lose_its_gradient_in_a_stand_in():
+    critic = Critic(torch.mean)
+    params = {name: 2 * tensor for name, tensor in critic.named_parameters()}
+    total, _ = purepen.critic_loss(critic, params, *draw(2, 6, 3), kind="r1")
+    with pytest.raises(RuntimeError, match="stored this tensor"):
+        (total + critic.aux[0]).backward()
 
 
-def test_the_critic_can_still_be_copied_and_saved():
-    CALLS["critic_loss"](critic := Critic(torch.clone)).backward()
-    torch.save(critic, io.BytesIO())
-    assert_same(copy.deepcopy(critic).aux, critic.aux)
+def test_a_normed_weight_is_the_call_s_own():
+    """One from before the call, made while the critic was frozen, would silently give no gradient."""
+    critic = nn.utils.spectral_norm(nn.Linear(3, 1)).double()
+    critic.requires_grad_(False)(draw(6, 3))
+    total = CALLS["critic_loss"](critic.requires_grad_())
+    with pytest.raises(RuntimeError, match="a second time"):
+        (total + critic.weight.square().sum()).backward()
+
+
+def test_a_log_of_attached_scalars_keeps_no_activations():
+    critic, log, activations = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)), [], []
+    critic[1].register_forward_hook(lambda _, __, h: activations.append(weakref.ref(h.untyped_storage())))
+    critic.register_forward_hook(lambda _, __, scores: log.append(scores.mean()))
+    for _ in range(4):
+        purepen.critic_loss(critic, None, *torch.randn(2, 1024, 64), kind="r1")[0].backward()
+    assert [reference() for reference in activations[2:]] == [None] * 6

@@ -1,0 +1,74 @@
+"""Only a critic's first call may start again, and that advances nothing twice."""
+
+import copy
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import purepen
+from tests.core.routes import draw
+from tests.torch.critics.checks import assert_same
+
+
+class Replay:
+    draws = 0
+
+
+class Differentiating(nn.Module):
+    """It takes a gradient by its input, which is found out only after its state has moved."""
+
+    def __init__(self):
+        super().__init__()
+        self.field, self.replay, self.calls = nn.Linear(3, 1).double(), Replay(), 0
+        self.register_buffer("small", torch.zeros(()))
+        self.register_buffer("large", torch.zeros(256, 256))
+
+    def forward(self, x):
+        self.replay.draws += 1
+        self.calls += 1
+        self.small += 1
+        self.large += 1
+        x = x + random.random() + torch.rand_like(x)
+        return torch.autograd.grad(self.field(x).tanh().sum(), x, create_graph=True)[0].square().sum(1)
+
+
+@pytest.mark.parametrize(
+    "passing",
+    [lambda D: (D, None), lambda D: (lambda D, x: D(x), D), lambda D: (lambda x: D(x), None)],
+    ids=["as critic_fn", "as params", "closed over"],
+)
+def test_a_gradient_in_forward_costs_one_pass_in_all(passing):
+    model, batches = Differentiating(), draw(6, 4, 3)
+    twin = copy.deepcopy(model)
+
+    def train(module, total):
+        torch.manual_seed(0), random.seed(0)
+        for x in batches:
+            total(x).backward()
+        return module.calls, module.small, module.large, module.field.weight.grad
+
+    options = {"kind": None, "loss": None, "extra": lambda real, _: real.mean()}
+    found = train(model, lambda x: purepen.critic_loss(*passing(model), x, **options)[0])
+    assert_same(found, train(twin, lambda x: twin(x.clone().requires_grad_()).mean()))
+    assert model.replay.draws <= twin.replay.draws + 1
+
+
+def test_an_advancing_call_runs_a_lazy_module_once_for_each_batch():
+    critic, passes = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(1)), []
+    critic.register_forward_hook(lambda *_: passes.append(1))
+    with pytest.warns(UserWarning, match="batch norm"):
+        purepen.critic_loss(critic, None, *torch.randn(2, 4, 3), kind="r1")[0].backward()
+    assert len(passes) == critic[1].num_batches_tracked == 2
+    assert critic[0].weight.grad.any()
+
+
+def test_what_is_remembered_does_not_keep_the_critic_alive():
+    purepen.penalty(critic := nn.Linear(3, 1), None, torch.randn(4, 3), kind="r1")
+    reference = weakref.ref(critic)
+    del critic
+    gc.collect()
+    assert reference() is None
