@@ -303,8 +303,7 @@ def test_what_a_loss_writes_to_the_critics_modules_is_state(options):
         return (fake - model.anchor.lerp_(real.mean().detach(), 0.5)).square().mean()
 
     for _ in range(2):
-        with unchanged(model):
-            total, _ = purepen.critic_loss(model, None, real, fake, loss=loss, kind="r1", **options)
+        total, _ = purepen.critic_loss(model, None, real, fake, loss=loss, kind="r1", **options)
         total.backward()
     assert_same(model.anchor, 0.75 * model(real).mean().detach())
 
@@ -319,8 +318,7 @@ def test_a_stash_is_used_by_returning_it(options, size, checkpointed, monkeypatc
     scores, gradient = routes.input_gradient(twin, real)
     expected = twin.balance_loss + gradient.square().sum(1).mean() - scores.mean() + twin(fake).mean()
     options = options | {"kind": "r1", "score": lambda out: out[0], "extra": lambda real, fake: real[1]}
-    with unchanged(model):
-        value, _ = purepen.critic_loss(lambda D, x: (D(x), D.balance_loss), model, real, fake, **options)
+    value, _ = purepen.critic_loss(lambda D, x: (D(x), D.balance_loss), model, real, fake, **options)
     found, wanted = (
         torch.autograd.grad(v, list(m.parameters())) for v, m in ((value, model), (expected, twin))
     )

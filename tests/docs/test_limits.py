@@ -161,7 +161,11 @@ def outcome(row, column):
             return {name: grads.mean(0) for name, grads in each.items()}
         return purepen.value_and_grad(critic, None, real, fake, **options, **COLUMNS[column])[1]
 
+    flags = {parameter: parameter.requires_grad for parameter in critic.parameters()}
+    values = [parameter.detach().clone() for parameter in flags]
     _, expected = purepen.value_and_grad(critic, None, real, fake, **options)
+    for (parameter, flag), value in zip(flags.items(), values, strict=True):  # which the critic may change
+        parameter.requires_grad_(flag).data.copy_(value)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         try:

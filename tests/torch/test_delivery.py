@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import purepen
 from purepen._torch import arrays
 from tests.core.routes import draw, input_gradient
-from tests.torch.critics.checks import assert_same, unchanged
+from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net
 
 ROUTES = [
@@ -165,13 +165,10 @@ class Adapters(nn.Module):
 def test_a_parameter_that_the_critic_unfreezes(options, closed_over):
     model, x = Adapters(), draw(6, 3)
     r1(twin := copy.deepcopy(model), x).backward()
-    with unchanged(model):
-        value = purepen.penalty(
-            (lambda _, x: model(x)) if closed_over else model, None, x, kind="r1", **options
-        )
+    value = purepen.penalty((lambda _, x: model(x)) if closed_over else model, None, x, kind="r1", **options)
     value.mean().backward()
     assert_same(*([p.grad for p in each.parameters()] for each in (model, twin)))
-    assert [p.requires_grad for p in model.parameters()] == [True, True, False, False]
+    assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in twin.parameters()]
 
 
 def test_its_flags_are_state_and_its_gradient_is_in_a_returned_tree():

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import purepen
-from tests.torch.critics.checks import assert_same, unchanged
+from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net
 from tests.torch.routes import ROUTES, by_hand, data, every_route
 
@@ -149,8 +149,7 @@ def test_a_loss_may_call_the_critic_or_purepen_and_keep_its_own_state():
             critic, None, fake, kind="r1"
         )
 
-    with unchanged(critic):
-        purepen.critic_loss(critic, None, real, fake, loss=loss, kind=None)
+    purepen.critic_loss(critic, None, real, fake, loss=loss, kind=None)
     assert counter.count == 1
     critic.eval()
     totals = purepen.critic_loss(critic, None, real, fake, loss=loss, kind=None)[0], loss(critic(real), None)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 import purepen
 from purepen._torch.checkpoint import recomputed
 from tests.memory import peak_of
-from tests.torch.critics.checks import assert_same, unchanged
+from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, result
 
 pytestmark = pytest.mark.filterwarnings("ignore:The critic uses batch norm")
@@ -159,7 +159,6 @@ CASES = {
     "a branch on data": Case(simply(lambda net, h: net.a(h).sin() if h.sum() > 0 else net.b(h).cos())),
     "an overwritten output": Case(lambda net, h, wrap: wrap(lambda h: net.a(h[:, None]))(h).mul_(2)[:, 0]),
     "an overwritten argument": Case(lambda net, h, wrap: wrap(lambda h: h.mul_(2).sin())(h + 1), False),
-    "an argument overwritten later": Case(overwritten_later, False),
     "outputs that share memory": Case(aliased_outputs, False),
     "a tensor filled by NumPy": Case(filled_by_numpy, False),
     "vmap inside": Case(simply(lambda net, h: torch.vmap(net.a)(h.sin()).sin())),
@@ -186,10 +185,7 @@ def checkpointed(reentrant):
 
 def step(critic, **options):
     real, fake = torch.linspace(-2, 2, 48, dtype=torch.float64).view(2, 6, 4).sin()
-    with unchanged(critic):
-        total, stats = purepen.critic_loss(
-            critic, None, real, fake, loss="logistic", kind="r1", key=0, **options
-        )
+    total, stats = purepen.critic_loss(critic, None, real, fake, loss="logistic", kind="r1", key=0, **options)
     return result(total.sum(), critic.parameters()), stats.buffers
 
 
@@ -202,6 +198,13 @@ def test_a_checkpoint_changes_no_result(name, reentrant):
         found = step(critic_of(case.body, checkpointed(reentrant and case.reentrant)))
     assert_same(found, step(critic_of(case.body, lambda block: block)))
     assert backward.called == case.honoured
+
+
+def test_an_argument_that_is_overwritten_later_raises_as_under_torch():
+    critic = critic_of(overwritten_later, checkpointed(False))
+    for call in step, lambda critic: critic(torch.ones(6, 4, dtype=torch.float64)).sum().backward():
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            call(critic)
 
 
 @pytest.mark.parametrize(

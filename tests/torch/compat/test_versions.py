@@ -97,6 +97,7 @@ def outcomes(library, device):
         nn.Linear(16, 1),
     )
     linear = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 1))
+    linear.register_buffer("table", torch.ones(16))
     stateful = Net(sampled, norm=nn.BatchNorm2d(3), head=nn.Linear(192, 1))
     real, fake = torch.randn(2, 4, 3, 8, 8, device=device, dtype=torch.float64)
     found = []

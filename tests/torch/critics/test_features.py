@@ -77,7 +77,7 @@ def test_value_without_a_graph(case, outcome):
     expected = reference(case, "batch")[0]
     for mode in (torch.no_grad, torch.inference_mode):
         critic, (real, fake, alpha) = case.critic(), case.data()
-        with unchanged(critic), case.expected_warnings(), mode():
+        with unchanged(critic, only_state=True), case.expected_warnings(), mode():
             value = purepen.penalty(critic, None, real, fake, alpha=alpha, args=case.args, score=case.score)
         assert_same(value, expected)
 

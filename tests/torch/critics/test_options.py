@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import purepen
 from tests.torch.critics.cases import cases_where
-from tests.torch.critics.checks import assert_same, check, unchanged
+from tests.torch.critics.checks import assert_same, check, trained_by_hand, unchanged
 from tests.torch.critics.harness import copies, reference, result
 
 pytestmark = pytest.mark.usefixtures("exact_kernels")
@@ -37,10 +37,10 @@ def test_critic_loss_sharing_its_passes(case):
 
     critic = case.critic()
     options = {"args": case.args, "score": score, "loss": "logistic", "kind": "r1+r2", "weight": 3}
-    with unchanged(critic), case.expected_warnings():
+    with case.expected_warnings():
         value, stats = purepen.critic_loss(critic, None, real, fake, **options)
     assert_same(result(value, critic.parameters()), expected)
-    assert_same(stats.buffers, dict(plain.named_buffers()))
+    assert_same([stats.buffers, dict(critic.named_buffers())], [dict(plain.named_buffers())] * 2)
 
 
 @those(lambda case: True)
@@ -56,7 +56,7 @@ def test_chunks(case):
 @those(lambda case: not case.interacts and not case.random)
 def test_per_sample_grads_average_to_the_batch_s(case):
     critic, (real, fake, alpha) = case.critic(), case.data()
-    with unchanged(critic):
+    with unchanged(critic, only_state=True):
         grads = purepen.per_sample_grads(
             critic, None, real, fake, alpha=alpha, args=case.args, score=case.score
         )
@@ -79,8 +79,9 @@ def test_a_dict_of_other_tensors_replaces_the_module_s_own(case):
     params = {name: tensor.detach().clone() for name, tensor in critic.named_parameters()}
     for tensor in critic.parameters():
         tensor.data.add_(1)
-    with unchanged(critic, params), case.expected_warnings():
+    with unchanged(critic), case.expected_warnings():
         value, grads = purepen.value_and_grad(
             critic, params, real, fake, alpha=alpha, args=case.args, score=case.score
         )
     assert_same([value, *grads.values()], reference(case, "batch"))
+    assert_same(list(params.values()), list(trained_by_hand(case).parameters()))

@@ -29,7 +29,7 @@ def error(found, expected):
 def gradients(make, x, call=purepen.penalty, **options):
     torch.manual_seed(0)
     critic = make().to(x.dtype)
-    with unchanged(critic):
+    with unchanged(critic, only_state=True):
         value = call(critic, None, x, x.flip(0).sin(), key=0, **options)
     weights = torch.linspace(1, 2, value.numel()).view(value.shape)
     return result((value * weights).sum(), critic.parameters())
