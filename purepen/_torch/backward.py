@@ -33,12 +33,21 @@ class Backward:
         self.scaled: list[float16.Scaled] = []
         self.merges: list[merge.Merge] = []
         self._zeros: set[Node] = set()
+        has_later_pass = differentiates and len(problem.evaluations) > 1
+        self._versions = private.versions(run.stand_ins.tensors) if has_later_pass else None
 
     def tracked(self, tensors: list[Tensor]) -> list[Tensor]:
         """Each as it is if it requires a gradient, else as a leaf of our own."""
         tracked = list(map(graph.tracked, tensors))
         self.leaves.own += [new for new, old in zip(tracked, tensors, strict=True) if new is not old]
         return tracked
+
+    def keep_rewritten_weights(self, results: list[Tensor]) -> None:
+        """After a pass. If it overwrote a weight, as Keras's spectral norm does, so will the next."""
+        tensors = self._run.stand_ins.tensors
+        if self._versions is not None and (now := private.versions(tensors)) != self._versions:
+            changed = [t for t, a, b in zip(tensors, now, self._versions, strict=True) if a != b]
+            graph.copy_saved(graph.nodes_behind(results, self.leaves.older), set(xp.addresses(changed)))
 
     def guarded(self) -> AbstractContextManager[object]:
         """For a backward pass."""

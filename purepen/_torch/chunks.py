@@ -17,7 +17,7 @@ from purepen._torch.backward import Backward
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Engine, Result, block_for, on_leaves, reduced, run_objective
 from purepen._torch.run import Run
-from purepen._torch.settings import NO_CHANGE
+from purepen._torch.settings import NO_CHANGE, ensuring
 
 Totals = dict[Tensor, Tensor | None]
 """Gradients by leaf, summed over chunks."""
@@ -93,6 +93,7 @@ class _Solver:
 
         measured = [array.requires_grad_() for array in differentiable(xp, results)]
         stored.close_leaves(measured)
+        start = self._run.saved()
         run, reducing = on_leaves(self._run, problem, only_scalars=True)
         if run.stand_ins.asked is not None:
             run = run.bound(run.stand_ins._replace(asked={*run.stand_ins.asked, *measured}), run.rules)
@@ -121,8 +122,12 @@ class _Solver:
             _accumulate(totals, result.leaves, result.pullback(None, again=False))
             return result._replace(pullback=Stored([]))
 
-        if value.requires_grad:
-            _sweep(problem, Chunk.of(problem.objective, weighted=True), pull_back)
+        if value.requires_grad:  # the second sweep starts from the state that the first did
+            end = self._run.saved()
+            start.restore()
+            ensuring(
+                lambda: _sweep(problem, Chunk.of(problem.objective, weighted=True), pull_back), end.restore
+            )
         return _with_totals(Result(value.detach(), aux), totals)
 
     def _reduced(self, problem: Problem, results: Results) -> Result:

@@ -48,9 +48,10 @@ class EagerCritic(TorchCritic):
         has_graph = backward.differentiates or self.run.plan.inner_gradient or self.evaluation.is_split
         with torch.set_grad_enabled(has_graph):
             output = super().output(backward.tracked(x) if self.run.plan.inner_gradient else x, arrays)
-        part = backward.leaves.read(self._differentiable(output))
+        part = backward.leaves.read(tensors := self._differentiable(output))
         if not backward.differentiates:
             return xp.tree_map(Tensor.detach, output)
+        backward.keep_rewritten_weights(tensors)
         if self.run.seen.float16:
             scores = each(output.scores)
             with backward.guarded():
@@ -116,6 +117,7 @@ class EagerCritic(TorchCritic):
 
         if custom:  # a backward may read a tensor that its forward did not
             functions.check_second_pass(custom + checks.custom_nodes(backward.leaves.read(gradients).parents))
+        backward.keep_rewritten_weights([*self._differentiable(output), *gradients])
         if merged and merged.obstacle:
             seen.obstacle = merged.obstacle
         elif merged:

@@ -138,7 +138,7 @@ class Generators:
         states = {own: own.get_state() for own in self._own}
         try:
             self._forks.append(states)
-            private.set_function_modes([*modes, _OwnGenerators(self)] if watches else modes)
+            private.set_function_modes([*modes, OwnGenerators(self)] if watches else modes)
             yield
         finally:
             if any(other is states for other in self._forks):  # unless an interrupt left it open until now
@@ -151,7 +151,7 @@ class Generators:
                     generator.set_state(state)
 
 
-class _OwnGenerators(TorchFunctionMode):
+class OwnGenerators(TorchFunctionMode):
     """Finds the generators that the critic passes to its ops."""
 
     def __init__(self, generators: Generators) -> None:

@@ -18,7 +18,6 @@ from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic, output_aside, witnessed
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE
-from purepen._torch.state import Snapshot
 
 
 def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = False) -> None:
@@ -76,10 +75,7 @@ def advance_as_whole_batch(run: Run, problem: Problem) -> None:
     # What the critic stores must have a graph, or a loss on it would be dropped in silence. That graph
     # saves no tensor, unless the critic fails for the lack: it then takes a gradient of its own.
     for stop, saves in ways:
-        before = Snapshot()
-        before.save(modules, copies_large=True)
-        before.save_containers(modules)
-        before.save_values(list(seen.written.values()))
+        before = run.saved()
         saving = NO_CHANGE if saves or private.in_transform() else stored.saving_nothing()
         try:
             with run.generators.forked(), saving:

@@ -101,6 +101,14 @@ class Run:
             snapshot.swap_in_copies(modules, besides=self.stand_ins.by_id)
             snapshot.save_containers(modules if is_trial else ())
 
+    def saved(self) -> Snapshot:
+        """All that a trial would put back, as it is now. The critic keeps its own tensors."""
+        snapshot, modules = Snapshot(), list(self.modules.all.values())
+        snapshot.save(modules, copies_large=True)
+        snapshot.save_containers(modules)
+        snapshot.save_values(list(self.seen.written.values()))
+        return snapshot
+
     def held(self) -> dict[int, Tensor]:
         """The critic's parameters, buffers and tensor attributes, by the address of their memory."""
         if not self._held:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 NO_CHANGE = contextlib.nullcontext()
 
 
-def ensuring(fn: Callable[[], T], clean_up: Callable[[], None]) -> T:
+def ensuring(fn: Callable[[], T], clean_up: Callable[[], object]) -> T:
     """`fn()`, and then `clean_up()`, which runs again if it is itself interrupted. `finally` would not."""
     try:
         result = fn()

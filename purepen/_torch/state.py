@@ -155,7 +155,7 @@ def named_buffers(
 ) -> dict[str, Tensor]:
     """Copies, under the names that `load_state_dict` expects. A dict of `params` may have `given` others.
 
-    A large table is not copied unless the critic `is_written` to it.
+    A large table is not copied unless it `is_written`.
     """
     named = {}
     for place, root in roots:
@@ -213,7 +213,8 @@ def _restorer(tensors: Sequence[Tensor]) -> Callable[[], None]:
     def restore() -> None:
         for tensor, memory, value in zip(tensors, memories, values, strict=True):
             is_strided = memory.layout is torch.strided
-            if not (memory.is_inference() or (is_strided and 0 in memory.stride() and memory.numel() > 1)):
+            is_expanded = is_strided and 0 in memory.stride() and memory.numel() > 1
+            if not (memory.is_inference() or is_expanded or private.is_still_shared(memory, value)):
                 memory.copy_(value)
             if not (is_strided and (memory.is_meta or private.is_tracing() or tensor.is_set_to(memory))):
                 tensor.data = memory

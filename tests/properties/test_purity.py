@@ -1,4 +1,4 @@
-"""A call changes nothing that it is given, and its result keeps no graph."""
+"""A pure call changes nothing that it is given, and a result keeps no graph."""
 
 import gc
 import weakref
@@ -34,9 +34,11 @@ def observed(setup, device):
 
 
 @pytest.mark.parametrize(("backend", "count"), [("torch", 25), ("jax", 3)])
-def test_a_call_changes_nothing_and_repeats(device, backend, count):
+def test_a_pure_call_changes_nothing_and_repeats(device, backend, count):
     @examples(count)
-    @given(problems(**ANY_CRITIC).filter(lambda problem: problem.spelling in VISIBLE))
+    @given(
+        problems(palette=STATEFUL + PLAIN, losses=(None,)).filter(lambda problem: problem.spelling in VISIBLE)
+    )
     def check(problem):
         setup = Setup(problem, device)
         before = observed(setup, device)

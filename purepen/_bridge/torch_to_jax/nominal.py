@@ -23,6 +23,7 @@ from purepen._torch.arrays import Argument, is_inexact
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
 from purepen._torch.functions.checks import NoAccumulation
+from purepen._torch.generators import OwnGenerators
 
 _LIKE_SECOND = (Tensor.to, Tensor.type_as)
 _CASTING = (*CASTS, *_LIKE_SECOND, Tensor.type, torch.as_tensor, torch.asarray)
@@ -164,8 +165,8 @@ class _Nominal(TorchFunctionMode):
 def _is_for_user(handler: FrameType | None) -> bool:
     """Whether the op was called by the user's code, directly or through torch's."""
     frame = handler and handler.f_back
-    passes_on = NoAccumulation.__torch_function__.__code__
-    while frame is not None and (_package_of(frame) == "torch" or frame.f_code is passes_on):
+    passes_on = NoAccumulation.__torch_function__.__code__, OwnGenerators.__torch_function__.__code__
+    while frame is not None and (_package_of(frame) == "torch" or frame.f_code in passes_on):
         frame = frame.f_back
     return frame is not None and (_package_of(frame) != "purepen" or frame.f_code is Dtypes.show_to.__code__)
 

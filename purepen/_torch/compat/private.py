@@ -188,6 +188,17 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """`version` of each, more quickly."""
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # for an inference tensor
+        return list(map(version, tensors))
+
+
+_version = operator.attrgetter("_version")
+
+
 def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
     """What `torch.autograd._unsafe_preserve_version_counter` does as it ends."""
     pairs = [pair for pair in zip(tensors, versions, strict=True) if not pair[0].is_inference()]
@@ -207,6 +218,12 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         with contextlib.suppress(RuntimeError):  # for shared memory
             return _lazy_clone(tensor)
     return tensor.clone()
+
+
+def is_still_shared(tensor: Tensor, copy: Tensor) -> bool:
+    """Whether neither has been written to since `copy_on_write`."""
+    is_ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not is_tracing()
+    return is_ordinary and torch._C._data_address(tensor) == torch._C._data_address(copy)
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor]]:

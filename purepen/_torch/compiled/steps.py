@@ -77,10 +77,11 @@ class Step:
     def outputs(self, variant: Variant, inputs: Sequence[Argument]) -> Sequence[Argument]:
         if self._only_captures:
             raise Declined
-        run, program, inputs = self._run, variant.program, self._standing_in(inputs)
+        run, program = self._run, variant.program
         findings, wrappers = program.findings, run.modules.wrappers
         for module in variant.modules:
             run.meet(module())  # type: ignore[arg-type]
+        inputs = self._standing_in(inputs)
         run.seen.batch_norm |= findings.batch_norm
         run.seen.statistics |= findings.statistics
         wrappers.reached.update(inputs[number] for number in (findings.reached if wrappers.found else ()))
@@ -98,16 +99,18 @@ class Step:
             if not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(solution.leaves))):
                 raise refused("it closes over a tensor that was computed from params", "Compute that in it")
         run.seen.changed |= bool(program.layout.written)
-        is_undone = not self._problem.objective.advances_state and (
-            program.layout.written or not variant.is_pure
+        writes_copies = all(
+            id(inputs[number]) in run.snapshot.swapped for number, _ in program.layout.written
         )
+        is_undone = not (self._problem.objective.advances_state or (variant.is_pure and writes_copies))
         needs_run = wrappers.found or run.modules.sparse or run.stand_ins.by_id or is_undone
         self.is_repeatable = variant.is_repeatable = not needs_run
         return solution.outputs
 
     def _standing_in(self, inputs: Sequence[Argument]) -> list[Argument]:
-        """Dynamo finds a module's own tensor wherever the critic has a second reference to it."""
-        by_id = self._run.stand_ins.by_id
+        """Dynamo finds a module's own tensor by a second reference, or in a module that is not yet met."""
+        copies = {id(own): copy for copy, own in self._run.snapshot.swapped.values()}
+        by_id = copies | self._run.stand_ins.by_id
         return [by_id.get(id(value), value) for value in inputs] if by_id else list(inputs)
 
 
@@ -144,15 +147,16 @@ class Repeat:
             raise Declined
         self._written = {inputs[number] for number, _ in program.layout.written}
         self._seen = Seen(batch_norm=program.findings.batch_norm)
+        solve = functools.partial(program, inputs, writes=self._problem.objective.advances_state)
         if key is None or not (program.findings.draws or isinstance(key, torch.Generator)):
-            self._solution = program(inputs)
+            self._solution = solve()
         else:
             generators = Generators(key, program.device)
 
             def seeded() -> Solution:
                 if program.findings.draws:
                     generators.seed()
-                return program(inputs)
+                return solve()
 
             self._solution = ensuring(seeded, generators.close)
         return self._solution.outputs

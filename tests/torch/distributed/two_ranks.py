@@ -173,12 +173,13 @@ def join_error(rank):
 
 
 def buffer_error(rank):
-    """After a step, every rank has the state that rank 0's own samples gave."""
+    """Every rank begins a step with the state that rank 0's own samples gave, as by hand."""
     torch.manual_seed(0)
     single = nn.Sequential(nn.Conv1d(2, 1, 1), nn.InstanceNorm1d(1, track_running_stats=True)).double()
     critic, data = DistributedDataParallel(copy.deepcopy(single)), torch.randn(2, 2, 4, 2, 5).double()
-    purepen.critic_loss(critic, None, *data[rank], kind="r1")[0].backward()
-    single(data[0, 0]), single(data[0, 1])
+    for rank_by_hand in 0, rank:
+        purepen.critic_loss(critic, None, *data[rank], kind="r1")[0].backward()
+        single(data[rank_by_hand, 0]), single(data[rank_by_hand, 1])
     return (critic.module[1].running_mean - single[1].running_mean).abs().item()
 
 

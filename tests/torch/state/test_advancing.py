@@ -262,3 +262,12 @@ def test_stats_keep_their_buffers_through_the_next_step(shape, options, graphs):
         purepen.critic_loss(critic, None, *torch.randn(2, 6, 3), kind="r1", **options)[1] for _ in range(3)
     ]
     assert [stats.buffers["queue"].mean() for stats in found] == [2, 4, 6]
+
+
+@pytest.mark.parametrize("layer", list(LAYERS)[:4])
+def test_both_sweeps_over_the_chunks_start_from_one_state(layer):
+    (model, twin), (real, fake) = pair(layer), draw(2, 6, 3)
+    for module, size in (model, 4), (twin, None):
+        options = {"loss": lambda real, fake: (fake.mean() - real).square().mean(), "chunk_size": size}
+        purepen.critic_loss(module, None, real, fake, kind="r1", **options)[0].backward()
+    assert_same(*((everything(m), [p.grad for p in m.parameters()]) for m in (model, twin)))

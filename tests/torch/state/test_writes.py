@@ -143,6 +143,20 @@ def test_two_threads_leave_the_critic_its_own_buffer():
         list(pool.map(call, range(2)))
 
 
+def test_a_weight_clipped_at_every_pass_keeps_the_first_pass_s_gradient():
+    """As Keras's spectral normalisation assigns to its kernel. By hand, the second pass spoils the first."""
+
+    def run(net, x):
+        with torch.no_grad():
+            net.body.weight.clamp_(-0.2, 0.2)
+        return net.body(x).sin()
+
+    critic, x = Net(run, body=nn.Linear(4, 1)).double(), data()
+    twin = copy.deepcopy(critic)
+    total, _ = purepen.critic_loss(critic, None, x, x, loss="wasserstein", kind="r1")
+    assert_same(torch.autograd.grad(total, list(critic.parameters())), by_hand(twin, x))
+
+
 def test_a_leftover_activation_is_not_taken_for_a_parameter_to_copy():
     def run(net, x):
         net.body.weight.data.clamp_(-0.2, 0.2)
