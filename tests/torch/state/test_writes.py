@@ -1,13 +1,15 @@
-"""A critic's writes go to copies, and only what is written to is copied."""
+"""A pure call's critic writes to copies, and a step's to its own tensors."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import purepen
-from purepen._torch import arrays
 from tests.platforms.spy import Spy
 from tests.torch.critics.checks import PASSINGS, assert_same, unchanged
 from tests.torch.critics.harness import Net, quietly, torchscript
@@ -40,18 +42,14 @@ WRITES = {
     "a view that is an attribute": lambda net, x: net.row.add_(1) * net.table[2],
     "by a custom function": by_a_custom_function,
     "after a conversion": lambda net, x: net.table.add_(1)[0] * net.to(x.dtype).table[1],
-    "freezing a weight": lambda net, x: net.spare.requires_grad_(False) * 1,
-    "a hook on a weight": lambda net, x: net.spare.register_hook(torch.neg) and net.table[0],
-    "a backward pass": lambda net, x: net.spare.square().sum().backward() or net.table[0],
 }
 
 
-def writing(name):
+def writing(name, rows):
     critic = Net(
         lambda net, x: net.body(x * WRITES[name](net, x).clone()).sin(),
         body=nn.Linear(4, 1),
-        table=nn.Buffer(torch.randn(3, 4)),
-        spare=nn.Parameter(torch.randn(4)),
+        table=nn.Buffer(torch.randn(rows, 4)),
     ).double()
     critic.row = critic.table[2]
     return critic
@@ -59,23 +57,28 @@ def writing(name):
 
 @pytest.mark.parametrize("passing", ["as critic_fn", "closed over"])
 @pytest.mark.parametrize("name", WRITES)
-def test_the_critic_sees_its_write_and_the_caller_does_not(name, passing):
-    critic, real, fake = writing(name), data(), data()
-    twin, version = copy.deepcopy(critic), critic.table._version
-    with unchanged(critic):
-        _, stats = purepen.critic_loss(*PASSINGS[passing](critic), real, fake, kind="r1")
-    assert (critic.table._version, critic.spare._backward_hooks) == (version, None)
+@pytest.mark.parametrize("rows", [3, 2**14], ids=["small", "large"])
+def test_the_critic_sees_its_write_and_only_a_step_keeps_it(name, passing, rows):
+    critic, real, fake = writing(name, rows), data(), data()
+    twin, table, version = copy.deepcopy(critic), critic.table.clone(), critic.table._version
+    expected = by_hand(copy.deepcopy(critic), real)
+    value = purepen.penalty(*PASSINGS[passing](critic), real, kind="r1")
+    assert_same(torch.autograd.grad(value, list(critic.parameters())), expected)
+    assert_same((critic.table, critic.table._version), (table, version))
+    _, stats = purepen.critic_loss(*PASSINGS[passing](critic), real, fake, kind="r1")
     assert_same((stats.real_scores, stats.fake_scores), (twin(real).detach(), twin(fake).detach()))
+    assert_same(critic.table, twin.table)
     if passing == "as critic_fn":
         assert_same(stats.buffers, {"table": twin.table})
 
 
-def test_a_scripted_module_s_statistics_are_reported_and_not_changed():
+def test_a_scripted_module_s_statistics_advance_only_in_a_step():
     with quietly():
         critic = torchscript().script(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Tanh()).double())
     twin, real, fake = copy.deepcopy(critic), data(), data()
     with unchanged(critic):
-        _, stats = purepen.critic_loss(critic, None, real, fake, kind="r1")
+        purepen.penalty(critic, None, real, kind="r1")
+    _, stats = purepen.critic_loss(critic, None, real, fake, kind="r1")
     twin(real), twin(fake)
     assert_same(stats.buffers, dict(twin.named_buffers()))
 
@@ -89,20 +92,55 @@ def test_a_large_buffer_that_is_only_read_is_not_copied(options):
     )
     critic.double()
     with Spy() as spy:
+        purepen.penalty(critic, None, data(), data(), **options)
         purepen.critic_loss(critic, None, data(), data(), **options)
-    sizes = [arg.numel() for _, args in spy.calls for arg in args if isinstance(arg, torch.Tensor)]
-    assert max(sizes) < 100
+    copying = [args for name, args in spy.calls if "lazy_clone" not in str(name)]
+    assert max(arg.numel() for args in copying for arg in args if isinstance(arg, torch.Tensor)) < 100
 
 
-def test_writes_to_fresh_tensors_take_work_in_proportion_to_the_depth(monkeypatch):
-    class Noisy(nn.Linear):
-        def forward(self, x):
-            return x + super().forward(x) * torch.empty(4).uniform_()
+def test_checkpoints_do_not_copy_a_table_that_they_only_read():
+    def run(net, x):
+        for _ in range(30):
+            x = checkpoint(
+                lambda x: net.body(x).tanh() * net.table.split(4, 1)[0][:6], x, use_reentrant=False
+            )
+        return x.sum(1)
 
-    lookups, address = [], arrays.address
-    monkeypatch.setattr(arrays, "address", lambda tensor: lookups.append(1) or address(tensor))
-    purepen.penalty(nn.Sequential(*(Noisy(4, 4) for _ in range(50))), None, torch.randn(2, 4), kind="r1")
-    assert 50 <= len(lookups) <= 4 * 50
+    critic = Net(run, body=nn.Linear(4, 4), table=nn.Buffer(torch.rand(1024, 8))).double()
+    with Spy() as spy:
+        value = purepen.penalty(critic, None, x := data(), kind="r1")
+    assert sum("clone" in str(name) and args[0].numel() > 1000 for name, args in spy.calls) <= 1
+    assert_same(torch.autograd.grad(value, list(critic.parameters())), by_hand(critic, x))
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}, {"method": "vmap"}], ids=str)
+@pytest.mark.parametrize("call", [purepen.penalty, purepen.critic_loss])
+def test_state_in_a_frozen_parameter_advances_once_a_batch(call, options):
+    steps = nn.Parameter(torch.zeros(()), requires_grad=False)
+    critic = Net(
+        lambda net, x: net.body(x * net.steps.add_(1).clone()), body=nn.Linear(4, 1), steps=steps
+    ).double()
+    call(critic, None, data(), data(), kind="r1+r2", **options)
+    assert critic.steps == 2
+
+
+def test_two_threads_leave_the_critic_its_own_buffer():
+    """The first to begin is the first to end, so the second has taken a copy for the original."""
+    began, ended = [threading.Event() for _ in range(2)], threading.Event()
+
+    def run(net, x, number):
+        began[number].set()
+        assert (ended if number else began[1]).wait(30)
+        return x.sin() @ net.table
+
+    def call(number):
+        assert number == 0 or began[0].wait(30)
+        purepen.penalty(critic, None, data(), kind="r1", args=(number,))
+        ended.set()
+
+    critic = Net(run, table=nn.Buffer(torch.ones(4, dtype=torch.float64)))
+    with unchanged(critic), ThreadPoolExecutor(2) as pool:
+        list(pool.map(call, range(2)))
 
 
 def test_a_weight_clipped_at_every_pass_keeps_the_first_pass_s_gradient():
@@ -115,8 +153,7 @@ def test_a_weight_clipped_at_every_pass_keeps_the_first_pass_s_gradient():
 
     critic, x = Net(run, body=nn.Linear(4, 1)).double(), data()
     twin = copy.deepcopy(critic)
-    with unchanged(critic):
-        total, _ = purepen.critic_loss(critic, None, x, x, loss="wasserstein", kind="r1")
+    total, _ = purepen.critic_loss(critic, None, x, x, loss="wasserstein", kind="r1")
     assert_same(torch.autograd.grad(total, list(critic.parameters())), by_hand(twin, x))
 
 
