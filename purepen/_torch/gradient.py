@@ -55,7 +55,7 @@ def _of_each_cotangent(
 ) -> Gradients:
     """For `is_grads_batched`, whose `vmap` is older than `torch.func`'s and can take no rule."""
     rules, cotangents = rules_for(is_last=False, prunes=False), _listed(given)
-    nodes = [node for node in graph.behind(map(_node_of, starts)) if type(node) in rules]
+    nodes = Hooks(graph.behind(map(_node_of, starts)), rules).nodes
     sizes = {len(g) if isinstance(g, Tensor) and g.ndim else 0 for g in cotangents}
     if all(rules[type(node)].reason == "speed" for node in nodes) or len(sizes) > 1 or 0 in sizes:
         return by_torch(starts, ends, given, is_grads_batched=True)

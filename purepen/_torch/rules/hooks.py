@@ -46,7 +46,8 @@ class Hooks:
     def __init__(
         self, nodes: Iterable[Node], rules: Mapping[type, Rule], special: Mapping[Node, Rule] | None = None
     ) -> None:
-        self.nodes = {node: rules[type(node)] for node in nodes if type(node) in rules}
+        typed = [(node, rules[type(node)]) for node in nodes if type(node) in rules]
+        self.nodes = {node: rule for node, rule in typed if not rule.applies or rule.applies(node)}
         self.nodes.update(special or ())
         self.pruned: list[Node] = []
         self._handles: list[RemovableHandle] = []

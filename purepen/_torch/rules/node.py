@@ -34,12 +34,15 @@ class Rule(NamedTuple):
         is_unrecorded: Whether the node runs with recording off, since torch would otherwise spell out its
             kernel in many ops. That is so only if its first output alone has a cotangent.
         is_eager: Whether it applies only outside `torch.func` and forward mode.
+        applies: Whether a node needs it, where few of a common type do. The others are then not hooked. It
+            reads no saved tensor, which would make a checkpoint run again.
     """
 
     gradients: Callable[[Node, Gradients, Gradients], Gradients | None]
     reason: Reason
     is_unrecorded: bool = False
     is_eager: bool = False
+    applies: Callable[[Node], bool] | None = None
 
 
 def is_eager() -> bool:
