@@ -82,12 +82,14 @@ def vjp(
         return [None] * len(operands)
     records = torch.is_grad_enabled()
     with autocast_off(given[0].device):
+        # A view sheds the wrapper of a `torch.func.vjp` that has returned. It also has a node of its own, so
+        # the pass ends there even if one operand came from another.
         if private.in_transform():
-            gradients = iter(torch.func.vjp(of_chosen, *chosen)[1](given))
+            gradients = iter(torch.func.vjp(of_chosen, *[t.view_as(t) for t in chosen])[1](given))
         else:
             with torch.enable_grad():
-                # Each through a node of its own, so that the pass ends there even if one came from another.
-                ends = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in chosen]
+                views = [t.view_as(t) for t in chosen]
+                ends = [t if t.requires_grad else t.detach().requires_grad_() for t in views]
                 live = [(y, g) for y, g in zip(of_chosen(*ends), given, strict=True) if y.requires_grad]
             if not live:
                 return [None] * len(operands)
