@@ -41,13 +41,6 @@ def with_derivatives_of(surrogate: Tensor, value: Tensor) -> Tensor:
     return value.detach() + (surrogate - surrogate.detach())
 
 
-def reduced(losses: Tensor, reduction: str) -> Tensor:
-    """Apply a loss function's `reduction`."""
-    if reduction == "none":
-        return losses
-    return losses.mean() if reduction == "mean" else losses.sum()
-
-
 def builtin(rewrite: Function) -> Function:
     """Adapt a rewrite to torch's C++ argument parser.
 

@@ -5,45 +5,22 @@ from collections.abc import Mapping
 
 from purepen._core.options import Function
 from purepen._torch.compat.features import find
+from purepen._torch.forward.table import REPLACEMENTS
 from purepen._torch.rules.attention import multi_head, scaled
 from purepen._torch.rules.fast import layers, piecewise, smooth
 from purepen._torch.rules.fast import norms as fast_norms
 from purepen._torch.rules.fast import pooling as fast_pooling
-from purepen._torch.rules.fast import sampling as fast_sampling
-from purepen._torch.rules.rewrites import (
-    activations,
-    cells,
-    ctc,
-    determinants,
-    distances,
-    embeddings,
-    margins,
-    normalisation,
-    norms,
-    packing,
-    pooling,
-    products,
-    quantization,
-    recurrent,
-    resampling,
-    sampling,
-    segments,
-    singularities,
-    spread,
-)
+from purepen._torch.rules.rewrites import normalisation
 from purepen._torch.rules.rule import Rule
 
-_FAMILIES = (
-    *(activations, cells, ctc, determinants, distances, embeddings, margins, normalisation, norms, packing),
-    *(pooling, products, quantization, recurrent, resampling, sampling, segments, singularities, spread),
-    *(scaled, multi_head, layers, fast_norms, piecewise, fast_pooling, fast_sampling, smooth),
-)
+_FAMILIES = (normalisation, scaled, multi_head, layers, fast_norms, piecewise, fast_pooling, smooth)
 RULES: list[Rule] = [
     rule
     for family in _FAMILIES
     for rule in family.RULES
     if all(find(f"ops.aten.{kernel}") for kernel in rule.kernels)
 ]
+RULES += [Rule([op], replacement, "vmap", order=1) for op, replacement in REPLACEMENTS.items()]
 
 
 @functools.cache

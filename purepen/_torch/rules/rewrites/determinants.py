@@ -3,34 +3,37 @@
 import torch
 from torch import Tensor
 
-from purepen._torch.arrays import HALF
-from purepen._torch.rules.common import batched, builtin
-from purepen._torch.rules.rule import Rule
+from purepen._torch.compat.private import is_tracing
+from purepen._torch.rules.node import is_eager
+from purepen._torch.rules.rewrites.general import rewrite
+
+# Up to this size a determinant is spelled out as a polynomial, which is right at singular matrices too.
+_SMALL = 3
 
 
 def _by_cofactors(rows: list[list[Tensor]]) -> Tensor:
     first, *rest = rows
     if not rest:
-        return first[0] * 1
+        return first[0]
     minors = (_by_cofactors([row[:at] + row[at + 1 :] for row in rest]) for at in range(len(first)))
     terms = [(-1) ** at * entry * minor for at, (entry, minor) in enumerate(zip(first, minors, strict=True))]
     return sum(terms[1:], terms[0])
 
 
-def det(input: Tensor) -> Tensor:
-    size = input.shape[-1] if input.ndim > 1 else 0
-    if not size or input.shape[-2] != size or not input.is_floating_point() or input.dtype in HALF:
-        return NotImplemented
-    if size <= 3:  # a polynomial, right at singular matrices too
-        return _by_cofactors([list(row.unbind(-1)) for row in input.unbind(-2)])
-    if not batched(input):
-        return NotImplemented
+def _det(x: Tensor) -> Tensor:
+    if x.shape[-1] <= _SMALL:
+        return _by_cofactors([list(row.unbind(-1)) for row in x.unbind(-2)])
     # Each route is shown a harmless matrix where the other applies.
-    singular = torch.linalg.det(input.detach()) == 0
-    harmless = torch.arange(1, size + 1, dtype=input.dtype, device=input.device).diag()
-    sign, log = torch.linalg.slogdet(torch.where(singular[..., None, None], harmless, input))
-    by_svd = torch.linalg.det(torch.where(singular[..., None, None], input, harmless))
+    singular = torch.linalg.det(x.detach()) == 0
+    harmless = torch.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device).diag()
+    sign, log = torch.linalg.slogdet(torch.where(singular[..., None, None], harmless, x))
+    by_svd = torch.linalg.det(torch.where(singular[..., None, None], x, harmless))
     return torch.where(singular, by_svd, sign * log.exp())
 
 
-RULES = [Rule([torch.det, torch.linalg.det, Tensor.det], builtin(det), "vmap")]
+def _needs_rewrite(x: Tensor) -> bool:
+    size = x.shape[-1]
+    return size > 0 and not x.is_complex() and (size <= _SMALL or not is_eager() or is_tracing())
+
+
+RULES = {"LinalgDetBackward0": rewrite(_det, "nan", "A", _needs_rewrite)}

@@ -1,177 +1,121 @@
-"""Vector norms, and what is built on them.
+"""Vector norms, and the distances and standard deviations that are built on them.
 
 At a zero vector torch takes a norm's gradient to be zero, but gets there by masking a division by zero
-afterwards, so the second derivative is NaN. Here the zero is kept away from the norm instead.
+afterwards, so the second derivative is NaN. Here the zero is kept away from the division instead.
 """
 
 import math
-from collections.abc import Sequence
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from purepen._torch.arrays import widen
-from purepen._torch.compat.features import find
-from purepen._torch.rules.common import autocast_to_float32, builtin
-from purepen._torch.rules.rule import Rule
+from purepen._torch.compat.private import Node
+from purepen._torch.rules.common import with_derivatives_of
+from purepen._torch.rules.node import Gradients, Rule, rewritten
+from purepen._torch.rules.rewrites.general import rewrite, safe_sqrt, saved
 
-Dims = int | Sequence[int] | None
+Dims = list[int] | tuple[int, ...] | None
 
 _PIECEWISE_LINEAR = (0, 1, math.inf, -math.inf)
+# Beyond this many entries, the differences of all pairs are not worth holding for a Euclidean distance.
+_MAX_DIFFERENCES = 2**22
 
 
-def safe_norm(
-    x: Tensor, p: float, dim: Dims, keepdim: bool = False, dtype: torch.dtype | None = None
-) -> Tensor:
+def _safe_norm(x: Tensor, p: float, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The `p`-norm, with every derivative zero at a zero vector and, unless `p` is 2, a zero entry."""
+    x = widen(x)
     if p in _PIECEWISE_LINEAR:
-        return torch.linalg.vector_norm(x, p, dim, keepdim, dtype=dtype)
-    zero = torch.linalg.vector_norm(x.detach(), p, dim, True, dtype=dtype) == 0
+        return torch.linalg.vector_norm(x, p, dim, keepdim)
+    zero = torch.linalg.vector_norm(x.detach(), p, dim, True) == 0
     x = x + zero
     if p != 2:
         x = torch.where(x == 0, 0, x)
-    norm = torch.linalg.vector_norm(x, p, dim, keepdim, dtype=dtype)
+    norm = torch.linalg.vector_norm(x, p, dim, keepdim)
     return norm.masked_fill(zero.reshape(norm.shape), 0)
 
 
-def _is_inexact(*tensors: Tensor) -> bool:
-    return all(
-        t.layout == torch.strided and not t.is_nested and (t.is_floating_point() or t.is_complex())
-        for t in tensors
-    )
+def _norm(order: str, has_dims: bool, node: Node, given: Gradients, results: Gradients) -> Gradients | None:
+    """`order` is the node's name for `p`."""
+    p = saved(node, order)
+    if p in _PIECEWISE_LINEAR:
+        return None
+    dim, keepdim = (saved(node, "dim") or None, node._saved_keepdim) if has_dims else (None, False)
+    x, (g,), (result,) = node._saved_self, given, results
+    if p not in (2, None):
+        return rewritten(lambda x: _safe_norm(x, p, dim, keepdim), [x], given, results)
+    assert g is not None
+    assert result is not None
+    length = node._saved_result
+    for axis in sorted(axis % x.ndim for axis in dim) if dim and x.ndim and not keepdim else ():
+        g, length = g.unsqueeze(axis), length.unsqueeze(axis)
+    return [(g * (x / length.masked_fill(length == 0, math.inf))).to(result.dtype)]
 
 
-def vector_norm(
-    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
-    return safe_norm(x, ord, dim, keepdim, dtype) if _is_inexact(x) else NotImplemented
-
-
-def matrix_norm(
-    input: Tensor,
-    ord: float | str = "fro",
-    dim: Sequence[int] = (-2, -1),
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    if ord != "fro" or isinstance(dim, int) or len(dim) != 2 or input.ndim < 2:
-        return NotImplemented
-    return vector_norm(input, 2, dim, keepdim, dtype=dtype)
-
-
-def linalg_norm(
-    input: Tensor,
-    ord: float | str | None = None,
-    dim: Dims = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    axes = range(input.ndim) if dim is None else (dim,) if isinstance(dim, int) else dim
-    if ord is None and (dim is None or len(axes) in (1, 2)):
-        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
-    if ord is not None and len(axes) == 2:
-        return matrix_norm(input, ord, tuple(axes), keepdim, dtype=dtype)
-    if ord is None or isinstance(ord, str) or len(axes) != 1:
-        return NotImplemented
-    return vector_norm(input, ord, dim, keepdim, dtype=dtype)
-
-
-def norm(
-    input: Tensor,
-    p: float | str | None = "fro",
-    dim: Dims = None,
-    keepdim: bool = False,
-    out: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    if p is None or (p == "fro" and (not isinstance(dim, Sequence) or len(dim) <= 2)):
-        p = 2
-    if isinstance(p, str) or out is not None:
-        return NotImplemented
-    return vector_norm(input, p, dim, keepdim, dtype=dtype)
-
-
-def _norm_method(
-    self: Tensor,
-    p: float | str | None = "fro",
-    dim: Dims = None,
-    keepdim: bool = False,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    return norm(self, p, dim, keepdim, dtype=dtype)
-
-
-def normalize(
-    input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None
-) -> Tensor:
-    length = norm(input, p, dim, True, out)
-    return NotImplemented if length is NotImplemented else input / length.clamp_min(eps)
-
-
-def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    dtype = torch.result_type(x1, x2)
-    if not dtype.is_floating_point or eps < 0:
-        return NotImplemented
-
-    def unit(x: Tensor) -> Tensor:
-        x = x.to(dtype) if x.is_cpu else autocast_to_float32(x.to(dtype))
-        length = safe_norm(x, 2, dim, keepdim=True)
-        # The native op raises a short vector's length to eps out of autograd's sight.
-        return x / (length + (eps - length.detach()).clamp_min(0))
-
-    x1, x2 = torch.broadcast_tensors(x1, x2)
-    return (unit(x1) * unit(x2)).sum(dim)
-
-
-def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    if (
-        not input.is_floating_point()
-        or input.ndim < 2
-        or not -input.ndim <= dim < input.ndim
-        or p <= 0
-        or maxnorm < 0
-    ):
-        return NotImplemented
-    others = [axis for axis in range(input.ndim) if axis != dim % input.ndim]
-    x = widen(input)
-    result = x * shrinkage(safe_norm(x, p, others, keepdim=True), maxnorm)
-    return result if input.is_cuda and autocast_to_float32(input) is not input else result.to(input.dtype)
-
-
-def _renorm_(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    result = renorm(input.clone(), p, dim, maxnorm)
-    return NotImplemented if result is NotImplemented else input.copy_(result)
-
-
-def shrinkage(length: Tensor, limit: float) -> Tensor:
-    """The factor by which torch brings a vector of this length within `limit`."""
+def renorm(x: Tensor, p: float, dim: int, limit: float) -> Tensor:
+    length = _safe_norm(x, p, [axis for axis in range(x.ndim) if axis != dim % x.ndim], keepdim=True)
     within = length <= limit
-    return (limit / (length.masked_fill(within, 1) + 1e-7)).masked_fill(within, 1)
+    return x * (limit / (length.masked_fill(within, 1) + 1e-7)).masked_fill(within, 1)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel's backward takes the norm for a constant: its second derivative is silently wrong."""
-    if v.dtype != g.dtype or v.device != g.device or not -1 <= dim < v.ndim:
-        return NotImplemented
     wide = widen(v)
     # To this op, dim=-1 means the norm of the whole tensor.
-    others = [axis for axis in range(v.ndim) if axis != dim]
+    others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
     length = torch.linalg.vector_norm(wide, 2, others, keepdim=True) if others else wide.abs()
     return (wide * (g / length)).to(v.dtype)
 
 
-RULES = [
-    Rule([torch.linalg.vector_norm], builtin(vector_norm), "nan"),
-    Rule([torch.linalg.matrix_norm], builtin(matrix_norm), "nan"),
-    Rule([torch.linalg.norm], builtin(linalg_norm), "nan"),
-    Rule([torch.norm], norm, "nan"),
-    Rule([Tensor.norm], _norm_method, "nan"),
-    Rule([F.normalize], normalize, "nan"),
-    Rule([torch.cosine_similarity], builtin(cosine_similarity), "nan"),
-    Rule([torch.renorm, Tensor.renorm], builtin(renorm), "nan"),
-    Rule([Tensor.renorm_], builtin(_renorm_), "nan"),
-    Rule([find("_weight_norm")], builtin(weight_norm), "missing"),
-]
+def _std_mean(x: Tensor, dim: Dims, correction: float | None, keepdim: bool) -> Gradients:
+    """A minibatch standard deviation is zero at any feature that a ReLU has switched off for the batch."""
+    variance, mean = torch.var_mean(widen(x), dim, correction=correction, keepdim=keepdim)
+    return safe_sqrt(variance), mean
+
+
+def _from_product(x1: Tensor, x2: Tensor, known: Tensor) -> Tensor:
+    """The `known` Euclidean distances, with the derivatives of a matrix product."""
+    # Distances do not depend on the origin, but the cancellation below does.
+    centre = widen(x2).detach().mean(-2, keepdim=True).nan_to_num(0, 0, 0)
+    x1, x2 = x1 - centre, x2 - centre
+    squares = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2) - 2 * (x1 @ x2.mT)
+    return safe_sqrt(with_derivatives_of(squares, widen(known).square()))
+
+
+def cdist(x1: Tensor, x2: Tensor, p: float, known: Tensor | None = None) -> Tensor:
+    """The distance from each row of `x1` to each of `x2`, whose value may be `known` already."""
+    if p == 2 and max(x1.numel() * x2.shape[-2], x2.numel() * x1.shape[-2]) > _MAX_DIFFERENCES:
+        if known is None:
+            known = torch.cdist(widen(x1).detach(), widen(x2).detach(), 2, "donot_use_mm_for_euclid_dist")
+        return _from_product(x1, x2, known)
+    differences = x1.unsqueeze(-2) - x2.unsqueeze(-3)
+    if p == 0:
+        return differences.sign().abs().sum(-1)
+    if p == math.inf:
+        # cdist gives each tied coordinate the whole gradient, where a norm would share it out.
+        sizes = differences.abs()
+        largest = sizes.detach().amax(-1, keepdim=True)
+        return with_derivatives_of((sizes * (sizes == largest)).sum(-1), largest.squeeze(-1))
+    return _safe_norm(differences, p, [-1])
+
+
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    size = input.shape[0]
+    rows, columns = torch.triu_indices(size, size, 1, device=input.device)
+    return cdist(input, input, p).flatten().index_select(0, rows * size + columns)
+
+
+RULES = {
+    "LinalgVectorNormBackward0": Rule(partial(_norm, "ord", True), "nan"),
+    **dict.fromkeys(["NormBackward0", "NormBackward2"], Rule(partial(_norm, "p", False), "nan")),
+    **dict.fromkeys(["NormBackward1", "NormBackward3"], Rule(partial(_norm, "p", True), "nan")),
+    "RenormBackward0": rewrite(renorm, "nan", "self p dim maxnorm"),
+    "WeightNormInterfaceBackward0": rewrite(weight_norm, "missing", "v g dim"),
+    "StdBackward0": rewrite(_std_mean, "nan", "self dim correction keepdim"),
+    "StdMeanBackward0": rewrite(_std_mean, "nan", "self dim correction keepdim"),
+    "DistBackward0": rewrite(lambda a, b, p: _safe_norm(a - b, p), "nan", "self other p"),
+    "EuclideanDistBackward0": rewrite(_from_product, "nan", "x1 x2 result"),
+    "CdistBackward0": rewrite(cdist, "missing", "x1 x2 p result"),
+    "PdistBackward0": rewrite(pdist, "missing", "self p"),
+}

@@ -1,16 +1,22 @@
-"""`grid_sample` by indexing. Its kernels have no second derivative in torch 2.11 and before."""
+"""`grid_sample`, whose kernels have no second derivative in torch 2.11 and before.
 
-from collections.abc import Callable
+On a fixed grid, as an augmentation uses it, it is a linear map, and its first-order kernels are enough.
+"""
+
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from purepen._torch.arrays import autocasts, widen
-from purepen._torch.rules.rule import Reason, Rule
+from purepen._torch.arrays import widen
+from purepen._torch.compat.private import NODE_TYPES, Node
+from purepen._torch.rules.node import Gradients, Rule, closed_form, is_eager, rewritten, vjp
 
+# In the order of the numbers by which torch's kernels know them.
 MODES = ("bilinear", "nearest", "bicubic")
 PADDINGS = ("zeros", "border", "reflection")
+
+_HAS_SECOND_DERIVATIVE = "GridSampler3DBackwardBackward0" in NODE_TYPES
 
 
 def _padded(position: Tensor, size: int, padding: str, align_corners: bool) -> Tensor:
@@ -70,37 +76,39 @@ def by_indexing(input: Tensor, grid: Tensor, mode: str, padding: str, align_corn
     return sum(rest, first).unflatten(2, grid.shape[1:-1]).to(input.dtype)
 
 
-def spellings(sample: Callable[[Tensor, Tensor, str, str, bool], Tensor], reason: Reason) -> list[Rule]:
-    """A table that hands every valid call of the op to `sample`."""
+def _gradients(
+    x: Tensor, grid: Tensor, settings: tuple[int, int, bool], given: Gradients, results: Gradients
+) -> Gradients | None:
+    def sampled(x: Tensor, grid: Tensor) -> Tensor:
+        return by_indexing(x, grid, MODES[settings[0]], PADDINGS[settings[1]], settings[2])
 
-    def grid_sample(
-        input: Tensor,
-        grid: Tensor,
-        mode: str = "bilinear",
-        padding_mode: str = "zeros",
-        align_corners: bool | None = None,
-    ) -> Tensor:
-        if autocasts(input) and (input.is_cpu or input.dtype != grid.dtype):
-            input, grid = widen(input), widen(grid)
-        rank = input.ndim - 2
-        if (
-            not (input.is_floating_point() and input.numel() and grid.numel())
-            or (input.dtype, input.device, input.ndim) != (grid.dtype, grid.device, grid.ndim)
-            or rank not in (2, 3)
-            or (grid.shape[0], grid.shape[-1]) != (input.shape[0], rank)
-            or mode not in MODES[: 5 - rank]
-            or padding_mode not in PADDINGS
-        ):
-            return NotImplemented
-        return sample(input, grid, mode, padding_mode, bool(align_corners))
+    if grid.requires_grad or not is_eager():
+        if _HAS_SECOND_DERIVATIVE and is_eager():
+            return None
+        return rewritten(sampled, [x, grid], given, results)
+    shape = x.shape
 
-    def grid_sampler(
-        input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
-    ) -> Tensor:
-        return grid_sample(input, grid, MODES[interpolation_mode], PADDINGS[padding_mode], align_corners)
+    def first(g: Tensor, grid: Tensor) -> Gradients:
+        return vjp(sampled, [g.new_zeros(shape), grid], [True, False], [g])[:1]
 
-    numbered = (torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d)
-    return [Rule(numbered, grid_sampler, reason), Rule([F.grid_sample], grid_sample, reason)]
+    def second(needs: Sequence[bool], t: Tensor, g: Tensor, grid: Tensor) -> Gradients:
+        return torch.grid_sampler(t, grid, *settings), None
+
+    return *closed_form(results[:1], second, first, given[0], grid), None
 
 
-RULES = spellings(by_indexing, "missing")
+def _native(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
+    settings = node._saved_interpolation_mode, node._saved_padding_mode, node._saved_align_corners
+    return _gradients(node._saved_input, node._saved_grid, settings, given, results)
+
+
+def _cudnn(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
+    """cuDNN's kernel is bilinear, pads with zeros, and aligns the corners."""
+    return _gradients(node._saved_self, node._saved_grid, (0, 0, True), given, results)
+
+
+RULES = {
+    "GridSampler2DBackward0": Rule(_native, "missing"),
+    "GridSampler3DBackward0": Rule(_native, "missing"),
+    "CudnnGridSamplerBackward0": Rule(_cudnn, "missing"),
+}

@@ -1,4 +1,4 @@
-"""At least one call of every entry in the table."""
+"""At least one call of every op that has a rule or a replacement."""
 
 import itertools
 import math
@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, linalg, nn
+from torch import linalg, nn
 from torch.nn.utils import rnn
 
 from .harness import case, flat
@@ -28,10 +28,6 @@ def in_place(op):
         return x
 
     return fn
-
-
-def spelt(*functions):
-    return {f"{fn.__name__}-{number}": fn for number, fn in enumerate(functions)}.items()
 
 
 def recurrent(module, lengths=None):
@@ -62,7 +58,7 @@ def recurrent(module, lengths=None):
 
 
 def bag(w, indices=(1, 2, 2, 0, 0, 4, 1), offsets=(0, 3, 3, 5), **options):
-    return F.embedding_bag(ints(indices, w), w * 1, offsets and ints(offsets, w), **options)
+    return F.embedding_bag(ints(indices, w), w, offsets and ints(offsets, w), **options)
 
 
 def ctc(x, targets=((1, 1, 2), (2, 0, 0)), steps=(5, 3), lengths=(3, 1), **options):
@@ -79,6 +75,12 @@ def unpool(x, rank, **options):
     return getattr(F, f"max_unpool{rank}d")(pooled, indices, 2, **options)
 
 
+def on_a_fixed_grid(x, **options):
+    shape = (2, *(3, 2, 2)[: x.ndim - 2], x.ndim - 2)
+    grid = 1.3 * torch.arange(math.prod(shape), dtype=x.dtype, device=x.device).sin().view(shape)
+    return F.grid_sample(x, grid, align_corners=False, **options)
+
+
 CASES = {
     "mish": case(F.mish),
     "mish-in-place": case(in_place(nn.Mish(inplace=True))),
@@ -92,6 +94,7 @@ CASES = {
     "linalg-norm-vector": case(lambda x: linalg.norm(x, 3, 0)),
     "linalg-norm-matrix": case(lambda x: linalg.norm(x, "fro")),
     "matrix-norm": case(linalg.matrix_norm, (2, 3, 4)),
+    "norm-scalar": case(lambda x: linalg.vector_norm(x, dim=0), ()),
     "normalize": case(F.normalize),
     "normalize-short": case(lambda x: F.normalize(x, 3, 0, eps=1.2)),
     "cosine": case(F.cosine_similarity, ROWS, (4,)),
@@ -103,12 +106,14 @@ CASES = {
     "weight-norm-last": case(lambda v, g: torch._weight_norm(v, g, 1), ROWS, (1, 4)),
     "weight-norm-vector": case(torch._weight_norm, (3,), (3,)),
     "weight-norm-whole": case(lambda v, g: torch._weight_norm(v, g[0], -1), ROWS, (1,)),
+    "weight-norm-from-end": case(lambda v, g: torch._weight_norm(v, g, -2), (2, 3, 2), (1, 3, 1)),
     "std": case(torch.std),
     "std-method": case(lambda x: x.std(0, unbiased=False, keepdim=True)),
     "std-mean": case(lambda x: flat(*torch.std_mean(x, dim=1, correction=0))),
     "cdist-many-rows": case(torch.cdist, (26, 2), (3, 2)),
     "cdist-product": case(partial(torch.cdist, compute_mode="use_mm_for_euclid_dist"), (2, 3, 4), (2, 4)),
     "cdist-exact": case(partial(torch.cdist, compute_mode="donot_use_mm_for_euclid_dist"), (26, 2), (3, 2)),
+    "cdist-many-rows-to-itself": case(lambda x: torch.cdist(x, x).triu(1), (26, 2)),
     "cdist-to-itself": case(lambda x: torch.cdist(x, x)),
     "pairwise-distance": case(nn.PairwiseDistance(eps=0, keepdim=True), *PAIR),
     "rnn-tanh": recurrent(nn.RNN(2, 3, batch_first=True)),
@@ -127,15 +132,12 @@ CASES = {
     "embedding-sparse": case(
         lambda w: F.embedding(ints([[0, 2], [2, 1]], w), w, -2, sparse=True), true_gradient=False
     ),
-    "embedding-max-norm": case(
-        lambda w: F.embedding(ints([0, 2, 2, 1], w), w * 1, max_norm=1.8), true_gradient=False
-    ),
     "embedding-frequency": case(
         lambda w: torch.embedding(w, ints([0, 2, 2], w), -1, True), true_gradient=False
     ),
     "bag-weighted": case(lambda w, s: bag(w, mode="sum", per_sample_weights=s), (5, 2), (7,)),
     "bag-last-offset": case(partial(bag, offsets=(0, 2, 7), include_last_offset=True), (5, 2)),
-    "bag-max-norm": case(partial(bag, max_norm=1.0, norm_type=1, sparse=True), (5, 2), true_gradient=False),
+    "bag-sparse": case(partial(bag, mode="mean", sparse=True), (5, 2)),
     "gather-sparse": case(lambda x: torch.gather(x, 1, ints([[0, 0], [3, 1]], x), sparse_grad=True)),
     "gather-sparse-method": case(lambda x: x.gather(0, ints([[0, 2]], x), sparse_grad=True)),
     "segments-offsets": case(partial(segments, reduce="mean", offsets=[1, 2, 4]), (5, 2)),
@@ -159,7 +161,9 @@ CASES = {
     "ctc-empty-target": case(partial(ctc, lengths=(2, 0), reduction="sum"), (5, 2, 3)),
     "ctc-impossible": case(partial(ctc, steps=(3, 3), zero_infinity=True), (5, 2, 3)),
     "ctc-single": case(partial(ctc, targets=(1, 2), steps=(4,), lengths=(2,), reduction="none"), (4, 3)),
-    "ctc-torch": case(lambda x: torch.ctc_loss(x.log_softmax(2), ints([[1, 2]], x), [4], [2]), (4, 1, 3)),
+    "ctc-lengths-in-tensors": case(
+        lambda x: ctc(x, steps=torch.tensor([5, 3]), lengths=torch.tensor([3, 1])), (5, 2, 3)
+    ),
     "bilinear": case(F.bilinear, (2, 3, 2), (2, 3, 4), (5, 2, 4), (5,)),
     "affine-grid": case(lambda t: F.affine_grid(t, (2, 1, 3, 4), align_corners=False), (2, 2, 3)),
     "affine-grid-3d": case(lambda t: F.affine_grid(t, (2, 1, 2, 3, 4), align_corners=True), (2, 3, 4)),
@@ -174,6 +178,20 @@ CASES = {
     "lp-pool-1d": case(lambda x: F.lp_pool1d(x, 2, 3, 2, ceil_mode=True), (1, 2, 6)),
     "lp-pool-2d": case(lambda x: F.lp_pool2d(x.abs(), 1.5, (2, 3)), (1, 1, 4, 6)),
     "lp-pool-3d": case(nn.LPPool3d(4, 2), (1, 1, 2, 2, 4)),
+    "logaddexp": case(torch.logaddexp, ROWS, (4,)),
+    "logaddexp2": case(torch.logaddexp2, ROWS, (4,)),
+    "logcumsumexp": case(lambda x: x.logcumsumexp(-1)[:, :4], (2, 5)),
+    "dist": case(torch.dist, ROWS, (4,)),
+    "atan2": case(torch.atan2, ROWS, (4,)),
+    "angle": case(lambda x, y: torch.complex(x, y).angle(), *PAIR),
+    "sgn": case(lambda x, y: torch.complex(x, y).sgn().real, *PAIR),
+    "sinc": case(lambda x: torch.sinc(x / 10)),
+    "logit": case(partial(torch.logit, eps=0.125)),
+    "grid-fixed": case(partial(on_a_fixed_grid, mode="bicubic", padding_mode="reflection"), (2, 2, 3, 4)),
+    "grid-fixed-3d": case(on_a_fixed_grid, (2, 2, 3, 4, 2)),
+    "grid_sampler": case(
+        lambda x, grid: torch.grid_sampler(x, grid, 0, 1, False), (1, 2, 3, 4), (1, 3, 2, 2)
+    ),
 }
 for p in (0, 0.5, 1, 1.5, 2, 3, math.inf):
     CASES[f"cdist-{p}"] = case(partial(torch.cdist, p=p), (2, 1, 3, 4), (2, 2, 4))
@@ -189,18 +207,6 @@ for reduce in ("sum", "mean", "max", "min", "prod"):
     CASES[f"segments-{reduce}"] = case(
         partial(segments, reduce=reduce, lengths=[2, 0, 3], initial=0.5), (5, 2)
     )
-for name, fn in spelt(
-    torch.logaddexp, Tensor.logaddexp, torch.logaddexp2, Tensor.logaddexp2, torch.dist, Tensor.dist
-):
-    CASES[name] = case(fn, ROWS, (4,))
-for name, fn in spelt(torch.atan2, Tensor.atan2, torch.arctan2, Tensor.arctan2):
-    CASES[name] = case(fn, ROWS, (4,))
-for name, fn in spelt(torch.angle, Tensor.angle, torch.sgn, Tensor.sgn):
-    CASES[name] = case(lambda x, y, fn=fn: fn(torch.complex(x, y)).real, *PAIR)
-for name, fn in spelt(torch.sinc, Tensor.sinc, torch.special.sinc):
-    CASES[name] = case(lambda x, fn=fn: fn(x / 10))
-for name, fn in spelt(torch.logit, Tensor.logit, torch.special.logit):
-    CASES[name] = case(lambda x, fn=fn: fn(x, eps=0.125))
 for (rank, mode), padding, corners in itertools.product(
     [(2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear"), (3, "nearest")],
     ["zeros", "border", "reflection"],
@@ -211,10 +217,20 @@ for (rank, mode), padding, corners in itertools.product(
         (2, 2, *(3, 4, 1)[:rank]),
         (2, *(3, 2, 1)[:rank], rank),
     )
-for name, fn in spelt(torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d):
-    shapes = [(1, 2, 3, 2, 2), (1, 2, 1, 2, 3)] if "3d" in name else [(1, 2, 3, 4), (1, 3, 2, 2)]
-    CASES[name] = case(lambda x, grid, fn=fn: fn(x, grid, 0, 1, False), *shapes)
-for name, fn in spelt(torch.logcumsumexp, Tensor.logcumsumexp):
-    CASES[name] = case(lambda x, fn=fn: fn(x, 1)[:, :4], (2, 5))
-for size, (name, fn) in enumerate(spelt(torch.det, Tensor.det, linalg.det), 2):
-    CASES[name] = case(lambda x, fn=fn: fn(x + torch.eye(x.shape[-1], device=x.device)), (2, size, size))
+for size in (2, 3, 4):
+    CASES[f"det-{size}"] = case(
+        lambda x: (x + torch.eye(x.shape[-1], device=x.device)).det(), (2, size, size)
+    )
+
+# Kernels whose nodes no public spelling leaves on a CPU. `torch.func` cannot take all of them.
+KERNELS = {
+    "norm-kernel": case(lambda x: torch.ops.aten.norm.Scalar(x, 2)),
+    "norm-kernel-dtype": case(lambda x: torch.ops.aten.norm.ScalarOpt_dtype(x, 3, dtype=x.dtype)),
+    "norm-kernel-dims": case(
+        lambda x: torch.ops.aten.norm(x, None, [-1, 0], False, dtype=x.dtype), (2, 3, 4)
+    ),
+    "ctc-kernel": case(
+        lambda x: torch._ctc_loss(x.log_softmax(2), ints([[1, 2]], x), ints([4], x), ints([2], x))[0],
+        (4, 1, 3),
+    ),
+}

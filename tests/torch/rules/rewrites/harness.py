@@ -1,25 +1,20 @@
-"""A mode that applies the rewrites, and the description of a test case."""
+"""The ways in which the rules and the replacements meet an op, and the description of a test case."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.nn import functional as F
+from torch.func import grad, vmap
 from torch.overrides import TorchFunctionMode
 
-from purepen._torch.compat.private import HigherOrderOperator
-from purepen._torch.rules.table import rules_for
-
-# Attention and the linear layer are tested with their faster twins.
-REWRITES = {
-    op: rule.replacement
-    for op, rule in rules_for(2, fast=False).items()
-    if op not in (F.scaled_dot_product_attention, F.linear) and not isinstance(op, HigherOrderOperator)
-}
+import purepen
+from purepen._torch import graph
+from purepen._torch.forward.table import REPLACEMENTS
+from purepen._torch.rules.hooks import Hooks, rules_for
 
 
-class Rewriting(TorchFunctionMode):
-    """Applies the table, and notes which entries took a call."""
+class Replacing(TorchFunctionMode):
+    """Applies the replacements, and notes which of them took a call."""
 
     def __init__(self):
         super().__init__()
@@ -27,19 +22,38 @@ class Rewriting(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        result = REWRITES[func](*args, **kwargs) if func in REWRITES else NotImplemented
+        result = REPLACEMENTS[func](*args, **kwargs) if func in REPLACEMENTS else NotImplemented
         if result is NotImplemented:
             return func(*args, **kwargs)
         self.used.add(func)
         return result
 
 
-def rewritten(fn):
+def replaced(fn):
     def call(*args):
-        with Rewriting():
+        with Replacing():
             return fn(*args)
 
     return call
+
+
+def hooks_behind(value):
+    return Hooks(graph.behind([value.grad_fn]), rules_for(is_last=False, prunes=False))
+
+
+def ruled(fn):
+    """For `torch.func.grad`: `fn` with the replacements, and with the rules on the graph that it leaves."""
+
+    def call(*args):
+        value = replaced(fn)(*args)
+        hooks_behind(value).__enter__()
+        return value
+
+    return call
+
+
+def in_a_batch_of_one(fn):
+    return lambda *inputs: vmap(replaced(fn))(*(x[None] for x in inputs))[0]
 
 
 @dataclass(frozen=True)
@@ -54,7 +68,7 @@ class Case:
 
     def inputs(self, *batch, seed=0, dtype=torch.float64):
         generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
-        return tuple(torch.randn(*batch, *shape, generator=generator, dtype=dtype) for shape in self.shapes)
+        return tuple(torch.randn(batch + shape, generator=generator, dtype=dtype) for shape in self.shapes)
 
 
 def case(fn, *shapes, **options):
@@ -62,7 +76,7 @@ def case(fn, *shapes, **options):
 
 
 def flat(*tensors):
-    return torch.cat([tensor.flatten() for tensor in tensors])
+    return torch.cat([(t.to_dense() if t.is_sparse else t).flatten() for t in tensors])
 
 
 def score(output):
@@ -70,20 +84,57 @@ def score(output):
     return (output.flatten() + torch.arange(output.numel(), device=output.device)).sin().sum()
 
 
-def value_and_gradients(fn, inputs, create_graph=False):
-    inputs = [x if x.requires_grad else x.clone().requires_grad_() for x in inputs]
-    value = fn(*inputs)
-    gradients = torch.autograd.grad(score(value), inputs, create_graph=create_graph, materialize_grads=True)
-    return value, tuple(gradient.to_dense() for gradient in gradients)
+def leaves(inputs):
+    return [x if x.requires_grad else x.clone().requires_grad_() for x in inputs]
 
 
-def penalty_gradients(fn, inputs):
+def natively(fn, inputs):
+    """The gradients of the score, by torch alone."""
+    inputs = leaves(inputs)
+    return flat(*torch.autograd.grad(score(fn(*inputs)), inputs, materialize_grads=True))
+
+
+def on_nodes(fn, inputs, by=purepen.autograd.grad):
+    """The same with the rules, and with a graph."""
+    inputs = leaves(inputs)
+    return flat(*by(score(fn(*inputs)), inputs, create_graph=True, materialize_grads=True))
+
+
+def by_hand(fn, inputs):
+    return on_nodes(fn, inputs, torch.autograd.grad)
+
+
+def by_func(fn, inputs):
+    return flat(*grad(ruled(lambda *xs: score(fn(*xs))), tuple(range(len(inputs))))(*inputs))
+
+
+def by_vmap(fn, inputs):
+    return vmap(lambda *xs: by_func(fn, xs))(*(x[None] for x in inputs))[0]
+
+
+def penalty_gradients(fn, inputs, way=on_nodes):
     """Second derivatives with respect to the inputs, and to a weight that follows the op."""
-    inputs = [x.clone().requires_grad_() for x in inputs]
+    inputs = leaves([x.detach() for x in inputs])
     weight = inputs[0].new_full((), 0.7).requires_grad_()
-    _, gradients = value_and_gradients(lambda *xs: weight * fn(*xs), inputs, create_graph=True)
-    return torch.autograd.grad(weight * score(flat(*gradients)), [*inputs, weight], materialize_grads=True)
+    penalty = weight * score(way(lambda *xs: weight * fn(*xs), inputs))
+    return flat(*torch.autograd.grad(penalty, [*inputs, weight], materialize_grads=True))
 
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-10)
+
+
+def assert_matches_finite_differences(case, way=on_nodes):
+    """The second derivative and the third, along one line."""
+    point, direction = case.inputs(), case.inputs(seed=1)
+
+    def derivatives(step):
+        t = torch.tensor(step, dtype=torch.float64, requires_grad=True)
+        found = [way(case.fn, [x + t * d for x, d in zip(point, direction, strict=True)]) @ flat(*direction)]
+        for _ in range(2 if step == 0 else 1):
+            found += purepen.autograd.grad(found[-1] + 0 * t**4, t, create_graph=True)
+        return torch.stack(found).detach()
+
+    step = 1e-6
+    numerical = (derivatives(step) - derivatives(-step)) / (2 * step)
+    torch.testing.assert_close(derivatives(0.0)[1:], numerical, rtol=1e-5, atol=1e-6)

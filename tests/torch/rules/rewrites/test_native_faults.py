@@ -1,4 +1,4 @@
-"""Why each family is rewritten. A case skips once torch has mended it: its rewrite can then be retired."""
+"""Why each family has a rule. A case skips once torch has mended it: its rule can then be retired."""
 
 import warnings
 
@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch.func import grad, vmap
 
 from .cases import CASES
-from .harness import assert_same, flat, penalty_gradients, rewritten, score
+from .harness import assert_same, by_hand, by_vmap, natively, on_nodes, penalty_gradients, ruled, score
 
 
-def assert_fails_natively(check, fn, match):
-    check(rewritten(fn))
+def assert_fails_natively(check, match, ours=on_nodes, theirs=by_hand):
+    check(ours)
     try:
-        check(fn)
+        check(theirs)
     except (RuntimeError, AssertionError, UserWarning) as error:
         message = str(error)
     else:
@@ -22,9 +22,9 @@ def assert_fails_natively(check, fn, match):
     assert match in message
 
 
-def finite_at(*inputs):
-    def check(fn):
-        assert flat(*penalty_gradients(fn, inputs)).isfinite().all(), "not finite"
+def finite_at(fn, *inputs):
+    def check(way):
+        assert penalty_gradients(fn, inputs, way).isfinite().all(), "not finite"
 
     return check
 
@@ -43,11 +43,11 @@ def finite_at(*inputs):
     ],
 )
 def test_no_second_derivative(name):
-    assert_fails_natively(finite_at(*CASES[name].inputs()), CASES[name].fn, "is not implemented")
+    assert_fails_natively(finite_at(CASES[name].fn, *CASES[name].inputs()), "is not implemented")
 
 
 def test_hardsigmoid_has_no_second_derivative():
-    assert_fails_natively(finite_at(torch.ones(2)), F.hardsigmoid, "is not implemented")
+    assert_fails_natively(finite_at(F.hardsigmoid, torch.ones(2)), "is not implemented")
 
 
 @pytest.mark.parametrize(
@@ -59,36 +59,53 @@ def test_hardsigmoid_has_no_second_derivative():
         "renorm",
         "std",
         "std-mean",
-        "dist-4",
+        "dist",
         "pairwise-distance",
         "cdist-product",
         "lp-pool-1d",
-        "angle-0",
-        "sgn-2",
-        "atan2-0",
-        "sinc-0",
-        "logit-0",
+        "angle",
+        "sgn",
+        "atan2",
+        "sinc",
+        "logit",
     ],
 )
 def test_nan_at_zero(name):
-    zeros = map(torch.zeros_like, CASES[name].inputs())
-    assert_fails_natively(finite_at(*zeros), CASES[name].fn, "not finite")
+    zeros = list(map(torch.zeros_like, CASES[name].inputs()))
+    if name == "atan2" and natively(CASES[name].fn, zeros).isnan().any():
+        pytest.skip("in torch 2.8 even an ordinary backward pass is NaN at the origin")
+    assert_fails_natively(finite_at(CASES[name].fn, *zeros), "not finite")
 
 
-@pytest.mark.parametrize("name", ["mish", "logaddexp-0", "logaddexp2-2"])
+@pytest.mark.parametrize("name", ["mish", "logaddexp", "logaddexp2"])
 def test_nan_at_large_values(name):
     large = (200 * x for x in CASES[name].inputs(dtype=torch.float32))
-    assert_fails_natively(finite_at(*large), CASES[name].fn, "not finite")
+    assert_fails_natively(finite_at(CASES[name].fn, *large), "not finite")
 
 
-def test_weight_norm_is_silently_wrong():
-    inputs = CASES["weight-norm-last"].inputs()
-    expected = penalty_gradients(lambda v, g: g * v / v.square().sum(0).sqrt(), inputs)
-    assert_fails_natively(
-        lambda fn: assert_same(penalty_gradients(fn, inputs), expected),
-        CASES["weight-norm-last"].fn,
-        "not close",
-    )
+@pytest.mark.parametrize(
+    ("name", "twin"),
+    [
+        ("weight-norm-last", lambda v, g: g * v / v.square().sum(0).sqrt()),
+        (
+            "embedding-frequency",
+            lambda w: (rows := w[[0, 2, 2]]).detach().lerp(rows, w.new_tensor([[1], [0.5], [0.5]])),
+        ),
+    ],
+)
+def test_silently_wrong(name, twin):
+    fn, inputs = CASES[name].fn, CASES[name].inputs()
+    expected = penalty_gradients(twin, inputs, by_hand)
+    assert_fails_natively(lambda way: assert_same(penalty_gradients(fn, inputs, way), expected), "not close")
+
+
+@pytest.mark.parametrize("name", ["det-3", "det-4"])
+def test_nan_where_singular_values_tie(name):
+    def without_rules(fn, inputs):
+        return vmap(grad(lambda x: score(fn(x))))(inputs[0][None]).flatten()
+
+    at_identity = finite_at(CASES[name].fn, torch.zeros_like(*CASES[name].inputs()))
+    assert_fails_natively(at_identity, "not finite", by_vmap, without_rules)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +118,16 @@ def test_weight_norm_is_silently_wrong():
         ("embedding-sparse", "Sparse"),
         *(
             (name, "batching rule")
-            for name in ["bilinear", "affine-grid", "nearest-exact", "unfold", "unpool-2d", "soft-margin"]
+            for name in [
+                "bilinear",
+                "affine-grid",
+                "nearest-exact",
+                "unfold",
+                "unpool-2d",
+                "soft-margin",
+                "renorm",
+                "pdist-2",
+            ]
         ),
     ],
 )
@@ -110,14 +136,19 @@ def test_refused_or_slow_under_vmap(name, match):
         with warnings.catch_warnings(action="error"):
             vmap(grad(lambda *inputs: score(fn(*inputs))))(*CASES[name].inputs(2))
 
-    assert_fails_natively(check, CASES[name].fn, match)
+    assert_fails_natively(check, match, ruled(CASES[name].fn), CASES[name].fn)
 
 
 @pytest.mark.parametrize("layer", [torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM, torch.nn.GRUCell])
-def test_recurrent_layers_are_refused_by_vmap(layer):
+def test_recurrent_layers_are_refused_by_vmap(layer, device):
+    def fn(x):
+        return module(x)[0].sum()
+
     module = layer(2, 3).double()
+    on_a_gpu = "batching rule" if layer is torch.nn.GRUCell else "Cannot access storage"
     assert_fails_natively(
         lambda fn: vmap(grad(fn))(torch.ones(4, 3, 2, dtype=torch.float64)),
-        lambda x: module(x)[0].sum(),
-        "broadcast shape",
+        "broadcast shape" if device.type == "cpu" else on_a_gpu,
+        ruled(fn),
+        fn,
     )

@@ -1,5 +1,6 @@
-"""What the comparison in test_table.py cannot show: kinks, randomness, purity, precision and size."""
+"""What the comparison in test_table.py cannot show: kinks, randomness, state, precision and size."""
 
+import copy
 import math
 from functools import partial
 
@@ -7,22 +8,39 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.func import grad, vmap
+from torch.func import grad, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import rnn
+from torch.utils.checkpoint import checkpoint
 
-from purepen._torch.rules.rewrites import distances
+import purepen
+from purepen._torch.rules.rewrites import norms
 
 from .cases import CASES, bag, ctc, in_place, recurrent
 from .harness import (
-    Rewriting,
+    assert_matches_finite_differences,
     assert_same,
+    by_func,
+    by_hand,
+    by_vmap,
     case,
     flat,
+    hooks_behind,
+    in_a_batch_of_one,
+    leaves,
+    natively,
+    on_nodes,
     penalty_gradients,
-    rewritten,
+    replaced,
+    ruled,
     score,
-    value_and_gradients,
 )
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`torch.jit.script` is deprecated",  # by torch's forward mode
+    "ignore:LSTM with projections is not supported with oneDNN",
+)
+both_ways = pytest.mark.parametrize("way", [on_nodes, by_vmap])
 
 
 def doubles(*values):
@@ -31,37 +49,72 @@ def doubles(*values):
 
 @pytest.mark.parametrize("fn", [F.hardsigmoid, lambda x: F.hardsigmoid(x * 1, inplace=True)])
 def test_hardsigmoid_with_its_kinks(fn):
-    x = doubles(-4, -3, -1, 0, 2, 3, 4)
-    slopes = vmap(grad(rewritten(fn)))(x)
-    assert_same(rewritten(fn)(x), F.hardsigmoid(x))
-    assert_same(slopes, doubles(0, 0, 1, 1, 1, 0, 0) / 6)
-    # The native slope is the float32 nearest to 1/6, whatever the dtype.
-    torch.testing.assert_close(slopes.float(), grad(lambda x: fn(x).sum())(x.float()))
-    assert torch.autograd.gradgradcheck(rewritten(fn), (x + 0.5).requires_grad_())
+    (x,), expected = leaves([doubles(-4, -3, -1, 0, 2, 3, 4)]), doubles(0, 0, 1, 1, 1, 0, 0) / 6
+    assert_same(purepen.autograd.grad(fn(x).sum(), x, create_graph=True)[0], expected)
+    assert_same(vmap(grad(ruled(fn)))(x), expected)
+    assert_same(jvp(replaced(fn), (x,), (torch.ones_like(x),)), (doubles(0, 0, 2, 3, 5, 6, 6) / 6, expected))
+    # The native kernels have the float32 nearest to 1/6, whatever the dtype.
+    torch.testing.assert_close(
+        penalty_gradients(fn, [x.float() + 0.5]),
+        penalty_gradients(lambda x: F.relu6(x + 3) / 6, [x.float() + 0.5], by_hand),
+    )
 
 
-def test_hardsigmoid_in_place_writes_to_its_argument():
-    fn = in_place(nn.Hardsigmoid(inplace=True))
-    assert_same(rewritten(fn)(doubles(-2, 0.5)), doubles(0, 0.75))
+def test_hardsigmoid_in_place_writes_to_its_argument_in_forward_mode():
+    fn, x = replaced(in_place(nn.Hardsigmoid(inplace=True))), doubles(-2, 0.5)
+    assert_same(jvp(fn, (x,), (x,))[0], doubles(0, 0.75))
 
 
 def test_sinc_has_its_true_curvature_at_zero():
-    assert_same(grad(grad(rewritten(torch.sinc)))(doubles(0)[0]), doubles(-(math.pi**2) / 3)[0])
+    (x,) = leaves(doubles(0))
+    (slope,) = purepen.autograd.grad(x.sinc(), x, create_graph=True)
+    assert_same(torch.autograd.grad(slope, x)[0], doubles(-(math.pi**2) / 3)[0])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.square,
+        lambda x: x**2.0,
+        lambda x: (x * x * 3) ** 0.5,
+        lambda x: x**-0.5,
+        lambda x: F.embedding(torch.tensor([0]), x),
+    ],
+)
+def test_common_nodes_are_not_hooked(fn):
+    assert not hooks_behind(fn(torch.ones(2, 2, requires_grad=True))).nodes
+
+
+def test_a_rewrite_runs_after_its_transform_has_returned():
+    def pulled(x):
+        value, pull = torch.func.vjp(ruled(lambda x: score(F.mish(x))), x)
+        return pull(torch.ones_like(value))[0].flatten()
+
+    (x,) = CASES["mish"].inputs()
+    assert_same((pulled(x), vmap(pulled)(x[None])[0]), (natively(F.mish, [x]),) * 2)
+
+
+@pytest.mark.parametrize("name", ["normalize", "std", "bag-weighted", "grid-fixed"])
+def test_inside_a_checkpoint(name):
+    fn, inputs = CASES[name].fn, CASES[name].inputs()
+    found = penalty_gradients(partial(checkpoint, fn, use_reentrant=False), inputs)
+    assert_same(found, penalty_gradients(fn, inputs))
+
+
+def test_a_fixed_grid_takes_no_indexing():
+    fn, inputs = CASES["grid-fixed"].fn, CASES["grid-fixed"].inputs()
+    traced = make_fx(lambda *xs: penalty_gradients(fn, xs))(*inputs)
+    assert "gather" not in traced.code
+    found = traced(*inputs)
+    assert_same(found, penalty_gradients(fn, inputs, by_vmap))
 
 
 def test_rrelu_draws_a_slope_for_each_sample_and_entry():
     x = doubles(-1, -1, 2).expand(50, 3)
-    slopes = vmap(grad(rewritten(lambda x: F.rrelu(x, 0.2, 0.4, True).sum())), randomness="different")(x)
+    slopes = vmap(grad(replaced(lambda x: F.rrelu(x, 0.2, 0.4, True).sum())), randomness="different")(x)
     assert slopes[:, :2].unique().numel() == 100
     assert 0.2 <= slopes[:, :2].min() < 0.25 < 0.35 < slopes[:, :2].max() <= 0.4
     assert (slopes[:, 2] == 1).all()
-
-
-def test_native_channel_shuffle_gains_a_derivative():
-    (x,) = case(None, (1, 6, 2, 2)).inputs()
-    fn = rewritten(lambda x: F.native_channel_shuffle(x, 2))
-    assert_same(fn(x), F.native_channel_shuffle(x, 2))
-    assert torch.autograd.gradcheck(fn, x.requires_grad_())
 
 
 @pytest.mark.parametrize("lengths", [None, [2, 4, 3]])
@@ -69,14 +122,11 @@ def test_native_channel_shuffle_gains_a_derivative():
 def test_recurrent_dropout_draws_the_native_masks(layer, lengths):
     layers = recurrent(layer(2, 3, 3, dropout=0.5, bidirectional=True, batch_first=True), lengths)
     inputs = layers.inputs()
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), torch.backends.cudnn.flags(enabled=False):  # which has its own generator
         torch.manual_seed(0)
-        _, (expected, *_) = value_and_gradients(layers.fn, inputs)
+        expected = natively(layers.fn, inputs)
         torch.manual_seed(0)
-        with Rewriting() as mode:
-            actual = grad(lambda *xs: score(layers.fn(*xs)))(*inputs)
-    assert mode.used & {torch.gru, torch.lstm}
-    assert_same(actual, expected)
+        assert_same(by_func(layers.fn, inputs), expected)
 
 
 def test_packed_sequences_with_a_default_state_under_grad():
@@ -84,43 +134,48 @@ def test_packed_sequences_with_a_default_state_under_grad():
     (x,) = case(None, (4, 3, 2)).inputs()
 
     def fn(x):
-        packed = rnn.pack_sequence([x[:2, 0], x[:, 1], x[:1, 2]], enforce_sorted=False)
+        padded = rnn.pad_sequence([x[:2, 0], x[:, 1], x[:1, 2]])
+        packed = rnn.pack_padded_sequence(padded, [2, 4, 1], enforce_sorted=False)
         output, lengths = rnn.pad_packed_sequence(lstm(packed)[0])
-        return output / lengths[:, None]
+        return output / lengths[:, None].to(x.device)
 
-    assert_same(grad(lambda x: score(rewritten(fn)(x)))(x), value_and_gradients(fn, [x])[1][0])
-
-
-@pytest.mark.parametrize("name", ["gru", "lstm", "rnn-relu"])
-def test_recurrent_layers_off_the_cpu_are_rewritten_under_plain_autograd(name):
-    with Rewriting() as mode:
-        penalty_gradients(CASES[name].fn, [x.to("meta") for x in CASES[name].inputs()])
-    assert mode.used & {torch.gru, torch.lstm, torch.rnn_relu}
+    assert_same(by_func(fn, [x]), natively(fn, [x]))
 
 
-def test_float32_lstm_has_the_float64_second_derivative():
-    inputs = [x / 2 for x in CASES["lstm"].inputs()]
-    fn = rewritten(CASES["lstm"].fn)
-    single = flat(*penalty_gradients(fn, [x.float() for x in inputs]))
-    double = flat(*penalty_gradients(fn, inputs))
+def test_unsorted_lengths_get_the_native_error():
+    with pytest.raises(RuntimeError, match="sorted in decreasing order"):
+        by_func(lambda x: rnn.pack_padded_sequence(x, [1, 2]).data, [torch.ones(2, 2)])
+
+
+@pytest.mark.parametrize("options", [{"bidirectional": True}, {"bias": False, "num_layers": 2}])
+def test_a_float32_lstm_has_the_float64_second_derivative(options):
+    """On a CPU it is oneDNN's, which has no rule."""
+    layers = recurrent(nn.LSTM(2, 3, batch_first=True, **options))
+    inputs = [x / 2 for x in layers.inputs()]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        single = penalty_gradients(replaced(layers.fn), [x.float() for x in inputs])
+    double = penalty_gradients(replaced(layers.fn), inputs)
     assert (single - double).norm() < 1e-4 * double.norm()
 
 
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
-def test_max_norm_leaves_the_weight_alone(layer):
-    module = layer(3, 4, max_norm=0.01)
-    before, version = module.weight.clone(), module.weight._version
-    output = rewritten(module)(torch.tensor([[0, 2]]))
-    assert torch.equal(module.weight, before)
-    assert module.weight._version == version
-    torch.testing.assert_close(output, module(torch.tensor([[0, 2]])))
+def test_max_norm_writes_to_the_weight_inside_torch_func(layer):
+    ours, indices = layer(5, 4, max_norm=0.5).double(), torch.tensor([[[0, 2]], [[2, 3]]])
+    theirs = copy.deepcopy(ours)
+
+    def scored(weight, indices):
+        return score(torch.func.functional_call(ours, {"weight": weight}, indices))
+
+    found = vmap(grad(ruled(scored)), (None, 0))(ours.weight, indices)
+    assert_same(found[1], torch.autograd.grad(score(theirs(indices[1])), theirs.weight)[0])
+    theirs(indices[0])
+    assert_same(ours.weight, theirs.weight)
 
 
 def test_bags_scale_gradients_by_frequency_as_embeddings_do():
-    fn = rewritten(partial(bag, mode="sum", scale_grad_by_freq=True))
-    assert_same(
-        grad(lambda w: fn(w).sum())(torch.ones(5, 1, dtype=torch.float64)).flatten(), doubles(1, 1, 1, 0, 1)
-    )
+    (weight,) = leaves([torch.ones(5, 1, dtype=torch.float64)])
+    total = bag(weight, mode="sum", scale_grad_by_freq=True).sum()
+    assert_same(purepen.autograd.grad(total, weight, create_graph=True)[0].flatten(), doubles(1, 1, 1, 0, 1))
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -131,7 +186,7 @@ def test_each_sample_may_have_its_own_bags(mode):
     def fn(indices, offsets):
         return F.embedding_bag(indices, weight, offsets, mode=mode, padding_idx=1)
 
-    assert_same(vmap(rewritten(fn))(indices, offsets), torch.stack(list(map(fn, indices, offsets))))
+    assert_same(vmap(replaced(fn))(indices, offsets), torch.stack(list(map(fn, indices, offsets))))
 
 
 def test_the_low_level_embedding_bag():
@@ -139,12 +194,13 @@ def test_the_low_level_embedding_bag():
         return flat(*torch.embedding_bag(weight, torch.tensor([0, 2, 1]), torch.tensor([0, 2]), False, 1))
 
     (weight,) = case(fn).inputs()
-    assert_same(value_and_gradients(rewritten(fn), [weight]), value_and_gradients(fn, [weight]))
-    assert torch.autograd.gradgradcheck(rewritten(fn), weight.requires_grad_())
+    assert_same(on_nodes(fn, [weight]), natively(fn, [weight]))
+    assert_matches_finite_differences(case(fn))
 
 
+@both_ways
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_learnable_fake_quantisation(per_channel):
+def test_learnable_fake_quantisation(per_channel, way):
     def fn(x, scale, zero_point):
         if per_channel:
             return torch._fake_quantize_learnable_per_channel_affine(x, scale, zero_point, 0, -3, 4, 0.5)
@@ -152,40 +208,43 @@ def test_learnable_fake_quantisation(per_channel):
 
     (x,) = case(fn, (3, 20)).inputs(dtype=torch.float32)
     inputs = [x, torch.tensor([0.3, 0.2, 0.5]), torch.tensor([1.2, -1.0, 0.0])]
-    expected = value_and_gradients(fn, inputs)
-    torch.testing.assert_close(value_and_gradients(rewritten(fn), inputs), expected)
-    batch = vmap(grad(lambda *xs: score(rewritten(fn)(*xs))))(*(x[None] for x in inputs))
-    torch.testing.assert_close(batch[0], expected[1][0])
-    assert flat(*penalty_gradients(rewritten(fn), inputs)).isfinite().all()
+    torch.testing.assert_close(in_a_batch_of_one(fn)(*inputs), fn(*inputs))
+    torch.testing.assert_close(way(fn, inputs), natively(fn, inputs))
+    assert penalty_gradients(fn, inputs, way).isfinite().all()
 
 
+@both_ways
 @pytest.mark.parametrize("name", ["cdist-exact", "cdist-to-itself", "pdist-2"])
-def test_large_euclidean_distances_agree_with_small_ones(name, monkeypatch):
-    fn, inputs = rewritten(CASES[name].fn), [x + 1000 for x in CASES[name].inputs()]
-    expected = value_and_gradients(fn, inputs), penalty_gradients(fn, inputs)
-    monkeypatch.setattr(distances, "_MAX_DIFFERENCES", 0)
-    assert_same((value_and_gradients(fn, inputs), penalty_gradients(fn, inputs)), expected)
-    assert_same(vmap(fn)(*(x[None] for x in inputs))[0], expected[0][0])
+def test_large_euclidean_distances_agree_with_small_ones(name, way, monkeypatch):
+    fn, inputs = CASES[name].fn, [x + 1000 for x in CASES[name].inputs()]
+    expected = way(fn, inputs), penalty_gradients(fn, inputs, way)
+    monkeypatch.setattr(norms, "_MAX_DIFFERENCES", 0)
+    assert_same((way(fn, inputs), penalty_gradients(fn, inputs, way)), expected)
 
 
-@pytest.mark.parametrize("fn", [F.pdist, lambda x: torch.cdist(x, x)])
+@pytest.mark.parametrize(
+    "fn", [F.pdist, lambda x: torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")]
+)
 def test_large_euclidean_distances_do_not_hold_every_difference(fn):
     sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
-        rewritten(fn)(torch.ones(200, 200, requires_grad=True))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (sizes.append(t.numel()), t)[1], lambda t: t):
+        on_nodes(fn, [torch.ones(200, 200)])
     assert max(sizes) == 200 * 200
 
 
-def test_distances_to_oneself_are_exactly_zero_from_a_product():
-    (x,) = case(None, (30, 8)).inputs(dtype=torch.float32)
-    assert not rewritten(torch.cdist)(x, x).diagonal().any()
+def test_distances_to_oneself_from_a_product():
+    """Rounding leaves some of the diagonal at zero, and some just above."""
+    (x,) = case(None, (30, 8)).inputs()
+    exact = penalty_gradients(lambda x: torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist"), [x])
+    found = penalty_gradients(lambda x: torch.cdist(x, x), [x])
+    assert (found - exact).norm() < 1e-6 * exact.norm()
 
 
 def test_an_impossible_alignment_has_infinite_loss():
     (x,) = CASES["ctc"].inputs()
     fn = partial(ctc, steps=(3, 3), reduction="none")
     assert fn(x)[0] == math.inf
-    assert_same(rewritten(fn)(x), fn(x))
+    assert_same(in_a_batch_of_one(fn)(x), fn(x))
 
 
 @pytest.mark.parametrize(
@@ -200,15 +259,16 @@ def test_an_impossible_alignment_has_infinite_loss():
         "bag-max",
         "lp-pool-1d",
         "multi-margin",
-        "sinc-0",
-        "logit-0",
+        "sinc",
+        "logit",
         "ctc",
     ],
 )
 def test_nan_shows_in_the_result(name):
     inputs = CASES[name].inputs()
     inputs[0].flatten()[2] = math.nan
-    assert rewritten(CASES[name].fn)(*inputs).isnan().any()
+    assert in_a_batch_of_one(CASES[name].fn)(*inputs).isnan().any()
+    assert on_nodes(CASES[name].fn, inputs).isnan().any() >= natively(CASES[name].fn, inputs).isnan().any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -224,7 +284,7 @@ def test_nan_shows_in_the_result(name):
         "weight-norm",
         "cdist-2",
         "cdist-product",
-        "dist-4",
+        "dist",
         "gru",
         "gru-cell",
         "lstm-cell",
@@ -238,42 +298,19 @@ def test_nan_shows_in_the_result(name):
         "bilinear",
         "affine-grid",
         "unpool-2d",
-        "logaddexp-0",
-        "atan2-0",
+        "logaddexp",
+        "atan2",
         "lp-pool-1d",
         "grid-2d-bilinear-border-False",
     ],
 )
-@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
 def test_autocast_gives_the_native_dtype(name, dtype, device):
     fn, inputs = CASES[name].fn, [x.to(dtype) for x in CASES[name].inputs()]
-    with torch.autocast(device.type, torch.bfloat16):
-        actual, expected = vmap(rewritten(fn))(*(x[None] for x in inputs))[0], fn(*inputs)
-    assert actual.dtype == expected.dtype
-    assert (actual - expected).norm() <= 4 * torch.finfo(torch.bfloat16).eps * expected.norm()
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x: torch.cdist(x, x.T),
-        lambda x: torch.cdist(x, x, -1.0),
-        lambda x: torch.cdist(x, x, compute_mode="fast"),
-        lambda x: F.pdist(x[0]),
-        lambda x: x.long().norm(),
-        lambda x: torch.linalg.norm(x[0], "fro"),
-        lambda x: x.renorm(2, 5, 1.0),
-        lambda x: F.embedding_bag(x[0].long(), x),
-        lambda x: F.embedding_bag(x.long(), x, mode="median"),
-        lambda x: F.embedding(x.long(), x, padding_idx=9, sparse=True),
-        lambda x: F.multi_margin_loss(x, x[0].long()),
-        lambda x: torch.segment_reduce(x, "median", lengths=torch.tensor([3])),
-    ],
-)
-def test_bad_arguments_get_the_native_error(call):
-    errors = []
-    for fn in (call, rewritten(call)):
-        with pytest.raises((RuntimeError, ValueError, IndexError, AssertionError)) as error:
-            fn(torch.ones(3, 4))
-        errors.append((error.type, str(error.value)))
-    assert errors[0] == errors[1]
+    # cuDNN's recurrent layers take float16 whatever autocast asks for.
+    with torch.autocast(device.type, torch.bfloat16), torch.backends.cudnn.flags(enabled=False):
+        actual, expected = in_a_batch_of_one(fn)(*inputs), fn(*inputs)
+        gradients, native = on_nodes(fn, inputs), natively(fn, inputs)
+        assert penalty_gradients(fn, inputs).isfinite().all()
+    for ours, theirs in [(actual, expected), (gradients, native)]:
+        assert ours.dtype == theirs.dtype
+        assert (ours - theirs).norm() <= 4 * torch.finfo(torch.bfloat16).eps * theirs.norm()

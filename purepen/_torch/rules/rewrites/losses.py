@@ -11,7 +11,7 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import with_derivatives_of
 from purepen._torch.rules.node import Gradients, Rule
-from purepen._torch.rules.rewrite import rewrite
+from purepen._torch.rules.rewrites.general import rewrite
 
 # In the order of the numbers by which torch's kernels know them.
 REDUCTIONS = ("none", "mean", "sum")
@@ -21,7 +21,8 @@ _NEVER = -1e30
 
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:
-    return {"none": torch.clone, "mean": torch.mean, "sum": torch.sum}[REDUCTIONS[reduction]](losses)
+    name = REDUCTIONS[reduction]
+    return losses if name == "none" else losses.mean() if name == "mean" else losses.sum()
 
 
 def multi_margin(

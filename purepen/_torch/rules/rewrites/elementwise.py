@@ -10,7 +10,7 @@ from purepen._torch.arrays import widen
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import with_derivatives_of
 from purepen._torch.rules.node import Gradients, Rule
-from purepen._torch.rules.rewrite import away_from, is_real, rewrite
+from purepen._torch.rules.rewrites.general import away_from, is_real, rewrite
 
 # Enough terms of sin(t) / t, in powers of t squared, for float64 below t = pi * _SERIES_RADIUS.
 _SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
@@ -88,10 +88,16 @@ def _is_flat_at_zero(power: Node) -> bool:
 
 
 def fake_quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, grad_factor: float, axis: int = -1
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    quant_min: int,
+    quant_max: int,
+    grad_factor: float = 1,
+    axis: int = -1,
 ) -> Tensor:
     """With a learned scale. The kernel for its straight-through gradient has no derivative."""
-    shape = (-1, *[1] * (x.ndim - axis - 1)) if axis >= 0 else ()
+    low, high, shape = quant_min, quant_max, (-1, *[1] * (x.ndim - axis - 1)) if axis >= 0 else ()
     scale, zero_point = scale.reshape(shape), zero_point.reshape(shape)
     scale = with_derivatives_of(scale * grad_factor, scale)
     zero_point = with_derivatives_of(zero_point * grad_factor, zero_point.round().clamp(low, high))

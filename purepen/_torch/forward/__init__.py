@@ -1,0 +1,1 @@
+"""Replacements for the ops whose forward pass itself must change. See `table`."""

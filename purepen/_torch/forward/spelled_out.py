@@ -1,0 +1,168 @@
+"""Ops in terms of simpler ones. Where a rule spells an op out already, this only reads its arguments."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from purepen._core.options import Function
+from purepen._torch.arrays import Argument, autocasts, widen
+from purepen._torch.compat import private
+from purepen._torch.compat.features import find
+from purepen._torch.rules.common import autocast_to_float32, batched
+from purepen._torch.rules.rewrites import elementwise, losses, norms, sampling, segments
+from purepen._torch.settings import autocast_off
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = torch.einsum("...oj,...j->...o", torch.einsum("...i,oij->...oj", input1, weight), input2)
+    return result if bias is None else result + bias
+
+
+def rrelu(
+    input: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+    inplace: bool = False,
+) -> Tensor:
+    if not training:
+        return F.leaky_relu(input, (lower + upper) / 2, inplace)
+    slope = torch.where(input > 0, 1, torch.empty_like(input).uniform_(lower, upper, generator=generator))
+    return input.mul_(slope) if inplace else input * slope
+
+
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    input = input if input.is_cpu else autocast_to_float32(input)
+    return norms.renorm(input, p, dim, maxnorm).to(input.dtype)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    result = (F.hardtanh(input.clone(), -3.0, 3.0) + 3) / 6
+    return input.copy_(result) if inplace else result
+
+
+def grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool) -> Tensor:
+    if mode not in sampling.MODES or padding_mode not in sampling.PADDINGS:
+        return NotImplemented
+    input = widen(input) if autocasts(input) and (input.is_cpu or input.dtype != grid.dtype) else input
+    return sampling.by_indexing(input, grid, mode, padding_mode, align_corners)
+
+
+def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str) -> Tensor:
+    """`vmap` takes the native op apart before autocast has seen it."""
+    x1, x2 = autocast_to_float32(x1), autocast_to_float32(x2)
+    with autocast_off(x1.device):
+        if private.in_forward_mode():
+            return norms.cdist(x1, x2, p).to(x1.dtype)
+        return torch.cdist(x1, x2, p, compute_mode)
+
+
+def _margin_loss(
+    loss: Function,
+    input: Tensor,
+    target: Tensor,
+    *,
+    size_average: bool | None,
+    reduce: bool | None,
+    **rest: Argument,
+) -> Tensor:
+    if size_average is not None or reduce is not None:  # deprecated, and they override the name
+        rest["reduction"] = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return loss(
+        autocast_to_float32(input), target, **rest | {"reduction": losses.REDUCTIONS.index(rest["reduction"])}
+    )
+
+
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    steps: Sequence[int],
+    lengths: Sequence[int],
+    reduction: str,
+    **rest: Argument,
+) -> Tensor:
+    batch = autocast_to_float32(log_probs).reshape(len(log_probs), -1, log_probs.shape[-1])
+    found = losses.ctc(batch, targets, steps, lengths, **rest).reshape(log_probs.shape[1:-1])
+    if reduction == "mean":
+        found = found / torch.as_tensor(lengths, device=found.device).clamp_min(1)
+    return losses.reduced(found, losses.REDUCTIONS.index(reduction))
+
+
+def _segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    initial: float | None = None,
+    **_: object,
+) -> Tensor:
+    return segments.segment_reduce(data, reduce, lengths, offsets, initial)
+
+
+def _fake_quantize_per_channel(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *args: Argument, **kwargs: Argument
+) -> Tensor:
+    return elementwise.fake_quantize(input, scale, zero_point, *args, **kwargs | {"axis": axis})
+
+
+def _gather(*args: Argument, sparse_grad: bool = False, **kwargs: Argument) -> Tensor:
+    return torch.gather(*args, **kwargs) if sparse_grad else NotImplemented
+
+
+def _rows(
+    input: Tensor, weight: Tensor, *, max_norm: float | None, norm_type: float, **rest: Argument
+) -> Tensor:
+    """With a dense gradient. `max_norm` writes to the weight, which `torch.func` would not allow."""
+    if max_norm is not None:
+        is_shared = not batched(weight)
+        with private.temporarily_clear_interpreter_stack() if is_shared else contextlib.nullcontext():
+            table, rows = map(private.plain, (weight, input)) if is_shared else (weight, input)
+            torch.embedding_renorm_(table.detach(), rows.contiguous(), max_norm, norm_type)
+    return F.embedding(input, weight, **rest | {"sparse": False})
+
+
+def _embedding(input: Tensor, weight: Tensor, **rest: Argument) -> Tensor:
+    return _rows(input, weight, **rest) if rest["sparse"] or rest["max_norm"] is not None else NotImplemented
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    offsets: Tensor | None,
+    mode: str,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    **rest: Argument,
+) -> Tensor:
+    if mode not in segments.BAG_MODES or input.is_nested or input.ndim != (2 if offsets is None else 1):
+        return NotImplemented
+    if offsets is None:
+        bounds = torch.arange(input.shape[0] + 1, device=input.device) * input.shape[1]
+    else:
+        bounds = offsets if include_last_offset else F.pad(offsets, (0, 1), value=input.shape[0])
+    indices, padding = input.flatten(), rest["padding_idx"]
+    is_padding = indices == (-1 if padding is None else padding % weight.shape[0])
+    rows = _rows(indices, weight, **rest)
+    return segments.pooled(rows, is_padding, bounds, mode, per_sample_weights).to(weight.dtype)
+
+
+EAGER_ONLY: dict[Function, Function] = {
+    F.multi_margin_loss: partial(_margin_loss, losses.multi_margin),
+    F.multilabel_margin_loss: partial(_margin_loss, losses.multilabel_margin),
+    F.soft_margin_loss: partial(_margin_loss, losses.soft_margin),
+    F.ctc_loss: _ctc_loss,
+    torch.segment_reduce: _segment_reduce,
+    find("_fake_quantize_learnable_per_tensor_affine"): elementwise.fake_quantize,
+    find("_fake_quantize_learnable_per_channel_affine"): _fake_quantize_per_channel,
+    **dict.fromkeys([torch.gather, Tensor.gather], _gather),
+    F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
+}
+"""The ops with sparse gradients, or with kernels that no transform or compiler can follow."""

@@ -1,0 +1,76 @@
+"""The replacements, by the spelling that a function mode receives.
+
+Each takes its op's arguments, and returns `NotImplemented` wherever torch's own op will do. The rules on
+nodes apply to what it leaves, as to any other graph.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from purepen._core.options import Function
+from purepen._torch.arrays import Argument
+from purepen._torch.compat import private
+from purepen._torch.compat.features import find
+from purepen._torch.forward import rearranging, recurrent, spelled_out
+from purepen._torch.rules.common import batched
+from purepen._torch.rules.node import is_eager
+from purepen._torch.rules.rewrites import norms
+from purepen._torch.rules.rewrites.recurrent import KINDS
+
+
+def _only(is_needed: Callable[..., bool], table: Mapping[Function, Function]) -> dict[Function, Function]:
+    def guarded(replacement: Function, *args: Argument, **kwargs: Argument) -> Argument:
+        is_wanted = is_needed(args, kwargs) and kwargs.get("out") is None
+        return replacement(*args, **kwargs) if is_wanted else NotImplemented
+
+    return {op: functools.partial(guarded, fn) for op, fn in table.items() if op is not None}
+
+
+def _any_batched(*arguments: Argument) -> bool:
+    leaves = private.pytree.tree_leaves(arguments) if private.in_transform() else ()
+    return batched(*[leaf for leaf in leaves if isinstance(leaf, Tensor)])
+
+
+# `vmap` refuses these, or runs them a sample at a time with a warning.
+_UNDER_VMAP: dict[Function, Function] = {
+    F.affine_grid: rearranging.affine_grid,
+    F.interpolate: rearranging.interpolate,
+    Tensor.unfold: rearranging.unfold,
+    F.max_unpool1d: functools.partial(rearranging.max_unpool, 1),
+    F.max_unpool2d: functools.partial(rearranging.max_unpool, 2),
+    F.max_unpool3d: functools.partial(rearranging.max_unpool, 3),
+    find("_C._nn.pad_sequence"): rearranging.pad_sequence,
+    torch.bilinear: spelled_out.bilinear,
+    **dict.fromkeys([F.rrelu, torch.rrelu], spelled_out.rrelu),
+    torch.rrelu_: functools.partial(spelled_out.rrelu, inplace=True),
+    **dict.fromkeys([torch.renorm, Tensor.renorm], spelled_out.renorm),
+    Tensor.renorm_: lambda x, *args, **kwargs: x.copy_(spelled_out.renorm(x.clone(), *args, **kwargs)),
+    **{getattr(torch, f"{kind}_cell"): functools.partial(recurrent.cell, kind) for kind in KINDS},
+}
+
+# These, or the kernels of their gradients, have no forward mode.
+_IN_FORWARD_MODE: dict[Function, Function] = {
+    F.hardsigmoid: spelled_out.hardsigmoid,
+    F.grid_sample: spelled_out.grid_sample,
+}
+
+# These have no forward mode, and go wrong under `vmap` too.
+_IN_EITHER: dict[Function, Function] = {
+    find("_pack_padded_sequence"): rearranging.pack_padded_sequence,
+    find("_pad_packed_sequence"): rearranging.pad_packed_sequence,
+    find("_weight_norm"): norms.weight_norm,
+    torch.cdist: spelled_out.cdist,
+    torch.pdist: norms.pdist,
+}
+
+REPLACEMENTS: dict[Function, Function] = {
+    **_only(_any_batched, _UNDER_VMAP),
+    **_only(lambda *_: private.in_forward_mode(), _IN_FORWARD_MODE),
+    **_only(lambda *_: not is_eager(), _IN_EITHER),
+    **_only(lambda *_: not is_eager() or private.is_tracing(), spelled_out.EAGER_ONLY),
+    **{getattr(torch, kind): functools.partial(recurrent.layers, kind) for kind in KINDS},
+}
