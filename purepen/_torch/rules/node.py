@@ -34,12 +34,15 @@ class Rule(NamedTuple):
         is_unrecorded: Whether the node runs with recording off, since torch would otherwise spell out its
             kernel in many ops. That is so only if its first output alone has a cotangent.
         is_eager: Whether it applies only outside `torch.func` and forward mode.
+        applies: Whether a node needs it, where few of a common type do. The others are then not hooked. It
+            reads no saved tensor, which would make a checkpoint run again.
     """
 
     gradients: Callable[[Node, Gradients, Gradients], Gradients | None]
     reason: Reason
     is_unrecorded: bool = False
     is_eager: bool = False
+    applies: Callable[[Node], bool] | None = None
 
 
 def is_eager() -> bool:
@@ -79,12 +82,14 @@ def vjp(
         return [None] * len(operands)
     records = torch.is_grad_enabled()
     with autocast_off(given[0].device):
+        # A view sheds the wrapper of a `torch.func.vjp` that has returned. It also has a node of its own, so
+        # the pass ends there even if one operand came from another.
         if private.in_transform():
-            gradients = iter(torch.func.vjp(of_chosen, *chosen)[1](given))
+            gradients = iter(torch.func.vjp(of_chosen, *[t.view_as(t) for t in chosen])[1](given))
         else:
             with torch.enable_grad():
-                # Each through a node of its own, so that the pass ends there even if one came from another.
-                ends = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in chosen]
+                views = [t.view_as(t) for t in chosen]
+                ends = [t if t.requires_grad else t.detach().requires_grad_() for t in views]
                 live = [(y, g) for y, g in zip(of_chosen(*ends), given, strict=True) if y.requires_grad]
             if not live:
                 return [None] * len(operands)
