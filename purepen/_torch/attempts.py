@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from purepen._core.batch_norm import warn_batch_norm
+from purepen._core.errors import UnsupportedCritic
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
@@ -95,6 +96,9 @@ class _Attempts:
             self._end()
             generators.rewind()
             if self._run is not None:
+                if not self._is_first and self._run.modules.at_start.wrote_large():
+                    plans.pop(key, None)
+                    raise _cannot_start_again()
                 self._run.modules.at_start.restore()
             parameters = self._parameters()
         stores = self._plan.stores or any(reference() is not None for reference in run.seen.inputs)
@@ -159,6 +163,14 @@ def in_precision(problem: Problem, dtype: torch.dtype) -> Problem:
 def report(seen: Seen, objective: Objective) -> None:
     if seen.batch_norm and objective.warns_of_batch_norm:
         warn_batch_norm()
+
+
+def _cannot_start_again() -> UnsupportedCritic:
+    return UnsupportedCritic(
+        "critic_fn has begun to do something that makes the call start again, such as taking a gradient or "
+        "drawing under a key on the GPU, but it had already overwritten a large buffer. Pass a critic_fn of "
+        "its own for each way in which the critic runs."
+    )
 
 
 def _rows(options: Options) -> torch.Tensor:

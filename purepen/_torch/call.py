@@ -92,6 +92,7 @@ class TorchCall:
             return value, spread(vjp(torch.ones_like(value))[0], wanted, [None] * len(wanted))
         run = self.bind(run, problem, StandIns.as_leaves(run.parameters, wanted))
         result = self.solve(run, problem, differentiates=any(wanted) or not tensors)
+        stored.close_leaves(run.stand_ins.origins)
         if run.seen.others and not tensors:
             raise ValueError(
                 "params must hold what is to be differentiated, but it holds nothing, and critic_fn closes "

@@ -1,6 +1,5 @@
 """The modules that a call runs, and what some kinds of module need of it."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from purepen._torch.distributed import ddp, libraries
 from purepen._torch.state import Snapshot
 
 SCRIPTED = find("jit.ScriptModule", ())
+_SPECIAL = frozenset((DistributedDataParallel, SCRIPTED, nn.Embedding, nn.EmbeddingBag))
 
 
 class Modules:
@@ -89,10 +89,6 @@ class Modules:
 
 
 def _special(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    kinds = set(filter(_is_special, set(map(type, modules))))
+    """The answer is not cached: a parametrised module's class would keep the module alive."""
+    kinds = {kind for kind in set(map(type, modules)) if not _SPECIAL.isdisjoint(kind.__mro__)}
     return [module for module in modules if type(module) in kinds] if kinds else []
-
-
-@functools.lru_cache(1024)
-def _is_special(kind: type) -> bool:
-    return issubclass(kind, (DistributedDataParallel, SCRIPTED, nn.Embedding, nn.EmbeddingBag))

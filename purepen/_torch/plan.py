@@ -61,7 +61,7 @@ _plans: dict[int, dict[Hashable, Plan]] = {}
 """By the id of a critic's module or code, for as long as that lives."""
 
 
-def remembered(critic_fn: object, roots: Sequence[nn.Module]) -> tuple[dict[Hashable, Plan], Hashable]:
+def remembered(critic_fn: object, roots: Sequence[nn.Module]) -> tuple[dict[Hashable, Plan], int]:
     """The table of a critic's plans, and its key there. A lambda made afresh at each step gets the same."""
     while isinstance(critic_fn, functools.partial):
         roots = [*roots, *(arg for arg in critic_fn.args if isinstance(arg, nn.Module))]
@@ -72,7 +72,7 @@ def remembered(critic_fn: object, roots: Sequence[nn.Module]) -> tuple[dict[Hash
     if id(owner) not in _plans:
         _plans[id(owner)] = {}
         weakref.finalize(owner, _plans.pop, id(owner), None).atexit = False
-    return _plans[id(owner)], code
+    return _plans[id(owner)], id(code)  # a parametrised module's class refers to the module
 
 
 def _closed_over(function: object) -> nn.Module | None:

@@ -43,7 +43,7 @@ class Snapshot:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
         self._saved: list[dict[Any, Any]] = []
-        self._uncopied: dict[Tensor, int] = {}
+        self._large: dict[Tensor, int] = {}
         self._cached = set(private.parametrize_cache())
         self.swapped: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -64,7 +64,7 @@ class Snapshot:
         """Leave the modules their own tensors, which `restore` overwrites with the present values."""
         if tensors := list(dict.fromkeys(tensor for _, _, tensor in self._save_tables(modules))):
             large = list(filterfalse(xp.is_small, tensors))
-            self._uncopied.update(zip(large, map(private.version, large), strict=True))
+            self._large.update(zip(large, map(private.version, large), strict=True))
             self.save_values(tensors if copies_large or not large else list(filter(xp.is_small, tensors)))
 
     def save_values(self, tensors: Sequence[Tensor]) -> None:
@@ -89,7 +89,10 @@ class Snapshot:
 
     def was_written(self, large: Tensor) -> bool:
         """Whether a large tensor of the saved modules has been changed in place since."""
-        return large in self._uncopied and self._uncopied[large] != private.version(large)
+        return large in self._large and self._large[large] != private.version(large)
+
+    def wrote_large(self) -> bool:
+        return any(map(self.was_written, self._large))
 
     def restore(self) -> bool:
         """Put everything back, and say whether a change showed. If it is interrupted it can be run again."""
@@ -135,11 +138,12 @@ def tensors_of(modules: Sequence[nn.Module]) -> list[Entry]:
     attributes = list(map(vars, modules))
     if any(map(_is_tensor_type, set(map(type, chain.from_iterable(map(dict.values, attributes)))))):
         tables += attributes
+    kinds = set(filter(_is_tensor_type, set(map(type, chain.from_iterable(map(_values, tables))))))
     return [
         (table, name, value)
         for table in tables
         for name, value in list(table.items())
-        if _is_tensor_type(type(value)) and not value.requires_grad
+        if type(value) in kinds and not value.requires_grad
     ]
 
 
@@ -170,7 +174,9 @@ def named_buffers(
 
 @functools.lru_cache(1024)
 def _is_tensor_type(kind: type) -> bool:
-    return issubclass(kind, Tensor) and not issubclass(kind, nn.parameter.UninitializedTensorMixin)
+    return issubclass(kind, Tensor) and not issubclass(
+        kind, (nn.UninitializedParameter, nn.UninitializedBuffer)
+    )
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -193,7 +199,7 @@ def _plain_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
         if at not in wholes:
             wholes[at] = _copy(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
         place = wholes[at].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        copies.append(tensor.new_empty(0).set_(*place).data)  # type: ignore[call-overload]
+        copies.append(tensor.new_empty(0).set_(*place).data)
     return copies
 
 

@@ -15,7 +15,6 @@ from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 
 
-@unserializable_hook
 def _refuse(*_: object) -> NoReturn:
     raise RuntimeError(
         "The critic stored this tensor during a purepen call, which keeps no graph, so backward() cannot "
@@ -24,7 +23,6 @@ def _refuse(*_: object) -> NoReturn:
     )
 
 
-@unserializable_hook
 def _refuse_gradient(gradient: Tensor | None) -> None:
     if gradient is not None:
         _refuse()
@@ -34,7 +32,7 @@ def spent(tensor: Tensor) -> Tensor:
     """The values of a tensor whose graph is gone. With gradients enabled, `backward()` through it raises."""
     tensor = tensor.detach()
     if torch.is_grad_enabled() and xp.is_inexact(tensor):
-        tensor.requires_grad_().register_hook(_refuse_gradient)
+        tensor.requires_grad_().register_hook(unserializable_hook(_refuse_gradient))
     return tensor
 
 
@@ -42,7 +40,7 @@ def close_leaves(leaves: Iterable[Tensor]) -> None:
     """Make `backward()` raise if it reaches one of these leaves of ours, where its gradient would be lost."""
     for leaf in leaves:
         if leaf.requires_grad and leaf.is_leaf and not (private.is_wrapped(leaf) or private.is_tracing()):
-            leaf.register_post_accumulate_grad_hook(_refuse)
+            leaf.register_post_accumulate_grad_hook(unserializable_hook(_refuse))
 
 
 def saving_nothing() -> AbstractContextManager[object]:

@@ -196,6 +196,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
+_data_address = vars(torch._C)["_data_address"]  # unlike `data_ptr`, it makes no lazy copy take place
 _version = operator.attrgetter("_version")
 
 
@@ -223,7 +224,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 def is_still_shared(tensor: Tensor, copy: Tensor) -> bool:
     """Whether neither has been written to since `copy_on_write`."""
     is_ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not is_tracing()
-    return is_ordinary and torch._C._data_address(tensor) == torch._C._data_address(copy)
+    return is_ordinary and _data_address(tensor) == _data_address(copy)
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor]]:

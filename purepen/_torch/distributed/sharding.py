@@ -4,7 +4,6 @@ Its own hooks will not do, since they know of one backward pass, which must accu
 """
 
 import dataclasses
-import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -191,7 +190,6 @@ def refuse_closed_over(modules: Sequence[nn.Module]) -> None:
         )
 
 
-@functools.lru_cache(1024)
 def _is_fsdps(kind: type) -> bool:
     return issubclass(kind, (sys.modules[FSDP].FSDPModule, sys.modules[FSDP].FullyShardedDataParallel))
 

@@ -1,5 +1,6 @@
 """Only a critic's first call may start again, and that advances nothing twice."""
 
+import contextlib
 import copy
 import gc
 import random
@@ -12,6 +13,7 @@ from torch import nn
 import purepen
 from tests.core.routes import draw
 from tests.torch.critics.checks import assert_same
+from tests.torch.critics.harness import Net
 
 
 class Replay:
@@ -57,6 +59,24 @@ def test_a_gradient_in_forward_costs_one_pass_in_all(passing):
     assert model.replay.draws <= twin.replay.draws + 1
 
 
+@pytest.mark.parametrize("size", [2, 256], ids=["small", "large"])
+def test_a_later_call_that_starts_again_advances_once_or_raises(size):
+    def run(net, x):
+        net.steps += 1
+        scores = x.sin().sum(1)
+        return torch.autograd.grad(scores.sum(), x, create_graph=True)[0].sum(1) if net.is_late else scores
+
+    def step():
+        purepen.critic_loss(critic, None, draw(4, 3), kind=None, loss=None, extra=lambda r, _: r.mean())
+
+    critic = Net(run, steps=nn.Buffer(torch.zeros(size, size)), is_late=False)
+    step()
+    critic.is_late = True
+    with pytest.raises(ValueError, match="large buffer") if size > 2 else contextlib.nullcontext():
+        step()
+    assert critic.steps.mean() == 2
+
+
 def test_an_advancing_call_runs_a_lazy_module_once_for_each_batch():
     critic, passes = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(1)), []
     critic.register_forward_hook(lambda *_: passes.append(1))
@@ -67,7 +87,8 @@ def test_an_advancing_call_runs_a_lazy_module_once_for_each_batch():
 
 
 def test_what_is_remembered_does_not_keep_the_critic_alive():
-    purepen.penalty(critic := nn.Linear(3, 1), None, torch.randn(4, 3), kind="r1")
+    critic = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 1))
+    purepen.penalty(critic, None, torch.randn(4, 3), kind="r1")
     reference = weakref.ref(critic)
     del critic
     gc.collect()
