@@ -6,10 +6,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import purepen
 from tests.core.routes import draw, input_gradient
 from tests.torch.critics.checks import assert_same, right_or_raises
+from tests.torch.critics.harness import Net
 
 ROUTES = [{}, {"chunk_size": 4}, {"method": "vmap"}, {"compile": True}, {"backend": "jax"}]
 every_route = pytest.mark.parametrize("options", ROUTES, ids=str)
@@ -125,3 +127,27 @@ def test_a_log_of_attached_scalars_keeps_no_activations():
     for _ in range(4):
         purepen.critic_loss(critic, None, *torch.randn(2, 1024, 64), kind="r1")[0].backward()
     assert [reference() for reference in activations[2:]] == [None] * 6
+
+
+@every_route
+@pytest.mark.parametrize("place", ["inside", "result"])
+def test_one_from_a_checkpoint_is_right_or_raises(place, options):
+    def run(net, x):
+        def block(x):
+            net.inside = net.first(x).tanh()
+            return net.inside.sin()
+
+        net.result = checkpoint(block, x, use_reentrant=False)
+        return net.last(net.result)
+
+    critic = Net(run, first=nn.Linear(3, 4), last=nn.Linear(4, 1)).double()
+    twin = copy.deepcopy(critic)
+    torch.manual_seed(0)
+    total = CALLS["critic_loss"](critic, **options)
+    torch.manual_seed(0)
+    expected = by_hand("critic_loss", twin) + getattr(twin, place).square().mean()
+    assert_same(getattr(critic, place), getattr(twin, place))
+    expected.backward()  # which runs the blocks again
+    with right_or_raises():
+        (total + getattr(critic, place).square().mean()).backward()
+        assert_same(*([p.grad for p in model.parameters()] for model in (critic, twin)))
