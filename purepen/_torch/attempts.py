@@ -21,7 +21,7 @@ from purepen._torch.distributed import sharding
 from purepen._torch.generators import Generators
 from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters
-from purepen._torch.plan import Again, Plan, Rules, remembered
+from purepen._torch.plan import Again, Plan, Route, remembered
 from purepen._torch.run import Passes, Run
 from purepen._torch.seen import Seen
 from purepen._torch.settings import Settings, ensuring, stop_compiling
@@ -67,7 +67,7 @@ class _Attempts:
         data = problem.data
         parameters.check_against(options.data_name, data, any_dtype=self._any_dtype)
         plans, code = remembered(options.critic_fn, parameters.roots)
-        key = code, data.dtype, xp.autocast_dtype(data.device.type), options.backend
+        key = code, data.dtype, xp.autocast_dtype(data.device.type), options.backend, _is_training(parameters)
         self._is_first = key not in plans
         self._plan = plans.get(key) or Plan(float16=data.dtype is torch.float16 and not parameters.units)
         if parameters.lazy and not self._is_ordinary(problem):
@@ -102,8 +102,9 @@ class _Attempts:
                 self._run.modules.at_start.restore()
             parameters = self._parameters()
         stores = self._plan.stores or any(reference() is not None for reference in run.seen.inputs)
-        if self._plan is not plans.get(key) or stores is not self._plan.stores:
-            plans[key] = self._plan._replace(initialises=False, warms_up=False, stores=stores)
+        if self._plan is not plans.get(key) or stores is not self._plan.stores or run.seen.agreed:
+            learnt = self._plan._replace(stores=stores, agreements=self._plan.agreements + run.seen.agreed)
+            plans[key] = learnt._replace(initialises=False, warms_up=False)
         report(run.seen, objective)
         return result
 
@@ -173,6 +174,11 @@ def _cannot_start_again() -> UnsupportedCritic:
     )
 
 
+def _is_training(parameters: Parameters) -> bool:
+    """Dropout may need another plan."""
+    return bool(parameters.roots) and parameters.roots[0].training
+
+
 def _rows(options: Options) -> torch.Tensor:
     firsts = [next(iter(xp.flatten(data)[0]), None) for data in (options.real, options.fake)]
     return torch.tensor([sum(getattr(first, "shape", ())[:1]) for first in firsts])
@@ -184,7 +190,7 @@ def _initialise(run: Run, problem: Problem, any_dtype: bool) -> None:
     if any_dtype:
         own = (p.dtype for root in parameters.roots for p in root.parameters() if p.is_floating_point())
         problem = in_precision(problem, next(own, problem.data.dtype))
-    with run.bound(StandIns.of(parameters, parameters.tensors), Rules(1)).block(Passes.TRIAL) as run:
+    with run.bound(StandIns.of(parameters, parameters.tensors), Route(1)).block(Passes.TRIAL) as run:
         TorchCritic(run, problem.evaluations[0], "batch").untracked(
             problem.batches[0].x, problem.batches[0].arrays
         )

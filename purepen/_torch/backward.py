@@ -1,7 +1,7 @@
 """The second backward pass of `eager.py`: from the objective's value to the leaves."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,7 +13,7 @@ from purepen._core.evaluation import Place
 from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import float16, graph, merge, stored, zeros
+from purepen._torch import float16, graph, merge, stored
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
@@ -29,6 +29,7 @@ class Backward:
 
     def __init__(self, run: Run, problem: Problem, *, differentiates: bool) -> None:
         self._run, self._problem, self.differentiates = run, problem, differentiates
+        self.objective = problem.objective
         self.leaves = Leaves(run.first_node)
         self.scaled: list[float16.Scaled] = []
         self.merges: list[merge.Merge] = []
@@ -53,12 +54,10 @@ class Backward:
         """For a backward pass."""
         return checks.NoAccumulation() if self._run.seen.custom else NO_CHANGE
 
-    def read(self, scores: list[Tensor], x: list[Tensor], place: Place) -> graph.Part:
-        """The graph of a pass, in which the fast rules may have left out zeros."""
-        run, objective, part = self._run, self._problem.objective, self.leaves.read(scores)
-        if run.seen.flat and run.rules.fills_grad and not (objective.has_loss and place in objective.scored):
-            self._zeros |= zeros.behind_marks(part, part.edges(x), run.seen.flat)
-        return part
+    def owe_zeros(self, nodes: Iterable[Node], place: Place) -> None:
+        """Note the nodes to which torch's own second derivatives would have sent zeros."""
+        if self._run.route.fills_grad and not (self.objective.has_loss and place in self.objective.scored):
+            self._zeros.update(graph.behind(nodes))
 
     def of(self, value: Tensor | None) -> tuple[list[Tensor], Pullback]:
         """The leaves, and their gradients. For one value a sample those wait for the caller's weights."""

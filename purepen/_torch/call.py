@@ -18,7 +18,7 @@ from purepen._torch.engine import Engine, Result, block_for, on_leaves
 from purepen._torch.interaction import advance_as_whole_batch, refuse_if_unsplittable
 from purepen._torch.parameters import Parameters
 from purepen._torch.per_sample import Gradients, spread
-from purepen._torch.plan import Rules
+from purepen._torch.plan import Route
 from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import StandIns
 
@@ -64,7 +64,7 @@ class TorchCall:
 
     def _per_sample_grads(self, run: Run, problem: Problem) -> Tree:
         parameters, samples = run.parameters, problem.samples[0]
-        plain = run.bound(StandIns.of(parameters, parameters.tensors), self.rules())
+        plain = run.bound(StandIns.of(parameters, parameters.tensors), self.route())
         refuse_if_unsplittable(plain, problem, per_sample=True)
         trial, plain_trial = run.block(Passes.TRIAL), plain.block(Passes.TRIAL)
 
@@ -101,11 +101,9 @@ class TorchCall:
         return result.value, by_tensor(result, None, run.stand_ins.tensors)
 
     def bind(self, run: Run, problem: Problem, stand_ins: StandIns) -> Run:
-        rules, objective = self.rules(fills_grad=stand_ins.asked is None), problem.objective
-        if problem.method == "batch" and not set(objective.scored).isdisjoint(objective.penalised):
-            merging = rules.merging or self.options.compile or merge.pays(problem.data, stand_ins.tensors)
-            rules = rules._replace(merging=merging, prunes=False)
-        return run.bound(stand_ins, rules)
+        route = self.route()
+        is_large = route.is_large or route.compiles or merge.pays(problem.data, stand_ins.tensors)
+        return run.bound(stand_ins, route._replace(is_large=is_large, fills_grad=stand_ins.asked is None))
 
     def solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
         if problem.is_split:
@@ -116,17 +114,18 @@ class TorchCall:
 
     # What the JAX oracle does otherwise:
 
-    def rules(self, *, fills_grad: bool = False) -> Rules:
-        differences = self.options.second_derivative == "difference"
-        return Rules(2, differences=differences, recomputes=not self.options.compile, fills_grad=fills_grad)
+    def route(self) -> Route:
+        options, is_deferred = self.options, self.objective.reduction == "none"
+        differences = options.second_derivative == "difference"
+        return Route(2, differences=differences, compiles=options.compile, is_deferred=is_deferred)
 
     def engine(self) -> Engine:
         return eager.solve
 
     def in_transform(self, run: Run, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
         # Only `torch.func.grad` makes zeros of None. Otherwise the caller's autograd must meet them itself.
-        rules = self.rules()._replace(drops_zeros="Grad" in private.transforms())
-        run = run.bound(StandIns.of(run.parameters, tensors), rules)
+        route = self.route()._replace(is_open_ended=True, prunes="Grad" in private.transforms())
+        run = run.bound(StandIns.of(run.parameters, tensors), route)
         refuse_if_unsplittable(run, problem)
         result = chunks.with_graph(run, problem)
         run.modules.wrappers.refuse_transform(sharded=bool(run.parameters.units))

@@ -96,7 +96,7 @@ class _Solver:
         start = self._run.saved()
         run, reducing = on_leaves(self._run, problem, only_scalars=True)
         if run.stand_ins.asked is not None:
-            run = run.bound(run.stand_ins._replace(asked={*run.stand_ins.asked, *measured}), run.rules)
+            run = run.bound(run.stand_ins._replace(asked={*run.stand_ins.asked, *measured}), run.route)
         with block_for(run, problem) as run, torch.enable_grad():
             backward = Backward(run, problem, differentiates=True)
             value, aux = reduced(run, reducing, results)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic, no_path, scale_lost_in_rounding
@@ -21,12 +22,17 @@ from purepen._torch.functions import checks
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
 from purepen._torch.plan import Again
+from purepen._torch.rules import piecewise
+from purepen._torch.rules.hooks import Hooks
+from purepen._torch.rules.table import rules_for
 from purepen._torch.run import Passes, Run
 from purepen._torch.settings import NO_CHANGE
 from purepen._torch.transcript import Transcript
 from purepen._torch.witness import Witness
 
 T = TypeVar("T")
+_TRUSTED = 8
+"""After so many calls whose two passes ran the same ops, `approx-r1` no longer watches them."""
 
 
 class TorchCritic:
@@ -35,12 +41,14 @@ class TorchCritic:
     def __init__(self, run: Run, evaluation: Evaluation, method: Method) -> None:
         self.run, self.evaluation, self.method = run, evaluation, method
         self._transcripts: list[Transcript] | None = None
+        self._watches = False
 
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         return self.forward(x, arrays) if self.method == "batch" else self.vmapped(self.forward, x, arrays)
 
     def untracked(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
-        """With no graph, unless the critic needs one for a gradient of its own."""
+        """With no graph, unless the critic needs one for a gradient of its own. So the pass watches the ops."""
+        self._watches = True
         if not self.run.plan.inner_gradient:
             with torch.no_grad():
                 return TorchCritic.output(self, x, arrays)
@@ -50,7 +58,9 @@ class TorchCritic:
     def output_pair(
         self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor], *, refuses_half: bool
     ) -> tuple[Output, Output]:
-        transcripts = list[Transcript]()
+        """The ops are transcribed at a critic's first calls, and whenever the two graphs differ in size."""
+        transcripts, plan = list[Transcript](), self.run.plan
+        watches = plan.agreements < _TRUSTED and not private.is_tracing()
 
         def aside(point: list[Tensor], output: Callable[..., Output]) -> Output:
             """A pass after which the critic's state and the generators are as before."""
@@ -59,19 +69,26 @@ class TorchCritic:
             # Keras keeps its state in frozen parameters, as does an older way to write spectral norm.
             frozen = [t for t in trial.stand_ins.tensors if not t.requires_grad and xp.is_small(t)]
             trial.guarded = [*trial.guarded, *([] if private.is_tracing() else frozen)]
-            with self.run.generators.forked(), trial as twin.run:
+            with self.run.generators.forked(watches=watches), trial as twin.run:
                 return output(twin, point, arrays)
 
         if self.run.plan.warms_up:
             aside(other, TorchCritic.untracked)
-        self._transcripts = None if private.is_tracing() else transcripts
-        moved, output = aside(other, type(self).output), self.output(x, arrays)
+        self._transcripts, start = transcripts if watches else None, private.next_node_number()
+        moved, middle = aside(other, type(self).output), private.next_node_number()
+        output = self.output(x, arrays)
+        is_doubtful = (
+            not (watches or private.is_tracing()) and private.next_node_number() - middle != middle - start
+        )
         if refuses_half and any(transcript.saw_half for transcript in transcripts):
             raise scale_lost_in_rounding()
-        if transcripts and not transcripts[0].matches(transcripts[1]):
-            if transcripts[0].parts_for_no_reason(transcripts[1]):
+        if watches and transcripts[0].matches(transcripts[1]):
+            self.run.seen.agreed = not self.run.generators.has_others
+        elif watches or is_doubtful:
+            if watches and transcripts[0].parts_for_no_reason(transcripts[1]):
                 raise _other_draws() if self.run.plan.warms_up else Again("warms_up")
             # They may differ just because the points do. Then each point must repeat itself.
+            self._transcripts, watches = transcripts, True
             transcripts.clear()
             for point in (x, x, x, other, other):
                 aside(point, TorchCritic.untracked)
@@ -84,12 +101,13 @@ class TorchCritic:
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
         def summands(inputs: tuple[list[Tensor], Tensor], arrays: list[Tensor]) -> tuple[Scores, Output]:
-            x, one = inputs
+            (x, one), first_node = inputs, private.next_node_number()
             scores, _ = output = self.forward(x, arrays, order=2)
             if not any(array.requires_grad for array in each(scores)):
                 raise no_path()
             if cotangent is not None:
                 scores = xp.tree_map(lambda array: array * cotangent(array), scores)
+            self._put_rules_inside(each(scores), first_node)
             if custom := checks.custom_nodes(graph.nodes_behind(each(scores))):
                 if any("DifferentiableGraph" in node.name() for node in custom):
                     raise RuntimeError("An optimised TorchScript function is not safe inside torch.func.")
@@ -110,15 +128,28 @@ class TorchCritic:
                 summands, of_batch, (alone, x[0].new_ones(alone[0].shape[0])), arrays_alone
             )
 
+    def _put_rules_inside(self, scores: list[Tensor], first_node: int) -> None:
+        """On the nodes that `torch.func.grad` is about to run."""
+        route = self.run.route
+        rules = rules_for(is_last=not route.is_open_ended, prunes=route.prunes)
+        ruled = Hooks(rules).put_behind(scores, first_node)
+        flat = [node for node in ruled if route.fills_grad and rules[type(node)].reason == "zeros"]
+        with private.unobserved():
+            self.pruning_inside([private.plain(piecewise.source_of(node)) for node in flat])
+
+    def pruning_inside(self, sources: list[Tensor]) -> None:
+        """Take note that torch's own second derivatives would have sent zeros to these tensors."""
+
     def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Output:
         """A pass that will be differentiated `order` times."""
         run, evaluation = self.run, self.evaluation
         data, args, kwargs = evaluation.operands(xp, x, arrays)
-        mode = run.mode(order)
+        forward, first_node = run.forward_pass(order, watches=self._watches), private.next_node_number()
+        hooks = RemovableHandle.next_id
         try:
             if run.parameters.may_close_over or evaluation.score is not None:
                 run.settings.find_modules(run.meet)
-            with mode, NO_CHANGE if self._transcripts is None else self._transcribed(data):
+            with forward, NO_CHANGE if self._transcripts is None else self._transcribed(data):
                 output = run.parameters.critic_fn(*run.stand_ins.leading, data, *args, **kwargs)
                 picked = evaluation.picked(xp, data, output)
         except RuntimeError as error:
@@ -129,7 +160,10 @@ class TorchCritic:
             raise
         finally:
             run.settings.find_modules(None)
-        picked, output = mode.returned((picked, output))
+        run.seen.hook |= RemovableHandle.next_id != hooks
+        picked, output = forward.returned((picked, output))
+        if run.route.is_open_ended:
+            _put_rules_outside(picked, first_node, skips_innermost=order > 1)
         if run.modules.wrappers.found:
             run.modules.wrappers.note_output(output)
         return evaluation.output(xp, picked, rows_of(x))
@@ -149,6 +183,16 @@ class TorchCritic:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:
             output_aside(self.run, self.evaluation, x, arrays)  # raises if the scores were a mean
         return rejoined(xp, results)
+
+
+def _put_rules_outside(output: Tree, first_node: int, *, skips_innermost: bool) -> None:
+    """On the graph at each level of the caller's `torch.func`, which may take any number of derivatives."""
+    tensors = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+    hooks = Hooks(rules_for(is_last=False, prunes=False))
+    while tensors:
+        hooks.put_behind(() if skips_innermost else tensors, first_node)
+        tensors = [torch.func.debug_unwrap(t, recurse=False) for t in tensors if private.is_wrapped(t)]
+        skips_innermost = False
 
 
 def _other_draws() -> UnsupportedCritic:

@@ -16,15 +16,20 @@ from purepen._core.options import Method
 from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import float16, merge
+from purepen._torch import float16, graph, merge, pruning, zeros
 from purepen._torch.backward import Backward
 from purepen._torch.compat import messages, private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Result, block_for, run_objective
 from purepen._torch.functions import checks
+from purepen._torch.graph import Part
+from purepen._torch.merge import Merge
 from purepen._torch.plan import Again
+from purepen._torch.rules.hooks import Hooks
+from purepen._torch.rules.table import rules_for
 from purepen._torch.run import Run
-from purepen._torch.settings import NO_CHANGE, autocast_off
+from purepen._torch.settings import autocast_off
+from purepen._torch.survey import survey
 
 T = TypeVar("T")
 
@@ -44,15 +49,15 @@ class EagerCritic(TorchCritic):
 
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         """`x` needs no gradient here, so a frozen backbone keeps no activations."""
-        backward = self.backward
-        has_graph = backward.differentiates or self.run.plan.inner_gradient or self.evaluation.is_split
+        backward, run = self.backward, self.run
+        has_graph = backward.differentiates or run.plan.inner_gradient or self.evaluation.is_split
         with torch.set_grad_enabled(has_graph):
-            output = super().output(backward.tracked(x) if self.run.plan.inner_gradient else x, arrays)
-        part = backward.leaves.read(tensors := self._differentiable(output))
+            output = super().output(backward.tracked(x) if run.plan.inner_gradient else x, arrays)
+        survey(run, part := backward.leaves.read(tensors := self._differentiable(output)), 1)
         if not backward.differentiates:
             return xp.tree_map(Tensor.detach, output)
         backward.keep_rewritten_weights(tensors)
-        if self.run.seen.float16:
+        if run.seen.float16:
             scores = each(output.scores)
             with backward.guarded():
                 first = part.first_activation(x[0].shape[0])
@@ -64,74 +69,91 @@ class EagerCritic(TorchCritic):
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
         if self.method == "vmap" and not self.run.plan.float16:
-            if self.run.rules.fills_grad:  # so that the graph shows which zeros are owed
-                x = self.backward.tracked(x)
-            after = functools.partial(self._after_torch_func, term, x)
-            return super().differentiate(after, x, arrays, cotangent)
-        # Float16 needs a trial pass through the graph, so there the vmapped critic is differentiated.
-        may_merge = self.run.rules.merging and not any(leaf.requires_grad for leaf in x)
+            return super().differentiate(
+                functools.partial(self._after_torch_func, term), x, arrays, cotangent
+            )
+        is_constant = not any(map(xp.is_trainable, x))
         with torch.enable_grad():
             x = self.backward.tracked(x)
             if self.method == "batch":
                 output = self.forward(x, arrays, order=2)
-            else:
+            else:  # float16 needs a trial pass through the graph, so the vmapped critic is differentiated
                 output = self.vmapped(functools.partial(self.forward, order=2), x, arrays)
         with autocast_off(x[0].device), self.backward.guarded():
-            gradients, output = self._input_gradients(output, x, cotangent, may_merge=may_merge)
+            gradients, output = self._input_gradients(output, x, cotangent, is_constant=is_constant)
         return term(gradients, output)
 
     def _input_gradients(
-        self, output: Output, x: list[Tensor], cotangent: Cotangent | None, *, may_merge: bool
+        self, output: Output, x: list[Tensor], cotangent: Cotangent | None, *, is_constant: bool
     ) -> tuple[list[Tensor], Output]:
-        backward, seen = self.backward, self.run.seen
-        again, scores = (
-            backward.differentiates,
-            [array for array in each(output.scores) if array.requires_grad],
-        )
-        if not scores:
+        backward, run, seen = self.backward, self.run, self.run.seen
+        if not (scores := [array for array in each(output.scores) if array.requires_grad]):
             raise no_path()
-        weights = [(cotangent or torch.ones_like)(array) for array in scores]
+        custom = survey(run, part := backward.leaves.read(scores), 2)
+        weights = list(map(cotangent or torch.ones_like, scores))
         if seen.float16:
             scale = float16.inner_scale(scores, weights, x)
             weights = [weight * scale.to(weight.dtype) for weight in weights]
-        part = backward.read(scores, x, self.evaluation.place)
-        if custom := checks.custom_nodes(part.parents) if again else []:
-            weights, functions = backward.tracked(weights), checks.CustomFunctions()
-            functions.check_first_pass(custom)
 
-        merged = merge.Merge(output.scores, x, part, seen) if may_merge and again else None
-        try:
-            with merged.listening() if merged else NO_CHANGE:
-                found = private.gradients(scores, x, weights, keep=again, record=again)
-        except RuntimeError as error:
-            if messages.is_about_a_freed_graph(error):
-                raise ValueError(
-                    "critic_fn's own autograd.grad or backward() has freed the graph from its input to its "
-                    "score. Have it return the score alone, and take the gradient from gradient_loss; or "
-                    "pass create_graph=True there."
-                ) from error
-            raise
-        if all(gradient is None for gradient in found):
-            raise no_path()
-        gradients = [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]
-
-        if custom:  # a backward may read a tensor that its forward did not
-            functions.check_second_pass(custom + checks.custom_nodes(backward.leaves.read(gradients).parents))
-        backward.keep_rewritten_weights([*self._differentiable(output), *gradients])
-        if merged and merged.obstacle:
-            seen.obstacle = merged.obstacle
-        elif merged:
-            backward.merges.append(merged)
-            output = output._replace(scores=merged.scores)
+        if not backward.differentiates:
+            gradients = _gradients(scores, x, weights, keep=False, record=False)
+        else:
+            if custom:
+                weights, functions = backward.tracked(weights), checks.CustomFunctions()
+                functions.check_first_pass(custom)
+            is_scored = self.evaluation.place in backward.objective.scored
+            may_merge = is_scored and is_constant and run.route.is_large and self.method == "batch"
+            merged = merge.Merge(output.scores, x, part, seen) if may_merge else None
+            gradients = self._with_rules(scores, x, weights, part, merged)
+            if custom:  # a backward may read a tensor that its forward did not
+                later = checks.custom_nodes(backward.leaves.read(gradients).parents)
+                functions.check_second_pass(custom + later)
+            backward.keep_rewritten_weights([*self._differentiable(output), *gradients])
+            if merged and merged.obstacle:
+                seen.obstacle = merged.obstacle
+            elif merged:
+                backward.merges.append(merged)
+                output = output._replace(scores=merged.scores)
         if seen.float16:
             output = float16.cut_output(backward.scaled, output, scale)
             gradients = float16.cut_gradients(backward.scaled, gradients, scale)
         return gradients, output
 
-    def _after_torch_func(self, term: Term[T], x: list[Tensor], gradients: list[Tensor], output: Output) -> T:
+    def _with_rules(
+        self, scores: list[Tensor], x: list[Tensor], weights: list[Tensor], part: Part, merged: Merge | None
+    ) -> list[Tensor]:
+        """The input gradients, with a graph. The pass frees the forward graph if no later one needs that."""
+        objective, place, is_large = self.backward.objective, self.evaluation.place, self.run.route.is_large
+        is_used = place in objective.scored or place in objective.kept
+        if merged and not merged.obstacle:
+            keep = merged.needs_graph or bool(objective.kept)
+        else:
+            keep = (
+                is_used or not is_large or self.run.seen.float16 or not zeros.stays_out(part, part.edges(x))
+            )
+        # On a small critic, dropping zeros pays only if the second pass can then stay out of the forward graph.
+        rules = rules_for(is_last=not objective.functions, prunes=is_large or not is_used, is_large=is_large)
+        try:
+            with Hooks(rules) as hooks:
+                hooks.special = merged.rules if merged else {}
+                hooks.put_on(part.parents)
+                gradients = _gradients(scores, x, weights, keep=keep, record=True)
+        finally:
+            if merged:
+                merged.forget_graph()
+        if hooks.pruned and objective.shows_gradients:  # the user's loss may differentiate them again
+            ends = part.edges(x)
+            found = pruning.with_zeros(gradients, ends, [*part.parents, *part.ends], hooks.pruned, {})
+            return [gradient for gradient in found if gradient is not None]
+        self.backward.owe_zeros(hooks.pruned or (), place)
+        return gradients
+
+    def pruning_inside(self, sources: list[Tensor]) -> None:
+        self.backward.owe_zeros(graph.edges(sources), self.evaluation.place)
+
+    def _after_torch_func(self, term: Term[T], gradients: list[Tensor], output: Output) -> T:
         if self.run.seen.float16:
             raise Again("float16")
-        self.backward.read(each(output.scores), x, self.evaluation.place)
         self.backward.leaves.read([*self._differentiable(output), *gradients])
         return term(gradients, output)
 
@@ -139,3 +161,21 @@ class EagerCritic(TorchCritic):
         if not output.whole:
             return each(output.scores)
         return inexact_in(xp, output)
+
+
+def _gradients(
+    scores: list[Tensor], x: list[Tensor], weights: list[Tensor], *, keep: bool, record: bool
+) -> list[Tensor]:
+    try:
+        found = private.gradients(scores, x, weights, keep=keep, record=record)
+    except RuntimeError as error:
+        if messages.is_about_a_freed_graph(error):
+            raise ValueError(
+                "critic_fn's own autograd.grad or backward() has freed the graph from its input to its "
+                "score. Have it return the score alone, and take the gradient from gradient_loss; or "
+                "pass create_graph=True there."
+            ) from error
+        raise
+    if all(gradient is None for gradient in found):
+        raise no_path()
+    return [torch.zeros_like(leaf) if g is None else g for g, leaf in zip(found, x, strict=True)]

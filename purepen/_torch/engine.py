@@ -44,7 +44,7 @@ def on_leaves(run: Run, problem: Problem, *, only_scalars: bool = False) -> tupl
         return run, problem
     leaves = {id(value): leaf_for(value, requires_grad=is_owed) for value in trainable}
     batches, scalars = xp.tree_map(lambda value: leaves.get(id(value), value), (batches, scalars))
-    run = run.bound(run.stand_ins, run.rules)
+    run = run.bound(run.stand_ins, run.route)
     run.inputs = list(leaves.values())
     run.stand_ins.origins.update(zip(run.inputs, trainable, strict=True) if is_owed else ())
     return run, problem._replace(batches=problem.batches if only_scalars else batches, scalars=scalars)

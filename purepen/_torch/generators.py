@@ -122,6 +122,11 @@ class Generators:
     def were_used(self) -> bool:
         return self.drew or not (self._start is None or self._start.is_current())
 
+    @property
+    def has_others(self) -> bool:
+        """Whether the critic was seen to draw from a generator of its own."""
+        return bool(self._own)
+
     def before_draw_from(self, own: torch.Generator) -> None:
         self._own.add(own)
         for states in self._forks:

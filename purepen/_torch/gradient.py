@@ -10,11 +10,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from purepen._core.arrays import Tree
 from purepen._torch import graph, pruning
-from purepen._torch.compat import private
+from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import Node, pytree
 from purepen._torch.functions import checks, recorded
-from purepen._torch.rules.hooks import Hooks, rules_for
-from purepen._torch.rules.node import Gradients, is_eager
+from purepen._torch.rules.hooks import Hooks
+from purepen._torch.rules.rule import Gradients, is_eager
+from purepen._torch.rules.table import rules_for
+from purepen._torch.settings import NO_CHANGE
 
 End: TypeAlias = Tensor | GradientEdge
 """Where a backward pass starts or stops."""
@@ -25,7 +27,7 @@ def grad(
 ) -> Tree:
     """The arguments are `torch.autograd.grad`'s, which checks them."""
     by_torch = functools.partial(torch.autograd.grad, create_graph=create_graph, **options)
-    if not create_graph:
+    if not create_graph or (patches.listener() and not is_grads_batched):  # a call gives it the rules
         return by_torch(outputs, inputs, given, is_grads_batched=is_grads_batched)
     starts, named = _listed(outputs), type(inputs) is dict
     ends = list(inputs.values()) if named else _listed(inputs)
@@ -40,16 +42,25 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     """Run `backward`, a pass from `starts` to `ends` that records a graph, with the rules on its nodes."""
     last = list(map(_node_of, ends))
     # One of several ends may have been computed from another, and the pass then goes on through it.
-    stops = last if len(ends) == 1 and isinstance(ends[0], Tensor) else []
+    stops = {last[0]: ends[0]} if len(ends) == 1 and isinstance(ends[0], Tensor) else {}
     nodes = graph.behind(map(_node_of, starts), stops)
-    hooks = Hooks(nodes, rules_for(is_last=False, prunes=is_eager() and pruning.is_safe(nodes)))
     custom = checks.custom_nodes(nodes) if is_eager() else []
-    with torch.autograd.set_multithreading_enabled(False), hooks, recorded.checked(custom):
-        found = private.reading_twice([*hooks.nodes, *custom], backward)
-    if not hooks.pruned:
-        return found
-    tensors = {node: end for node, end in zip(last, ends, strict=True) if isinstance(end, Tensor)}
-    return pruning.with_zeros(found, last, nodes, hooks.pruned, tensors if stops else {})
+    rules = rules_for(is_last=False, prunes=is_eager() and pruning.is_safe(nodes))
+    with Hooks(rules) as hooks, recorded.checked(custom) if custom else NO_CHANGE:
+        found = _run(backward, hooks.put_on(nodes) + custom)
+    return pruning.with_zeros(found, last, nodes, hooks.pruned, stops) if hooks.pruned else found
+
+
+def of_the_critics_own(backward: Callable[[], Gradients], nodes: Sequence[Node]) -> Gradients:
+    """Likewise within a call, which checks the custom Functions itself. `backward` may fill `.grad`."""
+    with Hooks(rules_for(is_last=False, prunes=False)) as hooks:
+        return _run(backward, hooks.put_on(nodes))
+
+
+def _run(backward: Callable[[], Gradients], ruled: Sequence[Node]) -> Gradients:
+    """On this thread, which numbers the new nodes in order. On a device's, torch fails on in-place ops."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return private.reading_twice(ruled, functools.partial(patches.unheard, backward))
 
 
 def _of_each_cotangent(
@@ -57,7 +68,8 @@ def _of_each_cotangent(
 ) -> Gradients:
     """For `is_grads_batched`, whose `vmap` is older than `torch.func`'s and can take no rule."""
     rules, cotangents = rules_for(is_last=False, prunes=False), _listed(given)
-    nodes = Hooks(graph.behind(map(_node_of, starts)), rules).nodes
+    with Hooks(rules) as hooks:
+        nodes = hooks.put_on(graph.behind(map(_node_of, starts)))
     sizes = {len(g) if isinstance(g, Tensor) and g.ndim else 0 for g in cotangents}
     if all(rules[type(node)].reason == "speed" for node in nodes) or len(sizes) > 1 or 0 in sizes:
         return by_torch(starts, ends, given, is_grads_batched=True)

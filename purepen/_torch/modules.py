@@ -1,6 +1,8 @@
 """The modules that a call runs, and what some kinds of module need of it."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -12,7 +14,8 @@ from purepen._torch.distributed import ddp, libraries
 from purepen._torch.state import Snapshot
 
 SCRIPTED = find("jit.ScriptModule", ())
-_SPECIAL = frozenset((DistributedDataParallel, SCRIPTED, nn.Embedding, nn.EmbeddingBag))
+_name_of = operator.attrgetter("__name__")
+_SPECIAL = frozenset((DistributedDataParallel, SCRIPTED, nn.RNNBase, nn.Embedding, nn.EmbeddingBag))
 
 
 class Modules:
@@ -25,6 +28,7 @@ class Modules:
 
     Attributes:
         at_start: Their state as the call found it, if it `advances` that.
+        recurrent: Whether one is a recurrent layer.
         sparse: The weights whose gradients are to be sparse.
     """
 
@@ -38,6 +42,8 @@ class Modules:
     ) -> None:
         self._advances, self._is_first, self._initialising = advances, is_first, initialising
         self.all: dict[int, nn.Module] = {}
+        self.class_names: set[str] = set()
+        self.recurrent = False
         self.sparse: set[Tensor] = set()
         self.wrappers, self.scripted = ddp.Wrappers(), set[nn.Module]()
         self.at_start = Snapshot()
@@ -46,11 +52,14 @@ class Modules:
     def add(self, modules: Sequence[nn.Module]) -> None:
         modules = [module for module in modules if id(module) not in self.all] if self.all else modules
         self.all.update(zip(map(id, modules), modules, strict=True))
+        self.class_names.update(map(_name_of, set(map(type, modules))))
         for module in _special(modules):
             if isinstance(module, DistributedDataParallel):
                 self.wrappers.add(module, broadcasts=self._advances)
             elif isinstance(module, SCRIPTED):
                 self.scripted.add(module)
+            elif isinstance(module, nn.RNNBase):
+                self.recurrent = True
             elif module.sparse:
                 self.sparse.update(module.parameters(recurse=False))
         if self._advances:
@@ -80,6 +89,12 @@ class Modules:
             if hooks := getattr(module, private.FORWARD_HOOKS[0]):
                 snapshot.override(hooks, id(snapshot), follow)
         return list(itertools.filterfalse(private.is_lazy, modules))
+
+    @functools.cached_property
+    def have_running_state(self) -> bool:
+        """Whether a pass advances a norm's running statistics, or a spectral norm's vectors."""
+        names = (name for m in self.all.values() if m.training for name in getattr(m, private.BUFFERS).keys())  # noqa: SIM118 (TorchScript's)
+        return any(name.endswith(("running_mean", "_u")) for name in names)
 
     @property
     def have_hooks(self) -> bool:

@@ -57,7 +57,7 @@ def by_definition(run: Run, problem: Problem) -> Gradients | None:
         alone = problem._replace(
             batches=with_arrays(xp, problem.batches, iter(arrays)), method="batch", chunk_size=None
         )
-        bound = run.bound(StandIns.of(parameters, spread(chosen, wanted, tensors)), run.rules)
+        bound = run.bound(StandIns.of(parameters, spread(chosen, wanted, tensors)), run.route)
         bound.stand_ins.swap_in(run.snapshot)
         critics = [TorchCritic(bound, evaluation, "batch") for evaluation in alone.evaluations]
         objective = alone.objective.with_functions(functools.partial(bound.watched, guards_scores=True))

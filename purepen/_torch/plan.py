@@ -9,26 +9,28 @@ from typing import NamedTuple
 from torch import nn
 
 
-class Rules(NamedTuple):
-    """Which rules a pass takes.
+class Route(NamedTuple):
+    """How a call takes its derivatives.
 
     Attributes:
-        order: How many times it will be differentiated. With 0 it takes none, and runs as it is written.
-        merging: Whether to take those for speed even where they do not pay, as `merge.py` needs.
-        prunes: Whether the second backward pass could stay out of the forward graph, since no loss enters it.
+        order: How many times a pass will be differentiated. With 0 it is for the oracle, which has no rules.
+        is_large: Whether the critic is so large that every rule for speed pays, and the merged pass.
         differences: Whether a kernel with no second derivative gets a central difference.
-        recomputes: Whether checkpoints are honoured, and not just called.
+        compiles: Whether the passes are traced for the compiler, or rehearsed for that.
         fills_grad: Whether the gradient goes to `.grad`, where None and zeros differ.
-        drops_zeros: Whether to take the rules that drop a second derivative of zero, as for ReLU.
+        is_deferred: Whether the last derivative is taken after the call.
+        is_open_ended: Whether the caller's own `torch.func` takes the last derivatives, however many.
+        prunes: Whether a second derivative of zero may be dropped, as for ReLU.
     """
 
     order: int
-    merging: bool = False
-    prunes: bool = True
+    is_large: bool = False
     differences: bool = False
-    recomputes: bool = False
+    compiles: bool = False
     fills_grad: bool = False
-    drops_zeros: bool = True
+    is_deferred: bool = False
+    is_open_ended: bool = False
+    prunes: bool = True
 
 
 class Plan(NamedTuple):
@@ -38,19 +40,23 @@ class Plan(NamedTuple):
         initialises: A lazy module must see data once before it has parameters.
         warms_up: The first of approx-r1's two passes differs from the next, as when it fills a cache.
         draws: The critic draws random numbers, so a key on the device must be read.
-        inner_gradient: The critic takes a gradient, so every pass needs a graph and a third derivative.
+        inner_gradient: The critic takes a gradient by its input, so every pass needs a graph.
+        replaces: The forward pass itself must change, as for a fused attention kernel's dropout.
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
         stores: The critic keeps a tensor of its passes, which must not keep their activations.
         gathers_all: The critic uses a sharded parameter outside its FSDP2 unit.
+        agreements: How many calls have seen approx-r1's two passes run the same ops.
     """
 
     initialises: bool = False
     draws: bool = False
     inner_gradient: bool = False
+    replaces: bool = False
     float16: bool = False
     stores: bool = False
     gathers_all: bool = False
     warms_up: bool = False
+    agreements: int = 0
 
 
 class Again(BaseException):

@@ -12,7 +12,7 @@ from torch import Tensor
 from purepen._torch.arrays import Context
 from purepen._torch.compat import private
 from purepen._torch.compat.private import LeafNode, Node
-from purepen._torch.rules.node import Gradients
+from purepen._torch.rules.rule import Gradients
 
 
 def is_safe(nodes: Collection[Node]) -> bool:
@@ -31,7 +31,8 @@ def with_zeros(
 
     `nodes` is the graph of the pass, and `stops` are the tensors behind which it has not been read.
     """
-    tensors = {node: node.variable for node in nodes if type(node) is LeafNode} | dict(stops)
+    leaves: list[Node] = [node for node in nodes if type(node) is LeafNode]
+    tensors = {node: node.variable for node in leaves} | dict(stops)
     # Sets of those tensors, as bits: the ones behind each node, and the ones that its gradient owes zeros.
     behind, owed = {node: 1 << bit for bit, node in enumerate(tensors)}, dict[Node, int]()
     order, pruned = _parents_first(nodes), set(pruned)

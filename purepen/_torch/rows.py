@@ -8,34 +8,60 @@ other native node can be asked.
 
 import re
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from purepen._torch.compat import private
-from purepen._torch.compat.private import Node
-from purepen._torch.functions.checks import Gradients
+from purepen._torch.compat.private import NODE_TYPES, Node
+from purepen._torch.rules import piecewise
+from purepen._torch.rules.normalisation import batch
+from purepen._torch.rules.rule import Gradients
 
-_RESHAPING = re.compile(r"(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze)Backward\d")
+Metadata: TypeAlias = Any
+"""The shape and dtype of one of a node's outputs."""
+
+
+def _types(pattern: str) -> set[type]:
+    return {kind for name, kind in NODE_TYPES.items() if re.fullmatch(pattern, name)}
+
+
+_RESHAPING = _types(r"(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze)Backward\d")
 # These keep rows if their operands have the rank and the rows of their result.
-_WITHIN_ROWS = re.compile(
+_WITHIN_ROWS = _types(
     r"(Add|Sub|Rsub|Mul|Div|Neg|Where|MaskedFill|Maximum|Minimum|Clamp|ClampMin|ClampMax|Clone|Alias|ToCopy"
-    r"|Expand|Slice|Bmm|NativeDropout|LeakyReluBackward|ThresholdBackward|Upsample\w+|Pixel(Uns|S)huffle)"
-    r"Backward\d"
-    r"|torch::autograd::CopyBackwards|Purepen(Layer|Layout|LinearMap|Overwrite|Rectifier)Backward"
+    r"|Expand|Slice|Bmm|NativeDropout|Convolution|Addmm|Upsample\w+|Pixel(Uns|S)huffle)Backward\d"
+    r"|CopyBackwards|" + "|".join(piecewise.RULES)
 )
 # These keep rows unless they act on axis 0. The value: the saved arguments that name their axes.
 _ALONG_AXES = {
-    **dict.fromkeys(("SumBackward1", "MeanBackward1", "AmaxBackward0", "GatherBackward0"), ("dim",)),
-    **dict.fromkeys(("CatBackward0", "SplitBackward0", "SelectBackward0"), ("dim",)),
-    "FlipBackward0": ("dims",),
-    "TransposeBackward0": ("dim0", "dim1"),
+    **dict.fromkeys(_types("(Sum|Mean)Backward1|(Amax|Gather|Cat|Split|Select)Backward0"), ("dim",)),
+    NODE_TYPES["FlipBackward0"]: ("dims",),
+    NODE_TYPES["TransposeBackward0"]: ("dim0", "dim1"),
 }
+_BATCH_NORMS, (_MM,) = _types("|".join(batch.NODES)), _types("MmBackward0")
+PRODUCTS: dict[type, Sequence[int]] = {
+    **dict.fromkeys(_types(r"(Mul|Mm|Bmm)Backward\d"), (0, 1)),
+    **dict.fromkeys(_types(r"(Div|Convolution|PreluKernel)Backward\d") | _BATCH_NORMS, (0,)),
+    NODE_TYPES["AddmmBackward0"]: (1,),
+}
+"""The ops that are piecewise linear in the data only if that is one operand alone, at one of these places."""
+UNSCALED = _types("(Add|Addmm|Mm|Convolution)Backward0")
 _FACTORS = [sign * 2.0**power for power in range(16) for sign in (1, -1)]
 
 
-def are_by_sample(shapes: Sequence[tuple[int, ...]], samples: int) -> bool:
-    return all(shape and shape[0] and shape[0] % samples == 0 for shape in shapes)
+def are_by_sample(tensors: Sequence[Metadata], samples: int) -> bool:
+    """And real, since a complex product is not linear in the sense of `scaled`."""
+    for tensor in tensors:
+        if not (shape := tensor.shape) or not shape[0] or shape[0] % samples or tensor.dtype.is_complex:
+            return False
+    return True
+
+
+def is_unscaled(node: Node) -> bool:
+    """Of one of `UNSCALED`: whether it was given no `alpha` or `beta`."""
+    return getattr(node, "_saved_alpha", 1) == getattr(node, "_saved_beta", 1) == 1
 
 
 def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
@@ -52,21 +78,28 @@ def of_rows(factors: Tensor, tensor: Tensor) -> Tensor:
     )
 
 
-def plainly_keeps_rows(node: Node, operands: Sequence[tuple[int, ...]]) -> bool:
-    """`operands` are the shapes of those that depend on the data. They and the results are by sample."""
-    name, shape = node.name(), private.output_shapes(node)[0]
-    if _RESHAPING.fullmatch(name):
+def plainly_keeps_rows(
+    node: Node, outputs: Sequence[Metadata], operands: Sequence[Metadata], positions: Sequence[int]
+) -> bool:
+    """Whether it is piecewise linear and keeps the rows of these `operands`, which are at those `positions`.
+
+    They and the `outputs` are by sample.
+    """
+    kind, shape = type(node), outputs[0].shape
+    if kind in _RESHAPING:
         return True
-    if any(operand[0] != shape[0] for operand in operands):
-        return False
-    if _WITHIN_ROWS.fullmatch(name):
-        return all(len(operand) == len(shape) for operand in operands)
-    if name == "PermuteBackward0":
+    is_within = kind in _WITHIN_ROWS or (kind is _MM and positions == [0])
+    for operand in operands:
+        if (own := operand.shape)[0] != shape[0] or (is_within and len(own) != len(shape)):
+            return False
+    if is_within or kind in _BATCH_NORMS:
+        return is_within or not batch.is_training(node)
+    if kind.__name__ == "PermuteBackward0":
         return private.saved(node, "dims")[0] % len(shape) == 0
-    if name == "ConstantPadNdBackward0":
+    if kind.__name__ == "ConstantPadNdBackward0":
         return not any(private.saved(node, "pad")[2 * len(shape) - 2 :])
-    axes = [axis for argument in _ALONG_AXES.get(name, ()) for axis in private.saved(node, argument)]
-    return bool(axes) and all(axis % len(operands[0]) for axis in axes)
+    axes = [axis for argument in _ALONG_AXES.get(kind, ()) for axis in private.saved(node, argument)]
+    return bool(axes and operands) and all(axis % len(operands[0].shape) for axis in axes)
 
 
 @torch.no_grad()

@@ -14,11 +14,12 @@ from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.compat import patches, private
 from purepen._torch.distributed import sharding
 from purepen._torch.distributed.units import Units
+from purepen._torch.forward.passes import ForwardPass
 from purepen._torch.generators import Generators
-from purepen._torch.mode import Mode
 from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters, submodules
-from purepen._torch.plan import Again, Plan, Rules
+from purepen._torch.plan import Again, Plan, Route
+from purepen._torch.rules.rule import is_eager
 from purepen._torch.seen import Seen
 from purepen._torch.settings import Settings
 from purepen._torch.stand_ins import StandIns, Substituting
@@ -43,7 +44,7 @@ class Run:
 
     Attributes:
         open: The snapshots that have yet to be restored, should an interrupt skip that.
-        rules: Those of a pass that is differentiated twice.
+        route: That of a pass which is differentiated twice.
         stand_ins: What the critic gets in place of the parameters' tensors. Mostly that is nothing.
         inputs: The leaves that stand for the data and options, where those are trainable.
         passes: Those of the present block. Within a trial, every block is one.
@@ -59,15 +60,15 @@ class Run:
         self.parameters, self.generators, self.settings, self.plan = parameters, generators, settings, plan
         self.seen, self.modules = Seen(float16=plan.float16), modules
         self.open: list[Snapshot] = []
-        self.rules, self.stand_ins = Rules(0), StandIns.none(parameters)
+        self.route, self.stand_ins = Route(0), StandIns.none(parameters)
         self.inputs: list[Tensor] = []
         self.passes = Passes.ORDINARY
         self.guarded: Sequence[Tensor] = ()
 
-    def bound(self, stand_ins: StandIns, rules: Rules) -> "Run":
-        """A copy with these stand-ins and rules. It shares `seen`, `modules` and `open` with this one."""
+    def bound(self, stand_ins: StandIns, route: Route) -> "Run":
+        """A copy with these stand-ins and this route. It shares `seen`, `modules` and `open` with this one."""
         run = self._copy()
-        run.stand_ins, run.rules = stand_ins, rules
+        run.stand_ins, run.route = stand_ins, route
         return run
 
     def block(self, passes: Passes) -> "Run":
@@ -129,21 +130,32 @@ class Run:
                 self.snapshot.save_values([parameter])
                 self.seen.written[id(parameter)] = parameter
 
-    def mode(self, order: int) -> Mode:
-        """That of a pass which will be differentiated `order` times. The pass runs in its `with` block."""
-        rules = self.rules
-        if rules.order and (order != rules.order or self.plan.inner_gradient):
-            rules = rules._replace(order=3 if self.plan.inner_gradient else order)
+    def replaces(self) -> bool:
+        """Whether the forward pass itself must change. An ordinary critic's need not."""
+        route = self.route
+        is_special = route.differences or route.compiles or not route.order or self.plan.replaces
+        has_cudnn_rnn = self.modules.recurrent and self.generators.device.type == "cuda"
+        return bool(is_special or self.stand_ins.by_id or has_cudnn_rnn or not is_eager())
+
+    def can_rerun_blocks(self) -> bool:
+        """Whether a checkpoint's block would find the critic as it first did, if torch ran it again."""
+        return not (self.route.is_deferred or self.modules.have_running_state)
+
+    def forward_pass(self, order: int, *, watches: bool = False) -> ForwardPass:
+        """One that will be differentiated `order` times. If it `watches`, it sees every op."""
+        route = self.route
+        if route.order and route.order != (order := 2 if self.plan.inner_gradient else order):
+            route = route._replace(order=order)
         self._held.clear()
         for module in self.modules.scripted:
             private.forget_optimised_script(module)
         if not self.stand_ins.by_id:
-            return Mode(self, rules)
-        mode = Substituting(self, rules)
-        mode.stand_ins = dict(self.stand_ins.by_id)
+            return ForwardPass(self, route, replaces=watches or self.replaces())
+        forward = Substituting(self, route, replaces=True)
+        forward.stand_ins = dict(self.stand_ins.by_id)
         if self.parameters.units:
-            Units(mode, self.stand_ins.shards).replace_hooks()
-        return mode
+            Units(forward, self.stand_ins.shards).replace_hooks()
+        return forward
 
     def watched(self, function: Function, *, guards_scores: bool) -> Function:
         """A loss of the user's. It sees the critic as the passes left it, and may change it too."""
@@ -154,9 +166,9 @@ class Run:
 
         def as_a_pass(*given: Tree) -> Tree:
             given = xp.tree_map(own, given)
-            with self.mode(1) as mode:
+            with self.forward_pass(1) as forward:
                 found = function(*given)
-            return mode.returned(found)
+            return forward.returned(found)
 
         return as_a_pass
 
@@ -173,6 +185,8 @@ class Run:
                 self.modules.add(modules)
                 self._held.clear()
                 self._enter(modules)
+                if self.replaces() and (forward := patches.listener()) is not None:
+                    forward.needs_to_replace()
 
     def _copy(self) -> "Run":
         run = object.__new__(Run)

@@ -45,7 +45,7 @@ class Settings:
 
     def __init__(self) -> None:
         self._grad_enabled, self._caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
-        self._outer_meet = getattr(_local, "meet", None)
+        self._outer_meet, self._listener = getattr(_local, "meet", None), patches.local.listener
         self._modes, self._transforms = private.function_modes(), private.count_transforms()
         self._threaded, self._finds_modules = private.is_multithreading_enabled(), False
 
@@ -60,7 +60,7 @@ class Settings:
             if patches.APPLY_IS_NATIVE:
                 patches.wrap_native_apply(wrapped=True)
             stop_compiling()
-        _local.meet = None
+        _local.meet = patches.local.listener = None
         torch.set_autocast_cache_enabled(False)
         private.set_multithreading_enabled(False)
 
@@ -92,7 +92,7 @@ class Settings:
 
     def restore(self) -> None:
         self._stop_finding_modules()
-        _local.meet = self._outer_meet
+        _local.meet, patches.local.listener = self._outer_meet, self._listener
         private.set_function_modes(self._modes)
         if private.count_transforms() > self._transforms:  # an interrupt left them open
             private.leave_transforms(self._transforms)

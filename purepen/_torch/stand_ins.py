@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private
-from purepen._torch.mode import Mode
+from purepen._torch.forward.passes import ForwardPass
 from purepen._torch.modules import SCRIPTED
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again
@@ -150,7 +150,7 @@ def _entries(
     return found
 
 
-class Substituting(Mode):
+class Substituting(ForwardPass):
     """Gives each op `StandIns.by_id`. Swapping entries would miss a weight reached by a second reference."""
 
     stand_ins: dict[int, Tensor | None]

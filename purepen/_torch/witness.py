@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
-from purepen._torch import statistics
 from purepen._torch.arrays import Argument, Arguments, Keywords, given
 from purepen._torch.compat import private
 from purepen._torch.draws import is_foreign, may_draw
+from purepen._torch.forward import statistics
 from purepen._torch.state import Snapshot
 
 _DATA = vars(Tensor.__base__)["data"]

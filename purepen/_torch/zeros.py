@@ -1,20 +1,13 @@
-"""Which tensors autograd would give a gradient of zeros, and which None. An optimiser tells them apart.
-
-The backward of a ReLU or a pooling refers to the op's input. So a penalty's own backward pass goes there, if
-only with zeros, and on to every parameter behind it. The fast rules save that pass, and leave a mark instead.
-"""
+"""Where in the forward graph a penalty's own backward pass goes, as the names of the nodes tell."""
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
-from torch import Tensor
-
-from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.graph import Part
+from purepen._torch.rules import piecewise
 
-_MARK = "purepen.zeros"
 _LINEAR = re.compile(
     r"(Add|Sub|Rsub|Neg|Sum|Mean|View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Expand|T|Transpose|Permute|Cat"
     r"|Stack|Split|SplitWithSizes|Unbind|Slice|Select|Index|IndexSelect|Gather|Clone|Alias|ToCopy|Flip|Roll"
@@ -25,22 +18,6 @@ _BIASES = {
     **dict.fromkeys(("Addmm", "Addmv", "Baddbmm"), 0),
     **dict.fromkeys(("Convolution", "NativeLayerNorm", "NativeGroupNorm", "NativeBatchNorm"), 2),
 }
-
-
-def mark(flat: set[int], result: Tensor, parents: Sequence[Node] | None = None) -> None:
-    """Note in `flat` that torch's own backward of `result` would have referred to its inputs, or to these."""
-    node: Node = private.plain(result).grad_fn
-    if node is not None:
-        flat.add(private.node_number(node))
-        if parents is not None:
-            node.metadata[_MARK] = parents
-
-
-def behind_marks(part: Part, inputs: Iterable[Node], flat: set[int]) -> set[Node]:
-    """The nodes to which torch's own ops would have sent zeros, from the gradient by `inputs`."""
-    live = part.after(inputs)
-    marked = [node for number in flat.intersection(part.nodes) if (node := part.nodes[number]) in live]
-    return part.behind(parent for node in marked for parent in node.metadata.get(_MARK) or part.parents[node])
 
 
 def behind_gradient(part: Part, inputs: Iterable[Node]) -> set[Node]:
@@ -61,12 +38,18 @@ def _referred_to(node: Node, live: set[Node]) -> Iterable[Node]:
     return parents
 
 
-def note_gradients(tensors: Mapping[int, Tensor], reached: set[int]) -> None:
-    """Add the key of each tensor that gets a gradient to `reached`. `torch.func` gives the others zeros."""
+def stays_out(part: Part, inputs: Iterable[Node]) -> bool:
+    """Whether, under the rules, a backward pass from the gradient by `inputs` meets no node on their path."""
+    live = part.after(inputs)
+    for node in live.intersection(part.parents):
+        if not _is_flat(type(node).__name__) and not live.isdisjoint(_referred_to(node, live)):
+            return False
+    return True
 
-    def note(key: int, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            reached.add(key)
 
-    for key, tensor in tensors.items():
-        tensor.register_hook(functools.partial(note, key))
+@functools.cache
+def _is_flat(name: str) -> bool:
+    """The rules for `abs` and `prelu` may decline."""
+    return bool(_LINEAR.fullmatch(name)) or (
+        name in piecewise.RULES and not name.startswith(("Abs", "Prelu"))
+    )

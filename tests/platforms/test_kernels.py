@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import purepen
 from purepen._torch.compat import private
-from purepen._torch.rules.rewrites.recurrent import layer_by_layer
+from purepen._torch.forward.recurrent import layer_by_layer
 from tests.platforms.spy import Spy
 from tests.torch.critics.harness import Net, result
 

@@ -16,7 +16,7 @@ from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Engine, Result
 from purepen._torch.per_sample import Gradients
-from purepen._torch.plan import Rules
+from purepen._torch.plan import Route
 from purepen._torch.run import Passes, Run
 from purepen._torch.stand_ins import StandIns
 
@@ -43,8 +43,8 @@ class OracleCall(TorchCall):
             suspects.refuse_other_gradients(calls, hooks)
         return result
 
-    def rules(self, *, fills_grad: bool = False) -> Rules:
-        return Rules(0)
+    def route(self) -> Route:
+        return Route(0)
 
     def engine(self) -> Engine:
         return engine.solve

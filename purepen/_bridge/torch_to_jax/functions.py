@@ -19,7 +19,7 @@ from purepen._core.attention import is_long
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.arrays import given
 from purepen._torch.compat.private import in_transform, overriding_subclass, set_grad_enabled
-from purepen._torch.rules.attention.scaled import attention
+from purepen._torch.forward.attention import attention
 
 _CHECKPOINT = CheckpointFunction.forward.__code__
 _NATIVE_FUNCTION = object()

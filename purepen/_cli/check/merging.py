@@ -16,7 +16,7 @@ from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
 from purepen._torch import merge
 from purepen._torch.call import TorchCall
-from purepen._torch.plan import Rules
+from purepen._torch.plan import Route
 from purepen._torch.run import Run
 from purepen._torch.seen import Obstacle
 
@@ -28,8 +28,8 @@ class _Inquiry(TorchCall):
 
     obstacle: Obstacle | None = None
 
-    def rules(self, *, fills_grad: bool = False) -> Rules:
-        return super().rules(fills_grad=fills_grad)._replace(merging=True)
+    def route(self) -> Route:
+        return super().route()._replace(is_large=True)
 
     def _value(self, run: Run, problem: Problem) -> Outcome:
         outcome = super()._value(run, problem)

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from purepen._core.arrays import Tree
 from purepen._torch import arrays as xp
-from purepen._torch import graph, zeros
 from purepen._torch.checkpoint.recomputed import PurepenRecomputed, Recipe, Results
 from purepen._torch.checkpoint.recorder import Recorder, Span, fault_of
 from purepen._torch.checkpoint.tape import Tape
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
-from purepen._torch.plan import Rules
+from purepen._torch.plan import Route
 from purepen._torch.seen import Seen
 
 _COPIED = 2**12
@@ -30,8 +29,10 @@ class Checkpoints:
         """`held` gives the critic's own tensors, by their address."""
         self._seen, self.recorder = seen, Recorder(device, functools.partial(_is_state, held))
 
-    def begin(self, rules: Rules) -> Span | None:
-        is_wanted = rules.recomputes and torch.is_grad_enabled() and not self.recorder.is_inside
+    def begin(self, route: Route) -> Span | None:
+        is_wanted = (
+            route.order and not route.compiles and torch.is_grad_enabled() and not self.recorder.is_inside
+        )
         return self.recorder.open() if is_wanted and not private.in_forward_mode() else None
 
     def end(self, span: Span | None, result: Tree) -> Tree:
@@ -53,24 +54,13 @@ class Checkpoints:
             return result, "returns two views of one tensor"  # the new node would not know
         recorder.erase(span)
         self._seen.redraws |= tape.draws
-        reached = private.unseen(self._reached_by_zeros, span, outputs) if self._seen.flat else []
         replay = functools.partial(
             PurepenRecomputed.apply, recipe(tape, None if is_transformed else _cut(outputs))
         )
         found = recorder.call(replay, *span.tensors)
-        if reached:
-            zeros.mark(self._seen.flat, found[0], reached)
         new = {id(old): tensor for old, tensor in zip(outputs, found, strict=True) if tensor is not old}
         leaves = [new.get(id(leaf), leaf) for leaf in leaves]
         return pytree.tree_unflatten(leaves, structure) if new else result, None
-
-    def _reached_by_zeros(self, span: Span, outputs: Sequence[Tensor]) -> list[private.Node]:
-        """The inputs that marks within the block lead to."""
-        edges = graph.edges(map(private.plain, span.tensors))
-        part = graph.Part.behind_tensors(
-            map(private.plain, outputs), range(span.first_node, private.next_node_number()), set(edges)
-        )
-        return list(zeros.behind_marks(part, edges, self._seen.flat).intersection(edges))
 
 
 def _is_state(held: Callable[[], Mapping[int, Tensor]], tensor: Tensor) -> bool:

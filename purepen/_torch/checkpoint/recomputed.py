@@ -1,6 +1,7 @@
 """A checkpoint that can be differentiated any number of times: its backward is itself such a checkpoint."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic
-from purepen._torch import graph, zeros
+from purepen._torch import graph, pruning
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
 from purepen._torch.functions import checks
 from purepen._torch.rules.common import batched
+from purepen._torch.rules.hooks import Hooks
+from purepen._torch.rules.table import rules_for
 
 Results: TypeAlias = Sequence[Tensor | None]
 Pure: TypeAlias = Callable[..., Results]
@@ -72,9 +75,14 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
     def of_wanted(*chosen: Tensor) -> Argument:
         for position, tensor in zip(positions, chosen, strict=True):
             arguments[position] = tensor
+        first_node = private.next_node_number()
+        results = list(itertools.compress(fn(*arguments), given))
         if private.in_transform():
-            zeros.note_gradients(dict(enumerate(chosen)), reached)
-        return [result for result, is_given in zip(fn(*arguments), given, strict=True) if is_given]
+            _note_gradients(chosen, reached)
+            Hooks(rules_for(is_last=False, prunes=False)).put_behind(
+                [t for t in results if t is not None], first_node
+            )
+        return results
 
     chosen = [arguments[position] for position in positions]
     if private.in_transform():
@@ -88,9 +96,30 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
     if not pairs:
         return [None] * len(chosen)
     outputs, starts = map(list, zip(*pairs, strict=True))
-    if again and (custom := checks.custom_nodes(graph.nodes_behind(outputs))):
-        return _checked(custom, outputs, chosen, list(map(graph.tracked, starts)))
-    return private.gradients(outputs, chosen, starts, keep=again, record=again)
+    if not again:
+        return private.gradients(outputs, chosen, starts, keep=False, record=False)
+    ends = graph.edges(chosen)
+    nodes = graph.nodes_behind(outputs, ends)
+    with Hooks(rules_for(is_last=False, prunes=pruning.is_safe(nodes))) as hooks:
+        hooks.put_on(nodes)
+        if custom := checks.custom_nodes(nodes):
+            found = _checked(custom, outputs, chosen, list(map(graph.tracked, starts)))
+        else:
+            found = private.gradients(outputs, chosen, starts, keep=True, record=True)
+    if not hooks.pruned:
+        return found
+    return pruning.with_zeros(found, ends, nodes, hooks.pruned, dict(zip(ends, chosen, strict=True)))
+
+
+def _note_gradients(tensors: Sequence[Tensor], reached: set[int]) -> None:
+    """Add the position of each tensor that gets a gradient to `reached`. `torch.func` gives the others zeros."""
+
+    def note(position: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            reached.add(position)
+
+    for position, tensor in enumerate(tensors):
+        tensor.register_hook(functools.partial(note, position))
 
 
 def _batched_like(cotangent: Tensor, result: Tensor) -> Tensor:

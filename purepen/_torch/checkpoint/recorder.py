@@ -12,12 +12,12 @@ from torch import Tensor
 
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
-from purepen._torch import statistics
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
 from purepen._torch.draws import may_draw
+from purepen._torch.forward import statistics
 
 
 class Input(NamedTuple):

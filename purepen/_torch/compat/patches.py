@@ -1,8 +1,8 @@
-"""The parts of torch that purepen wraps, because no function mode or hook shows them: checkpoints, and
-`Function.apply`.
+"""The parts of torch that purepen wraps, because a graph shows them too late or not at all: checkpoints,
+`Function.apply`, and a gradient or forward mode inside the critic.
 
 Each wrapper is put in place once and left there, so no interrupt and no second thread can catch it half done.
-It calls straight through unless a `Listener` is among its own thread's function modes.
+It calls straight through unless its own thread has a `Listener`.
 """
 
 import contextlib
@@ -26,23 +26,55 @@ OURS = "Purepen"
 
 
 class Listener(TorchFunctionMode):
+    """What the wrappers report to. While it `is_mode`, it hears nothing from within an op that it handles."""
+
+    is_mode = False
+
     def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
+        raise NotImplementedError
+
+    def leaves_checkpoints_to_torch(self) -> bool:
         raise NotImplementedError
 
     def checkpointed(self, block: Function) -> Function:
         """`block`, as that of a checkpoint that can be differentiated twice."""
         raise NotImplementedError
 
+    def differentiate(
+        self, backward: Function, starts: Arguments, ends: Arguments, *, records: bool
+    ) -> Argument:
+        raise NotImplementedError
 
-_lock = threading.RLock()
+    def needs_to_replace(self) -> None:
+        raise NotImplementedError
+
+
+class _Local(threading.local):
+    listener: Listener | None = None
+
+
+local, _lock = _Local(), threading.RLock()
 _wrapped: set[tuple[object, str]] = set()
 
 
 def listener() -> Listener | None:
-    """torch takes a mode off while it handles an op, so there is none for what a rule does."""
-    if torch.compiler.is_dynamo_compiling() or not private.count_function_modes():  # as Dynamo can trace it
+    if torch.compiler.is_dynamo_compiling() or (found := local.listener) is None:  # as Dynamo can trace it
         return None
-    return next((mode for mode in reversed(private.function_modes()) if isinstance(mode, Listener)), None)
+    return None if found.is_mode and found not in private.function_modes() else found
+
+
+def unheard(fn: Function, *args: Argument, **kwargs: Argument) -> Argument:
+    """Call code in the middle of a pass, of which the listener is to hear and see nothing."""
+    if (found := local.listener) is None:
+        return fn(*args, **kwargs)
+    modes = private.function_modes()
+    try:
+        local.listener = None
+        private.set_function_modes([mode for mode in modes if mode is not found])
+        return fn(*args, **kwargs)
+    finally:
+        private.set_function_modes(modes)
+        local.listener = found
 
 
 def _wrap(owner: object, name: str, wrapper: Function) -> None:
@@ -95,34 +127,57 @@ def _reentrant_checkpoint(original: Function) -> object:
     return classmethod(apply)
 
 
-def _checkpoint_steps(original: Function) -> Function:
-    """The other sort would run its block again without the rules, and keep it for the second derivative."""
-
-    @functools.wraps(original)
-    def steps(*args: object, **kwargs: object) -> Iterator[None]:
-        return original(*args, **kwargs) if listener() is None else (None for _ in range(1))
-
-    return steps
-
-
 def _checkpoint(original: Function) -> Function:
-    """Those steps cannot change the block's result, so the block itself is wrapped."""
+    """The other sort would keep what it computes again, for the second derivative."""
+    is_own = inspect.signature(torch.utils.checkpoint.checkpoint).parameters.__contains__
 
     def checkpoint(*args: Argument, **kwargs: Argument) -> Argument:
-        if (mode := listener()) is not None and args and kwargs.get("use_reentrant") is False:
-            args = mode.checkpointed(args[0]), *args[1:]
-        return original(*args, **kwargs)
+        if (mode := listener()) is None or not args or kwargs.get("use_reentrant") is not False:
+            return original(*args, **kwargs)
+        if mode.leaves_checkpoints_to_torch():
+            return unheard(original, *args, **kwargs)
+        given = {name: value for name, value in kwargs.items() if not (is_own(name) or name in _OPTIONS)}
+        return mode.checkpointed(args[0])(*args[1:], **given)
 
     return checkpoint
+
+
+_OPTIONS = ("preserve_rng_state",)
+
+
+def _backward_pass(original: Function) -> Function:
+    """What both `autograd.grad` and `backward()` call, even where the critic holds those by name."""
+
+    @functools.wraps(original)
+    def run(starts: Arguments, *args: Argument, **kwargs: Argument) -> Argument:
+        if (mode := listener()) is None:
+            return original(starts, *args, **kwargs)
+        cotangents, _, records, ends = args[:4]
+        records = records and not any(private.is_batched_cotangent(g) for g in cotangents if g is not None)
+        backward = functools.partial(original, starts, *args, **kwargs)
+        return mode.differentiate(backward, starts, ends, records=records)
+
+    return run
+
+
+def _forward_mode(original: Function) -> Function:
+    """Many ops have none, and the gradient of a norm's is silently wrong."""
+
+    @functools.wraps(original)
+    def enter() -> Argument:
+        if (mode := listener()) is not None:
+            mode.needs_to_replace()
+        return original()
+
+    return enter
 
 
 def install() -> None:
     if not APPLY_IS_NATIVE:
         _wrap(find("autograd.function._SingleLevelFunction"), "apply", _custom_function)
     _wrap(find("utils.checkpoint.CheckpointFunction"), "apply", _reentrant_checkpoint)
-    steps = "_checkpoint_without_reentrant_generator"
-    has_impl = find(f"utils.checkpoint.{steps}_impl")
-    _wrap(torch.utils.checkpoint, f"{steps}_impl" if has_impl else steps, _checkpoint_steps)
+    _wrap(torch.autograd, "_engine_run_backward", _backward_pass)
+    _wrap(torch.autograd.forward_ad, "enter_dual_level", _forward_mode)
     if find("utils.checkpoint._checkpoint_impl"):
         _wrap(torch.utils.checkpoint, "_checkpoint_impl", _checkpoint)
     elif (body := find("utils.checkpoint.checkpoint.__wrapped__")) and (disable := find("_disable_dynamo")):

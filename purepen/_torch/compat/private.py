@@ -294,11 +294,6 @@ def saved(node: Node, name: str) -> tuple[int, ...]:
     return tuple(number - 2**64 if number >= 2**63 else number for number in numbers)
 
 
-def adds_unscaled(node: Node) -> bool:
-    """Whether it is the node of a plain sum of two tensors."""
-    return node.name() == "AddBackward0" and getattr(node, "_saved_alpha", None) == 1
-
-
 def output_shapes(node: Node) -> list[tuple[int, ...]]:
     return [tuple(metadata.shape) for metadata in node._input_metadata]
 
@@ -488,14 +483,14 @@ def reading_twice(nodes: Iterable[Node], backward: Callable[[], T]) -> T:
     torch's checkpoint would hand that out once. Torch 2.8 shows a checkpoint only by its complaint.
     """
     if _shows_packed:
-        saved = [getattr(node, name) for node in nodes for name in _saved_names(type(node))]
+        saved = [getattr(node, name) for node in nodes for name in _saved_names(node.__class__)]
         packed = [one.data for some in saved for one in (some if type(some) is tuple else [some])]
     else:
         try:
             return backward()
         except torch.utils.checkpoint.CheckpointError:
             packed = gc.get_referrers(_Holder)
-    holders = [holder for holder in packed if type(holder) is _Holder]
+    holders: list[Any] = [holder for holder in packed if type(holder) is _Holder]
     try:
         for holder in holders:
             holder.handles = _RepeatableHandles(holder.handles)
@@ -522,3 +517,13 @@ convolution_settings = operator.attrgetter(
 
 EMBEDDINGS = {NODE_TYPES["EmbeddingBackward0"], NODE_TYPES["EmbeddingBagBackward0"]}
 has_sparse_gradient: Callable[[Node], bool] = operator.attrgetter("_saved_sparse")
+
+
+def save_instead(handle: Any, tensor: Tensor, dtype: torch.dtype) -> None:
+    """Have a node drop a tensor that it saved, and read this one in its place, cast to `dtype`."""
+    with contextlib.suppress(RuntimeError):  # a checkpoint or the user's hooks keep it
+        handle.register_hooks(lambda _: tensor, operator.methodcaller("to", dtype))
+
+
+def output_dtypes(nodes: Iterable[Node]) -> set[torch.dtype]:
+    return {metadata.dtype for node in nodes for metadata in node._input_metadata}

@@ -130,7 +130,7 @@ def _key(run: Run, problem: Problem, differentiates: bool) -> Hashable:
         problem.objective.with_functions(lambda function: id),
         problem.method,
         problem.is_split,
-        run.rules,
+        run.route,
         differentiates,
     )
 

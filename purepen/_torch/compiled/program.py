@@ -90,7 +90,7 @@ class Program:
         self, module: GraphModule, inputs: list[Argument], run: Run, problem: Problem, *, differentiates: bool
     ) -> None:
         self._stretches, self._differentiates = Stretches.of(module), differentiates
-        self._rules, self._plan, self.device = run.rules, Plan(float16=run.plan.float16), problem.data.device
+        self._route, self._plan, self.device = run.route, Plan(float16=run.plan.float16), problem.data.device
         self._problem = problem._replace(
             objective=problem.objective.with_functions(lambda function: OnPacked(function.name, id)),  # type: ignore[attr-defined]
             evaluations=[dataclasses.replace(e, arguments=None, score=None) for e in problem.evaluations],
@@ -188,7 +188,7 @@ class Program:
         replay, settings = Replay(self._stretches, inputs), Settings()
         parameters = Parameters(replay.critic, list(positions), takes_params=True)
         run = Run(parameters, Generators(None, self.device), settings, self._plan, Modules([]))
-        run.rules, run.inputs = self._rules, list(positions)
+        run.route, run.inputs = self._route, list(positions)
         written = [inputs[number] for number in sorted(self._written)]
 
         def solve() -> list[Argument]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from purepen._core.arrays import Tree
 from purepen._torch import arrays as xp
 from purepen._torch.checkpoint.recorder import Span
-from purepen._torch.compat import fsdp, private
+from purepen._torch.compat import fsdp, patches, private
 from purepen._torch.distributed.sharding import Unit, is_sharded
 from purepen._torch.parameters import submodules
 from purepen._torch.stand_ins import Substituting
@@ -43,9 +43,9 @@ class Units:
 
     def _before(self, units: Sequence[Unit], is_kept: bool, module: nn.Module, *arguments: Tree) -> Tree:
         mode, arguments = self._mode, _cast(arguments, fsdp.casts(module)[0])
-        span, wholes = None if is_kept else self._checkpoints.begin(mode.rules), dict[int, Tensor]()
+        span, wholes = None if is_kept else self._checkpoints.begin(mode.route), dict[int, Tensor]()
         for unit in units:
-            wholes.update(zip(map(id, unit.parameters), mode.aside(self._wholes, unit), strict=True))
+            wholes.update(zip(map(id, unit.parameters), patches.unheard(self._wholes, unit), strict=True))
         self._open.setdefault(id(module), []).append((span, {key: mode.stand_ins[key] for key in wholes}))
         mode.stand_ins.update(wholes)
         return arguments
@@ -53,7 +53,7 @@ class Units:
     def _after(self, module: nn.Module, args: object, output: Tree) -> Tree:
         span, before = self._open[id(module)].pop()
         self._mode.stand_ins.update(before)
-        return self._mode.aside(self._checkpoints.end, span, _cast(output, fsdp.casts(module)[1]))
+        return patches.unheard(self._checkpoints.end, span, _cast(output, fsdp.casts(module)[1]))
 
     def _wholes(self, unit: Unit) -> Sequence[Tensor]:
         first = unit.parameters[0]

@@ -1,1 +1,1 @@
-"""Replacements for the ops whose forward pass itself must change. See `table`."""
+"""A forward pass of the critic, which is torch's own; and the few cases in which it must change."""

@@ -16,8 +16,8 @@ from purepen._core.options import Function
 from purepen._torch.arrays import Argument, autocasts
 from purepen._torch.compat.private import is_tracing
 from purepen._torch.forward.rearranging import host_counts
-from purepen._torch.rules.node import is_eager
 from purepen._torch.rules.rewrites.recurrent import stepwise
+from purepen._torch.rules.rule import is_eager
 
 State = Tensor | Sequence[Tensor]
 """`h`, or `(h, c)` for an LSTM."""

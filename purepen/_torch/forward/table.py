@@ -17,9 +17,9 @@ from purepen._torch.compat import private
 from purepen._torch.compat.features import find
 from purepen._torch.forward import rearranging, recurrent, spelled_out
 from purepen._torch.rules.common import batched
-from purepen._torch.rules.node import is_eager
 from purepen._torch.rules.rewrites import norms
 from purepen._torch.rules.rewrites.recurrent import KINDS
+from purepen._torch.rules.rule import is_eager
 
 
 def _only(is_needed: Callable[..., bool], table: Mapping[Function, Function]) -> dict[Function, Function]:

@@ -14,7 +14,7 @@ from purepen._torch import graph
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node, pytree
 from purepen._torch.functions import checks
-from purepen._torch.rules.node import Gradients
+from purepen._torch.rules.rule import Gradients
 
 
 @contextlib.contextmanager
@@ -29,7 +29,10 @@ def checked(nodes: Sequence[Node]) -> Iterator[None]:
 
 def _tracked(given: Gradients) -> Gradients:
     """`once_differentiable` and its like show only on a cotangent that has a graph."""
-    return tuple(graph.tracked(g) if xp.is_inexact(g) and torch.is_grad_enabled() else g for g in given)
+    return tuple(
+        graph.tracked(g) if g is not None and xp.is_inexact(g) and torch.is_grad_enabled() else g
+        for g in given
+    )
 
 
 def _check(results: Gradients, given: Gradients) -> None:

@@ -1,1 +1,1 @@
-"""Replacements for the torch ops that are wrong or slow to differentiate twice. See `table`."""
+"""Second derivatives for the nodes of torch's graph whose own are missing, wrong or slow. See `rule`."""

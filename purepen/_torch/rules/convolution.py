@@ -4,17 +4,19 @@ torch's own takes a slow kernel for the weights, and loops over the groups.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from purepen._torch import arrays as xp
 from purepen._torch.arrays import Context
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import batched
-from purepen._torch.rules.node import Gradients, Rule, closed_form
+from purepen._torch.rules.rule import Gradients, Rule, closed_form
 
 _backward = torch.ops.aten.convolution_backward.default
 
@@ -53,15 +55,21 @@ class Convolution(NamedTuple):
         return by_g, _backward(g, x, u, None, *self, (True, False, False))[0] if needs[1] else None, by_weight
 
 
-def settings_of(node: Node) -> Convolution:
-    return Convolution._make(private.convolution_settings(node))
+def convolution_of(node: Node) -> Convolution:
+    return tuple.__new__(Convolution, private.convolution_settings(node))
+
+
+def _is_much_work(node: Node) -> bool:
+    """By its groups, its output, or its multiplications if it has as many channels in as out."""
+    shape = node._input_metadata[0].shape
+    return node._saved_groups > 2 or math.prod(shape) * max(8, shape[1]) >= 8 * xp.SMALL
 
 
 def _convolution(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
     (g,), (by_x, by_weight, by_bias), weight = given, results, node._saved_weight
-    if private.in_forward_mode() or weight.is_complex():
+    if private.in_forward_mode():
         return None
-    convolution = tuple.__new__(Convolution, private.convolution_settings(node))
+    convolution = convolution_of(node)
     if by_weight is None and by_bias is None and not private.in_transform():
         return *closed_form([by_x], convolution.of_input_gradient, None, g, weight), None, None
     if private.in_transform():
@@ -100,4 +108,4 @@ def _in_front(size: int, tensor: Tensor, axis: int | None) -> Tensor:
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
-RULES = {"ConvolutionBackward0": Rule(_convolution, "speed")}
+RULES = {"ConvolutionBackward0": Rule(_convolution, "speed", pays=_is_much_work)}

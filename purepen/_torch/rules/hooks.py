@@ -1,79 +1,66 @@
-"""Put the rules on the nodes of a graph, for one backward pass that records a graph of its own."""
+"""Put the rules on the nodes of a graph, for the backward passes that record a graph of their own."""
 
-import functools
 import threading
 from collections.abc import Iterable, Mapping
-from types import TracebackType
 from typing import Self
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from purepen._torch import graph
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.node import Gradients, Rule, is_eager
-from purepen._torch.rules.nodes import RULES
-
-
-def rules_for(*, is_last: bool, prunes: bool) -> Mapping[type, Rule]:
-    """The rules for a pass that begins now, by the type of node.
-
-    Args:
-        is_last: Whether its results will be differentiated only once.
-        prunes: Whether to drop the second derivatives that are zero.
-    """
-    return _chosen(is_eager(), is_last, prunes)
-
-
-@functools.cache
-def _chosen(eager: bool, is_last: bool, prunes: bool) -> Mapping[type, Rule]:
-    left_out = {"zeros": not prunes, "third": is_last and not eager}
-    return {
-        private.NODE_TYPES[name]: rule
-        for name, rule in RULES.items()
-        if name in private.NODE_TYPES and not left_out.get(rule.reason) and (eager or not rule.is_eager)
-    }
+from purepen._torch.rules.rule import Gradients, Rule
 
 
 class Hooks:
-    """Each of `nodes` takes its rule until the `with` block ends. `special` rules are for single nodes.
+    """Gives `rules` to the nodes that it is `put_on`, until the end of a `with` block or else for good.
 
     Attributes:
-        nodes: Those that have a rule.
-        pruned: Those that have run, and whose second derivative of zero was dropped.
+        special: The rules of single nodes, which take the place of their type's.
+        pruned: Within a `with` block, the nodes that have run and whose second derivative of zero was dropped.
     """
 
-    def __init__(
-        self, nodes: Iterable[Node], rules: Mapping[type, Rule], special: Mapping[Node, Rule] | None = None
-    ) -> None:
-        typed = [(node, rules[type(node)]) for node in nodes if type(node) in rules]
-        self.nodes = {node: rule for node, rule in typed if not rule.applies or rule.applies(node)}
-        self.nodes.update(special or ())
-        self.pruned: list[Node] = []
-        self._handles: list[RemovableHandle] = []
+    def __init__(self, rules: Mapping[type, Rule]) -> None:
+        self._rules, self._handles = rules, list[RemovableHandle]()
+        self.special: Mapping[Node, Rule] = {}
+        self.pruned: list[Node] | None = None
         self._paused: set[int] = set()
         """The threads whose running node is not being recorded."""
 
-    def __enter__(self) -> Self:
-        before, after, handles = self._before, self._after, self._handles
-        for node, rule in self.nodes.items():
-            if rule.is_unrecorded:
-                handles.append(node.register_prehook(before))
-            handles.append(handle := node.register_hook(after))
+    def put_on(self, nodes: Iterable[Node]) -> list[Node]:
+        """Returns those that have a rule."""
+        rules, special, after, ruled = self._rules, self.special, self._after, []
+        for node in nodes:
+            if not (special and node in special):
+                if (rule := rules.get(type(node))) is None or (rule.applies and not rule.applies(node)):
+                    continue
+                if rule.is_unrecorded:
+                    self._handles.append(node.register_prehook(self._before))
+            self._handles.append(handle := node.register_hook(after))
             if len(hooks := handle.hooks_dict_ref()) > 1:  # the user's must get the results as we leave them
                 for key in list(hooks)[:-1]:
                     hooks[key] = hooks.pop(key)
+            ruled.append(node)
+        return ruled
+
+    def put_behind(self, tensors: Iterable[Tensor], first_node: int) -> list[Node]:
+        """`put_on` the nodes since `first_node` that the tensors were computed from."""
+        return self.put_on(graph.Part.behind_tensors(tensors, range(first_node, 2**64 - 1)).parents)
+
+    def __enter__(self) -> Self:
+        self.pruned = []
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         for handle in self._handles:
-            handle.remove()
-        self._handles, self.nodes = [], {}
+            (handle.hooks_dict_ref() or {}).pop(handle.id, None)
+        self._handles, self.special = [], {}
 
     def _before(self, given: Gradients) -> None:
-        if torch.is_grad_enabled() and not (
-            [g for g in given[1:] if g is not None] or private.in_forward_mode()
-        ):
+        is_plain = not ([g for g in given[1:] if g is not None] or private.in_forward_mode())
+        if is_plain and torch.is_grad_enabled():
             self._paused.add(threading.get_ident())
             private.set_grad_enabled(False)
 
@@ -83,9 +70,10 @@ class Hooks:
             private.set_grad_enabled(True)
         for result in results:
             if result is not None and torch.is_grad_enabled():
-                rule = self.nodes[node := private.running_node()]
+                node = private.running_node()
+                rule = self.special.get(node) or self._rules[type(node)]
                 found = rule.gradients(node, given, results)
-                if found is not None and rule.reason == "zeros":
+                if found is not None and rule.reason == "zeros" and self.pruned is not None:
                     self.pruned.append(node)
                 return found if found is None else tuple(found)
         return None

@@ -15,7 +15,7 @@ from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.layout import layout_of
-from purepen._torch.rules.node import Gradients, Rule, closed_form, is_eager, rewritten
+from purepen._torch.rules.rule import Gradients, Rule, closed_form, is_eager, rewritten
 
 aten = torch.ops.aten
 
@@ -53,9 +53,14 @@ def _abs(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
     return None if x.is_complex() else _elementwise(lambda g, x: g * x.sign(), given[0], results, x)
 
 
-def _leaky_relu(saved: str, node: Node, given: Gradients, results: Gradients) -> Gradients:
-    """Of a large input, one byte for each element is kept."""
-    x, slope = getattr(node, saved).detach(), node._saved_negative_slope
+def _leaky_relu_in_place(node: Node, given: Gradients, results: Gradients) -> Gradients:
+    numbers = node._saved_negative_slope, False
+    return _elementwise(aten.leaky_relu_backward.default, given[0], results, node._saved_result, *numbers)
+
+
+def _leaky_relu(node: Node, given: Gradients, results: Gradients) -> Gradients:
+    """Of a large input, both graphs keep only one byte for each element."""
+    x, slope = node._saved_self.detach(), node._saved_negative_slope
     if not _is_worth_a_function(x):
         return [aten.leaky_relu_backward.default(given[0], x, slope, False)]
 
@@ -66,7 +71,15 @@ def _leaky_relu(saved: str, node: Node, given: Gradients, results: Gradients) ->
         return aten.leaky_relu_backward.grad_input(t, signs, slope, False, grad_input=signs), None
 
     # As bytes, which are widened several times faster than bools.
-    return closed_form(results, second, None, given[0], x.gt(0).view(torch.uint8))
+    is_positive = x.gt(0).view(torch.uint8)
+    if private.keeps_graph():
+        private.save_instead(node._raw_saved_self, is_positive, x.dtype)
+    return closed_form(results, second, None, given[0], is_positive)
+
+
+def source_of(node: Node) -> Tensor:
+    """Of one of these nodes, the tensor to which torch's own second derivative would send its zeros."""
+    return node._saved_self if hasattr(node, "_raw_saved_self") else node._saved_result
 
 
 def _prelu(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
@@ -123,8 +136,8 @@ _GRADIENTS: dict[str, Callable[[Node, Gradients, Gradients], Gradients | None]] 
     "ThresholdBackward1": _threshold,
     "HardtanhBackward0": _hardtanh,
     "AbsBackward0": _abs,
-    "LeakyReluBackward0": functools.partial(_leaky_relu, "_saved_self"),
-    "LeakyReluBackward1": functools.partial(_leaky_relu, "_saved_result"),
+    "LeakyReluBackward0": _leaky_relu,
+    "LeakyReluBackward1": _leaky_relu_in_place,
     "PreluKernelBackward0": _prelu,
     "AvgPool2DBackward0": functools.partial(_average_pool, F.avg_pool2d),
     "AvgPool3DBackward0": functools.partial(_average_pool, F.avg_pool3d),

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from purepen._torch import arrays as xp
 from purepen._torch.compat.private import Node, saved
-from purepen._torch.rules.node import Gradients, Rule, closed_form, vjp
+from purepen._torch.rules.rule import Gradients, Rule, closed_form, has_large_output, vjp
 
 aten = torch.ops.aten
 
@@ -79,10 +79,8 @@ def _gelu(node: Node, given: Gradients, results: Gradients) -> Gradients:
     return _GELU[node._saved_approximate].attached(results, given[0], node._saved_self)
 
 
-def _softplus(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
+def _softplus(node: Node, given: Gradients, results: Gradients) -> Gradients:
     x, beta, threshold = node._saved_self, node._saved_beta, node._saved_threshold
-    if xp.is_small(x):
-        return None
 
     def gradient(g: Tensor, x: Tensor) -> Tensor:
         return aten.softplus_backward.default(g, x, beta, threshold)
@@ -116,7 +114,7 @@ def _softmax(node: Node, given: Gradients, results: Gradients) -> Gradients | No
 RULES = {
     "SiluBackward0": Rule(_silu, "speed", is_unrecorded=True, is_eager=True),
     "GeluBackward0": Rule(_gelu, "speed", is_eager=True),
-    "SoftplusBackward0": Rule(_softplus, "speed", is_eager=True),
+    "SoftplusBackward0": Rule(_softplus, "speed", is_eager=True, pays=has_large_output),
     "SoftmaxBackward0": Rule(_softmax, "speed", is_eager=True),
     "SafeSoftmaxBackward0": Rule(_softmax, "speed", is_eager=True),
 }

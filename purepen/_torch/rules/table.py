@@ -1,34 +1,38 @@
-"""The one table of rules, and the choice among them for a pass."""
+"""The one table of rules, keyed by node, and the choice among them for a backward pass."""
 
 import functools
 from collections.abc import Mapping
 
-from purepen._core.options import Function
-from purepen._torch.compat.features import find
-from purepen._torch.forward.table import REPLACEMENTS
-from purepen._torch.rules.attention import multi_head, scaled
-from purepen._torch.rules.fast import layers, piecewise, smooth
-from purepen._torch.rules.fast import norms as fast_norms
-from purepen._torch.rules.fast import pooling as fast_pooling
-from purepen._torch.rules.rewrites import normalisation
-from purepen._torch.rules.rule import Rule
+from purepen._torch.compat import private
+from purepen._torch.rules import convolution, piecewise, smooth
+from purepen._torch.rules.attention import nodes as attention
+from purepen._torch.rules.normalisation import batch, group, layer
+from purepen._torch.rules.rewrites import table as rewrites
+from purepen._torch.rules.rule import Rule, is_eager
 
-_FAMILIES = (normalisation, scaled, multi_head, layers, fast_norms, piecewise, fast_pooling, smooth)
-RULES: list[Rule] = [
-    rule
-    for family in _FAMILIES
-    for rule in family.RULES
-    if all(find(f"ops.aten.{kernel}") for kernel in rule.kernels)
-]
-RULES += [Rule([op], replacement, "vmap", order=1) for op, replacement in REPLACEMENTS.items()]
+_FAMILIES = (convolution, piecewise, smooth, batch, group, layer, attention, rewrites)
+RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
+
+
+def rules_for(*, is_last: bool, prunes: bool, is_large: bool = False) -> Mapping[type, Rule]:
+    """The rules for a pass that begins now, by the type of node.
+
+    Args:
+        is_last: Whether its results will be differentiated only once.
+        prunes: Whether to drop the second derivatives that are zero.
+        is_large: Whether each rule for speed is known to pay, so that no node need be asked.
+    """
+    return _chosen(is_eager(), is_last, prunes, is_large)
 
 
 @functools.cache
-def rules_for(order: int, *, fast: bool = True) -> Mapping[Function, Rule]:
-    """Each op's rule in a pass that is differentiated `order` times: that of the highest order, then speed.
-
-    A pass that is differentiated once so keeps torch's fused kernels. The `fast` rules have no forward mode.
-    """
-    wanted = [rule for rule in RULES if rule.order <= order and (fast or rule.reason != "speed")]
-    wanted.sort(key=lambda rule: (rule.order, rule.reason == "speed"))
-    return {op: rule for rule in wanted for op in rule.ops if op is not None}
+def _chosen(eager: bool, is_last: bool, prunes: bool, is_large: bool) -> Mapping[type, Rule]:
+    left_out = {"zeros": not prunes, "third": is_last and not eager}
+    only_if_it_pays = {"speed": not is_large, "third": is_last and not is_large}
+    return {
+        private.NODE_TYPES[name]: rule._replace(applies=rule.pays)
+        if rule.pays and only_if_it_pays[rule.reason]
+        else rule
+        for name, rule in RULES.items()
+        if name in private.NODE_TYPES and not left_out.get(rule.reason) and (eager or not rule.is_eager)
+    }

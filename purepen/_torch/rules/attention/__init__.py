@@ -1,1 +1,1 @@
-"""Attention, none of whose fused kernels has a second derivative: whole if it is short, else by blocks."""
+"""Attention, none of whose fused kernels has a second derivative: by a Triton kernel, or by blocks."""

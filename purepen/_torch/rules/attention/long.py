@@ -56,7 +56,7 @@ class Attention:
             dropout = blocks.dropped if blocks.dropout_p else None
             first_query = blocks.reach if blocks.is_causal else None
             options = {"scale": blocks.scale, "first_query": first_query, "dropout": dropout}
-            return (spelled_out.attention(torch.softmax, *tensors, **options),)  # type: ignore[arg-type]
+            return (spelled_out.attention(*tensors, **options),)  # type: ignore[arg-type]
 
     def arity(self, order: int) -> int:
         return (4, 5, 8 + self.learns_mask)[order]

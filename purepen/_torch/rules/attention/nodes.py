@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic
+from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.rules.attention.long import Attention, PurepenAttention
 from purepen._torch.rules.attention.traced import Traced
-from purepen._torch.rules.node import Gradients, Rule
+from purepen._torch.rules.rule import Gradients, Rule
 
 
 class Kernel(NamedTuple):
@@ -54,7 +55,7 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     if node.name() == _CUDNN:
         _keep_layout(node, g, node._saved_output)
     learns_mask = len(results) > 3 and mask is not None and mask.requires_grad
-    operands = [q, k, v, *[mask] * learns_mask]
+    operands: list[Argument] = [q, k, v, *[mask] * learns_mask]
     known = [
         torch.zeros_like(t) if r is None else r.detach() for t, r in zip(operands, results, strict=False)
     ]

@@ -8,11 +8,8 @@ from torch import Tensor
 
 from purepen._torch import arrays as xp
 
-Softmax = Callable[[Tensor, int], Tensor]
-
 
 def attention(
-    softmax: Softmax,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -25,7 +22,7 @@ def attention(
     """As torch's reference kernel: half precision is computed as float32, and a fully masked row is zero."""
     logits = (xp.widen(query) * scale) @ xp.widen(key).mT
     bias, unseeing = bias_of(mask, logits, first_query=first_query)
-    weights = softmax(logits if bias is None else logits + bias, -1)
+    weights = (logits if bias is None else logits + bias).softmax(-1)
     output = (dropout(weights) if dropout else weights) @ xp.widen(value)
     return (output if unseeing is None else output.masked_fill(unseeing, 0)).to(query.dtype)
 

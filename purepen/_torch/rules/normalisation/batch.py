@@ -13,8 +13,8 @@ from torch import Tensor
 from purepen._torch.arrays import widen
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.layout import layout_of
-from purepen._torch.rules.node import Gradients, Rule, rewritten
 from purepen._torch.rules.normalisation.common import first, gradients, standardised
+from purepen._torch.rules.rule import Gradients, Rule, has_large_output, rewritten
 
 _kernel = torch.ops.aten.native_batch_norm_backward.default
 
@@ -109,6 +109,6 @@ _GRADIENTS = {
     "MiopenBatchNormBackwardBackward0": ("input", "grad_output", "weight", "save_var"),
     "BatchNormBackwardBackward0": ("grad_out", "input", "weight", "save_var"),
 }
-RULES = dict.fromkeys(NODES, Rule(_batch_norm, "third")) | {
+RULES = dict.fromkeys(NODES, Rule(_batch_norm, "third", pays=has_large_output)) | {
     name: Rule(functools.partial(_gradient_by_torch, saved), "missing") for name, saved in _GRADIENTS.items()
 }

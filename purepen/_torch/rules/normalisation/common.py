@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from purepen._torch import arrays as xp
-from purepen._torch.rules.node import Gradients, closed_form, is_eager, vjp
+from purepen._torch.rules.rule import Gradients, closed_form, is_eager, vjp
 
 
 class Norm(Protocol):

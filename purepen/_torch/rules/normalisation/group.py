@@ -20,8 +20,8 @@ from purepen._torch.arrays import widen
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.layout import layout_of
-from purepen._torch.rules.node import Gradients, Rule
 from purepen._torch.rules.normalisation.common import gradients, standardised, wide_product
+from purepen._torch.rules.rule import Gradients, Rule
 
 _backward = torch.ops.aten.native_group_norm_backward.default
 MOST_GROUPS = 65_535

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from purepen._torch.arrays import widen
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.node import Gradients, Rule, rewritten
 from purepen._torch.rules.normalisation.common import first, gradients, standardised, wide_product
+from purepen._torch.rules.rule import Gradients, Rule, rewritten
 
 _backward = torch.ops.aten.native_layer_norm_backward.default
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from purepen._torch.compat.private import is_tracing
-from purepen._torch.rules.node import is_eager
 from purepen._torch.rules.rewrites.general import rewrite
+from purepen._torch.rules.rule import is_eager
 
 # Up to this size a determinant is spelled out as a polynomial, which is right at singular matrices too.
 _SMALL = 3

@@ -9,8 +9,8 @@ from torch import Tensor
 from purepen._torch.arrays import widen
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import with_derivatives_of
-from purepen._torch.rules.node import Gradients, Rule
 from purepen._torch.rules.rewrites.general import away_from, is_real, rewrite
+from purepen._torch.rules.rule import Gradients, Rule
 
 # Enough terms of sin(t) / t, in powers of t squared, for float64 below t = pi * _SERIES_RADIUS.
 _SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]

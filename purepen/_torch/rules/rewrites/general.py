@@ -8,7 +8,7 @@ from torch import Tensor
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.node import Gradients, Reason, Rule, rewritten
+from purepen._torch.rules.rule import Gradients, Reason, Rule, rewritten
 
 
 def saved(node: Node, name: str) -> Argument:

@@ -10,8 +10,8 @@ from torch import Tensor
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import with_derivatives_of
-from purepen._torch.rules.node import Gradients, Rule
 from purepen._torch.rules.rewrites.general import rewrite
+from purepen._torch.rules.rule import Gradients, Rule
 
 # In the order of the numbers by which torch's kernels know them.
 REDUCTIONS = ("none", "mean", "sum")

@@ -13,8 +13,8 @@ from torch import Tensor
 from purepen._torch.arrays import widen
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import with_derivatives_of
-from purepen._torch.rules.node import Gradients, Rule, rewritten
 from purepen._torch.rules.rewrites.general import rewrite, safe_sqrt, saved
+from purepen._torch.rules.rule import Gradients, Rule, rewritten
 
 Dims = list[int] | tuple[int, ...] | None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.node import Gradients, Rule, rewritten
+from purepen._torch.rules.rule import Gradients, Rule, rewritten
 
 # In the order of the numbers by which cuDNN knows them.
 KINDS = ("rnn_relu", "rnn_tanh", "lstm", "gru")

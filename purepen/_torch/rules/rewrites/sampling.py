@@ -10,7 +10,7 @@ from torch import Tensor
 
 from purepen._torch.arrays import widen
 from purepen._torch.compat.private import NODE_TYPES, Node
-from purepen._torch.rules.node import Gradients, Rule, closed_form, is_eager, rewritten, vjp
+from purepen._torch.rules.rule import Gradients, Rule, closed_form, is_eager, rewritten, vjp
 
 # In the order of the numbers by which torch's kernels know them.
 MODES = ("bilinear", "nearest", "bicubic")

@@ -1,13 +1,9 @@
 """Running statistics, which a norm's kernel overwrites though its name does not say so."""
 
-import inspect
-import traceback
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from purepen._core import batch_norm
 from purepen._core.options import Function
 from purepen._torch.arrays import Arguments, Keywords, given
 from purepen._torch.rules.common import batched
@@ -22,24 +18,6 @@ NORMS: dict[Function, tuple[int, str]] = {
     F.instance_norm: (1, "use_input_stats"),
     torch.instance_norm: (3, "use_input_stats"),
 }
-SUMS = (
-    torch.sum,
-    Tensor.sum,
-    torch.mean,
-    Tensor.mean,
-    torch.var_mean,
-    torch.std_mean,
-    torch.batch_norm_stats,
-)
-"""What other libraries write their batch norm in."""
-
-
-def is_batch_norms(func: Function, args: Arguments, kwargs: Keywords) -> bool:
-    """Of a call of one of `SUMS`."""
-    axes = kwargs.get("axis", given(args, kwargs, 1, "dim"))
-    if func is not torch.batch_norm_stats and 0 not in (axes if isinstance(axes, list | tuple) else (axes,)):
-        return False
-    return batch_norm.is_on_stack(frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def updated(func: Function, args: Arguments, kwargs: Keywords) -> list[Tensor]:

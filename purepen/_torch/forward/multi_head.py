@@ -1,7 +1,7 @@
 """`MultiheadAttention` in few copies, and in linear memory even where it returns its weights.
 
 torch picks query, key and value out of one projection by indexing. Each pick's derivative fills a tensor the
-size of all three, in both backward passes. What this rule declines is entered, and the other rules apply.
+size of all three, in both backward passes. What this declines is entered, so that its attention is seen.
 """
 
 import math
@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from purepen._core.attention import is_long
+from purepen._core.options import Function
 from purepen._torch.arrays import Argument
-from purepen._torch.rules.attention.scaled import attention, fused_softmax
+from purepen._torch.forward.attention import attention
 from purepen._torch.rules.attention.spelled_out import bias_of
-from purepen._torch.rules.rule import Rule
 
 
 def multi_head(
@@ -37,6 +37,7 @@ def multi_head(
     need_weights: bool,
     attn_mask: Tensor | None,
     is_causal: bool,
+    order: int,
     average_attn_weights: bool = True,
     **rare: Argument,
 ) -> tuple[Tensor, Tensor | None]:
@@ -51,6 +52,8 @@ def multi_head(
     # Returned weights need torch's own ops, unless a mask may hide a whole row, for which those give NaN.
     long, is_masked = is_long(length, sources), attn_mask is not None or key_padding_mask is not None
     shows_weights = need_weights and bool(dropout_p or not long)
+    if order < 2 and not need_weights:
+        return NotImplemented
     if (shows_weights and not is_masked) or (is_causal and not need_weights):  # torch heeds the causal hint
         return NotImplemented
     bias = None
@@ -94,8 +97,8 @@ def multi_head(
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     logits = (q / math.sqrt(q.shape[-1])) @ k.mT
     bias, unseeing = bias_of(mask, logits, first_query=None)
-    weights = fused_softmax(logits if bias is None else logits + bias, -1)
+    weights = (logits if bias is None else logits + bias).softmax(-1)
     return weights if unseeing is None else weights.masked_fill(unseeing, 0)
 
 
-RULES = [Rule([F.multi_head_attention_forward], multi_head, "speed")]
+REPLACEMENTS: dict[Function, Function] = {F.multi_head_attention_forward: multi_head}

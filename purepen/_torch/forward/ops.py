@@ -1,4 +1,4 @@
-"""What `mode.py` knows of an op before it is called: its rules, and what must be done before or instead."""
+"""What a pass that sees each op does about it: before it, or in its place."""
 
 import functools
 import re
@@ -12,19 +12,18 @@ from torch.nn import functional as F
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
-from purepen._torch import graph, statistics
+from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords, given
 from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.checkpoint.recorder import Recorder
 from purepen._torch.compat import patches, private
 from purepen._torch.draws import is_foreign
+from purepen._torch.forward import attention, control, flex, multi_head, normalisation, statistics
+from purepen._torch.forward.table import REPLACEMENTS
 from purepen._torch.functions import intermediates, kernels
 from purepen._torch.parameters import Parameters
-from purepen._torch.plan import Again, Plan, Rules
-from purepen._torch.rules import control, table
-from purepen._torch.rules.attention import flex
+from purepen._torch.plan import Plan, Route
 from purepen._torch.rules.common import batched
-from purepen._torch.rules.rule import Rule
 from purepen._torch.seen import Seen
 from purepen._torch.state import Snapshot
 from purepen._torch.witness import targets
@@ -39,15 +38,17 @@ class Surroundings(Protocol):
     snapshot: Snapshot
     checkpoints: Checkpoints
 
+    def can_rerun_blocks(self) -> bool: ...
     def held(self) -> dict[int, Tensor]: ...
     def before_write(self, parameters: list[Tensor]) -> None: ...
 
 
 class Pass(Protocol):
-    """`mode.Mode`."""
+    """`passes.ForwardPass`."""
 
     run: Surroundings
-    rules: Rules
+    route: Route
+    is_mode: bool
     seen: Seen
     recorder: Recorder
 
@@ -62,22 +63,14 @@ class Op(NamedTuple):
     """What a pass does about one function.
 
     Attributes:
-        lowest, rule, highest: Its rule for one derivative, for this pass, and for any number.
-        forward: Its rule in forward mode, which our own Functions do not have.
         before: Sees its arguments first, and may return others.
-        instead: Runs in its place, unless it returns `NotImplemented`.
+        replacement: Takes the op's own arguments, and runs in its place unless it returns `NotImplemented`.
+        instead: Likewise, but it takes the pass and the op too.
     """
 
-    lowest: Rule | None = None
-    rule: Rule | None = None
-    highest: Rule | None = None
-    forward: Rule | None = None
     before: Handler | None = None
+    replacement: Function | None = None
     instead: Handler | None = None
-
-
-PLAIN = Op()
-"""Of an op that needs nothing at all."""
 
 
 def before_kernel(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
@@ -135,23 +128,13 @@ def _hooking(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> N
         mode.seen.hooks.append((given(args, kwargs, 1, "hook"), args[0].detach()))
 
 
-def _differentiating(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
-    mode.recorder.spoil("takes a gradient in its forward pass")
-    if kwargs.get("create_graph") and not mode.rules.order:
-        raise UnsupportedCritic(
-            'backend="jax" and crosscheck follow a forward pass, but critic_fn calls autograd.grad or '
-            'backward() with create_graph=True inside it. Use backend="torch".'
-        )
-    outputs = [leaf for leaf in private.pytree.tree_leaves(args[0]) if isinstance(leaf, Tensor)]
-    lacks_third = kwargs.get("create_graph") and (mode.seen.only_twice or mode.seen.flat)
-    ends = [*outputs, *private.pytree.tree_leaves(args[1:])] if func is torch.autograd.grad else outputs
-    lacks_graph = not all(end.requires_grad for end in ends if isinstance(end, Tensor))
-    if not mode.run.plan.inner_gradient and (lacks_third or lacks_graph):
-        raise Again("inner_gradient")
-
-
-def _summing(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
-    mode.seen.batch_norm |= statistics.is_batch_norms(func, args, kwargs)
+def _differentiating(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """The pass is to hear of the backward pass within this op."""
+    try:
+        mode.is_mode = False
+        return func(*args, **kwargs)
+    finally:
+        mode.is_mode = True
 
 
 def _normalising(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
@@ -183,10 +166,12 @@ def _other_operator(mode: Pass, func: Function, args: Arguments, kwargs: Keyword
 
 
 def _flex_attention(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
-    if mode.rules.order > 1 and torch.is_grad_enabled():
+    if not mode.route.order:
+        return _other_operator(mode, func, args, kwargs)
+    if mode.route.order > 1 and torch.is_grad_enabled():
         return (
             mode.differenced("flex_attention", flex.compiled, args, kwargs)
-            if mode.rules.differences
+            if mode.route.differences
             else flex.refuse()
         )
     return _other_operator(mode, flex.compiled, args, kwargs) if mode.recorder.is_on else flex.compiled(*args)
@@ -194,8 +179,8 @@ def _flex_attention(mode: Pass, func: Function, args: Arguments, kwargs: Keyword
 
 def _custom_op(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
     if (
-        mode.rules.differences
-        and mode.rules.order > 1
+        mode.route.differences
+        and mode.route.order > 1
         and kernels.lacks_second_derivative(func, args, kwargs)
     ):
         return mode.differenced(str(func), func, args, kwargs)
@@ -208,10 +193,10 @@ def _transformed_function(mode: Pass, func: Function, args: Arguments, kwargs: K
     if function.__name__.startswith(patches.OURS):
         return NotImplemented
     before_kernel(mode, func, operands, kwargs)
-    if mode.rules.order > 1 and mode.rules.differences:
+    if mode.route.order > 1 and mode.route.differences:
         if intermediates.verdict_on(function, operands) is not intermediates.Verdict.SOUND:
             return mode.differenced(function.__name__, function.apply, operands, kwargs)
-    elif mode.rules.order > 1:
+    elif mode.route.order > 1:
         obstacle = 'inside torch.func. Use method="batch", outside any transform'
         intermediates.refuse_unless_sound(function, operands, obstacle)
     return NotImplemented
@@ -225,21 +210,13 @@ def _in_forward_mode(mode: Pass, func: Function, args: Arguments, kwargs: Keywor
         )
 
 
-def _nothing(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> None:
-    """Before an op whose result may be float16, which the mode then sees; or in place of one."""
-
-
 _ATTRIBUTES = vars(Tensor.__base__)
 _DATA, REBIND = _ATTRIBUTES["data"].__get__, _ATTRIBUTES["data"].__set__
 _BLANK = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided)?")
 _BEFORE: dict[Function, Handler] = {
     **dict.fromkeys(statistics.NORMS, _normalising),
-    **dict.fromkeys(statistics.SUMS, _summing),
     **dict.fromkeys((Tensor.register_hook, _ATTRIBUTES["grad_fn"].__get__), _hooking),
-    **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _differentiating),
     **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr), _leaving_torch),
-    **dict.fromkeys((Tensor.to, Tensor.half, Tensor.type, Tensor.type_as), _nothing),
-    **dict.fromkeys((torch.einsum, torch.bmm, Tensor.bmm, torch.baddbmm), _nothing),
     **dict.fromkeys(
         (torch.slogdet, Tensor.slogdet, torch.linalg.slogdet, torch.logdet, Tensor.logdet), _in_forward_mode
     ),
@@ -248,28 +225,27 @@ _BEFORE: dict[Function, Handler] = {
 }
 _INSTEAD: dict[Function, Handler] = {
     **dict.fromkeys((_DATA, _ATTRIBUTES["grad"].__get__, _ATTRIBUTES["_base"].__get__), _unguarded_alias),
+    **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _differentiating),
     F.multi_head_attention_forward: _entered,
     private.mask_is_left_aligned: lambda *_: False,
-    private.flatten_rnn_weights: _nothing,
+    private.flatten_rnn_weights: lambda *_: None,
 }
 
 
-class Known(dict[Function, Op]):
-    """Each op, for a pass that is differentiated `order` times. It is filled as ops are met."""
+_REPLACEMENTS = REPLACEMENTS | attention.REPLACEMENTS | multi_head.REPLACEMENTS | normalisation.REPLACEMENTS
+TAKE_THE_ORDER = {*attention.REPLACEMENTS, *multi_head.REPLACEMENTS}
+"""The ops whose replacement is told how many times the pass will be differentiated."""
 
-    def __init__(self, order: int) -> None:
-        self._order = order
+
+class _Known(dict[Function, Op]):
+    """It is filled as ops are met."""
 
     def __missing__(self, func: Function) -> Op:
-        order, name = self._order, getattr(func, "__name__", "").partition(".")[0]
-        tables = [(1 if order < 3 else 3, True), (order, True), (3, True), (3, False)]
-        lowest, rule, highest, forward = [
-            table.rules_for(order, fast=fast).get(func) if self._order else None for order, fast in tables
-        ]
+        name = getattr(func, "__name__", "").partition(".")[0]
         before, instead = _BEFORE.get(func), _INSTEAD.get(func)
         if name == "custom_function_call":
             instead = _transformed_function
-        elif name == "flex_attention" and order:
+        elif name == "flex_attention":
             instead = _flex_attention
         elif isinstance(func, private.HigherOrderOperator):
             instead = _control_flow if name in control.OPERATORS else _other_operator
@@ -277,8 +253,7 @@ class Known(dict[Function, Op]):
             before, instead = before_kernel, _custom_op
         elif _BLANK.fullmatch(name):
             before = _allocating
-        op = Op(lowest, rule, highest, forward, before, instead)
-        return self.setdefault(func, PLAIN if op == PLAIN else op)
+        return self.setdefault(func, Op(before, _REPLACEMENTS.get(func), instead))
 
 
-known = functools.cache(Known)
+KNOWN = _Known()

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`: the choice between the whole matrix and blocks."""
+"""`scaled_dot_product_attention`, where torch's own will not do: on the whole matrix, or by blocks."""
 
 import functools
 import math
@@ -15,9 +15,7 @@ from purepen._torch.compat import private
 from purepen._torch.rules.attention import long, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.rules.attention.traced import Traced
-from purepen._torch.rules.fast import smooth
-from purepen._torch.rules.fast.common import autocast_operands
-from purepen._torch.rules.rule import Rule
+from purepen._torch.rules.rule import is_eager
 from purepen._torch.settings import autocast_off
 
 
@@ -34,7 +32,7 @@ def attention(
     fast: bool = True,
 ) -> Tensor:
     """If not `fast`, by plain ops alone, which have a forward mode and any number of derivatives."""
-    query, key, value = autocast_operands(query, key, value)
+    query, key, value, attn_mask = autocast_operands(query, key, value, attn_mask)
     if query.is_nested or not query.dtype == key.dtype == value.dtype:
         return NotImplemented
     if enable_gqa:
@@ -43,12 +41,11 @@ def attention(
     operands = _aligned(query, key, value, attn_mask)
     # Neither `vmap` nor a CUDA graph lets draws be repeated.
     repeats = not dropout_p or not (private.in_transform() or xp.is_capturing(query.device))
-    if operands and fast and repeats:
+    if operands and fast and repeats and not private.in_forward_mode():
         return long.attention(Traced if private.is_tracing() else long.Attention, blocks, *operands)
     dropout = blocks.dropped if operands and not query.is_cpu else functools.partial(F.dropout, p=dropout_p)
     with autocast_off(query.device):
         return spelled_out.attention(
-            fused_softmax if fast else torch.softmax,
             *(query, key, value, attn_mask),
             scale=blocks.scale,
             first_query=0 if is_causal else None,
@@ -72,27 +69,36 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(m in (1, n) for m, n in zip(shape[::-1], to[::-1], strict=False))
 
 
-def unless_fused(query: Tensor, key: Tensor, value: Tensor, *args: Argument, **kwargs: Argument) -> Tensor:
-    """For one derivative, blocks replace only torch's reference kernel, which keeps the whole matrix."""
-    if query.is_nested or not is_long(query.shape[-2], key.shape[-2]):
-        return NotImplemented
-    cast = autocast_operands(query, key, value)
-    if not private.in_transform() and private.has_fused_attention(*cast, *args, **kwargs):
-        return NotImplemented
-    return attention(*cast, *args, **kwargs)
+def is_needed(
+    order: int, query: Tensor, key: Tensor, value: Tensor, *args: Argument, **kwargs: Argument
+) -> bool:
+    """Whether torch's own op will not do for a pass that is differentiated `order` times.
+
+    Its reference kernel keeps the whole matrix, a fused kernel's dropout cannot be had again for a second
+    derivative, and `vmap` and forward mode have no fused kernels.
+    """
+    if query.is_nested:
+        return False
+    if not is_eager() or (order > 1 and (private.is_tracing() or xp.given(args, kwargs, 1, "dropout_p"))):
+        return True
+    long = is_long(query.shape[-2], key.shape[-2])
+    return long and not private.has_fused_attention(*autocast_operands(query, key, value), *args, **kwargs)
 
 
-def fused_softmax(logits: Tensor, dim: int) -> Tensor:
-    weights = smooth.softmax(logits, dim)
-    return logits.softmax(dim) if weights is NotImplemented else weights
+def _replacement(*args: Argument, order: int, **kwargs: Argument) -> Tensor:
+    return attention(*args, **kwargs) if is_needed(order, *args, **kwargs) else NotImplemented
 
 
-_SPELLINGS: list[Function] = [
-    F.scaled_dot_product_attention,
-    torch.ops.aten.scaled_dot_product_attention.default,
-]
-RULES = [
-    Rule(_SPELLINGS, unless_fused, "speed", order=1),
-    Rule(_SPELLINGS, functools.partial(attention, fast=False), "missing"),
-    Rule(_SPELLINGS, attention, "speed"),
-]
+def autocast_operands(*operands: Tensor | None) -> list[Argument]:
+    """The operands of a matrix product, cast as autocast would."""
+    first = operands[0]
+    if first is None or (dtype := xp.autocast_dtype(first.device.type)) is None:
+        return list(operands)
+    return [
+        t.to(dtype) if t is not None and xp.is_float(t) and t.dtype != torch.float64 else t for t in operands
+    ]
+
+
+REPLACEMENTS: dict[Function, Function] = dict.fromkeys(
+    (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default), _replacement
+)

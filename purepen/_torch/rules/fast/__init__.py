@@ -1,1 +1,0 @@
-"""The same values as torch's ops, with cheaper second derivatives."""

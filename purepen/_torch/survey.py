@@ -1,0 +1,73 @@
+"""What the graph of a forward pass shows of the critic."""
+
+import re
+
+import torch
+
+from purepen._core.attention import is_long
+from purepen._torch.compat import patches, private
+from purepen._torch.compat.private import NODE_TYPES, Node
+from purepen._torch.functions import checks
+from purepen._torch.graph import Part
+from purepen._torch.plan import Again
+from purepen._torch.rules.attention import nodes as attention
+from purepen._torch.rules.normalisation import batch
+from purepen._torch.run import Run
+
+
+def _types(*names: str) -> set[type]:
+    return {NODE_TYPES[name] for name in names if name in NODE_TYPES}
+
+
+_BATCH_NORMS, _FUSED = _types(*batch.NODES), _types(*attention.KERNELS)
+_SUMS = _types("SumBackward1", "MeanBackward1", "VarMeanBackward0", "StdMeanBackward0")
+_CASTS = _types("ToCopyBackward0", "CopyBackwards")
+_IN_MATH_KERNEL, _IN_MULTI_HEAD = _types("SafeSoftmaxBackward0"), _types("SoftmaxBackward0")
+_MASKED_LOGITS, _NO_DERIVATIVE = _types("BaddbmmBackward0"), _types("Error")
+_TELLING = _BATCH_NORMS | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN_MULTI_HEAD | _NO_DERIVATIVE
+_BATCH_NORM_CLASS = re.compile(r"batch_?(re)?norm", re.IGNORECASE)
+
+
+def survey(run: Run, part: Part, order: int) -> list[Node]:
+    """Note what the pass did in `run.seen`, and return the nodes of its custom Functions.
+
+    The pass is to be differentiated `order` times. If it left a graph that cannot be, the call starts again.
+    """
+    nodes, seen = part.parents, run.seen
+    kinds, custom = set(map(type, nodes)), checks.custom_nodes(nodes)
+    if any(map(_BATCH_NORM_CLASS.search, run.modules.class_names)) or not kinds.isdisjoint(_BATCH_NORMS):
+        seen.batch_norm = seen.batch_norm or _normalises_the_batch(run, part)
+    if not custom and kinds.isdisjoint(_TELLING):
+        return custom
+    seen.custom |= bool(custom)
+    if not seen.float16 and (custom or not kinds.isdisjoint(_CASTS)):
+        seen.float16 = torch.float16 in private.output_dtypes([*nodes, *part.ends])
+    if seen.float16 and run.parameters.left_sharded:
+        raise Again("float16")  # each rank would scale in its own way
+    if not run.replaces() and _needs_other_ops(run, part, kinds, custom, order):
+        raise Again("replaces")
+    return custom
+
+
+def _normalises_the_batch(run: Run, part: Part) -> bool:
+    """Instance norm is the batch norm of a lone sample. Other libraries write theirs in sums."""
+    native = [node for node in part.parents if type(node) in _BATCH_NORMS]
+    if native:
+        return any(batch.is_training(node) and private.output_shapes(node)[0][0] > 1 for node in native)
+    return any(0 in private.saved(node, "dim") for node in part.parents if type(node) in _SUMS)
+
+
+def _needs_other_ops(run: Run, part: Part, kinds: set[type], custom: list[Node], order: int) -> bool:
+    has_weights = not kinds.isdisjoint(_IN_MULTI_HEAD) and "MultiheadAttention" in run.modules.class_names
+    matrices = _IN_MATH_KERNEL | _IN_MULTI_HEAD if has_weights else _IN_MATH_KERNEL
+    for node in part.parents:
+        if type(node) in _FUSED and order > 1 and attention.drops_out(node):
+            return True
+        if type(node) in matrices and is_long(*(1, 1, *private.output_shapes(node)[0])[-2:]):
+            return True
+    if has_weights and not kinds.isdisjoint(_MASKED_LOGITS):  # a row that sees no key would be NaN
+        return True
+    # A Function that no wrapper saw may need its forward pass examined. A loop operator has no derivative.
+    names = {node.name().removesuffix("Backward") for node in custom if type(node).__name__ != "CppFunction"}
+    is_unseen = patches.APPLY_IS_NATIVE and order > 1 and not run.seen.functions.issuperset(names)
+    return is_unseen or not kinds.isdisjoint(_NO_DERIVATIVE)
