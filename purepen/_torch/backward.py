@@ -63,7 +63,7 @@ class Backward:
         """The leaves, and their gradients. For one value a sample those wait for the caller's weights."""
         run, problem = self._run, self._problem
         leaves = self._leaves(value) if self.differentiates and value is not None else []
-        if not leaves or value is None or not value.requires_grad:
+        if not leaves or value is None or not (value.requires_grad or self._zeros):
             sealed(run, problem, self.leaves)
             return leaves, Stored([])
         if value.ndim:
@@ -146,6 +146,8 @@ class _Pullback:
         assert self._graph is not None
         value, scaled, merges = self._graph
         self._graph = self._graph if again else None
+        if not value.requires_grad:
+            return [None] * len(self._leaves)
         start = torch.ones_like(value) if cotangent is None else cotangent
         with autocast_off(value.device):
             if scaled:

@@ -69,11 +69,12 @@ def test_through_a_checkpoint():
     ],
     ids=["slogdet", "solve"],
 )
-def test_what_torch_gets_wrong_is_refused_and_the_remedy_is_right(wrong, remedy):
+@pytest.mark.parametrize("size", [2, 5])
+def test_what_torch_gets_wrong_is_refused_and_the_remedy_is_right(wrong, remedy, size):
     def through(op):
-        return lambda n, x: op(n[0](x).view(-1, 2, 2) + 3 * torch.eye(2))
+        return lambda n, x: op(n[0](x).view(-1, size, size) + 3 * torch.eye(size))
 
-    net, x = layers((3, 4)), data(4, 3)
+    net, x = layers((3, size * size)), data(4, 3)
     with pytest.raises(purepen.UnsupportedCritic, match="forward mode"):
         assert_right(by_jvp, through(wrong), net, x)
     assert_right(by_jvp, through(remedy), net, x, through(wrong))

@@ -143,9 +143,9 @@ DOES_NOT_MERGE = {
 @pytest.fixture
 def merges(monkeypatch):
     """Whether each evaluation merged, as if that paid at any size."""
-    made, listening = [], merge.Merge.listening
+    made, forget = [], merge.Merge.forget_graph
     monkeypatch.setattr(merge, "pays", lambda *_: True)
-    monkeypatch.setattr(merge.Merge, "listening", lambda self: made.append(self) or listening(self))
+    monkeypatch.setattr(merge.Merge, "forget_graph", lambda self: made.append(self) or forget(self))
     with torch.device("cpu"):  # elsewhere no node is asked
         yield lambda: [one.obstacle is None for one in made]
 

@@ -17,7 +17,7 @@ from purepen._torch.compat import private
 from purepen._torch.compat.features import find
 from purepen._torch.forward import rearranging, recurrent, spelled_out
 from purepen._torch.rules.common import batched
-from purepen._torch.rules.rewrites import norms
+from purepen._torch.rules.rewrites import determinants, norms
 from purepen._torch.rules.rewrites.recurrent import KINDS
 from purepen._torch.rules.rule import is_eager
 
@@ -52,10 +52,11 @@ _UNDER_VMAP: dict[Function, Function] = {
     **{getattr(torch, f"{kind}_cell"): functools.partial(recurrent.cell, kind) for kind in KINDS},
 }
 
-# These, or the kernels of their gradients, have no forward mode.
+# These, or the kernels of their gradients, have no forward mode, or one whose gradient is wrong.
 _IN_FORWARD_MODE: dict[Function, Function] = {
     F.hardsigmoid: spelled_out.hardsigmoid,
     F.grid_sample: spelled_out.grid_sample,
+    **dict.fromkeys([torch.det, torch.linalg.det, Tensor.det], determinants.in_forward_mode),
 }
 
 # These have no forward mode, and go wrong under `vmap` too.

@@ -17,7 +17,7 @@ from purepen.autograd import grad
 from tests.memory import peak_of
 from tests.torch.by_hand import data
 from tests.torch.critics.cases import cases_where
-from tests.torch.critics.checks import assert_same, left_out, left_out_by_hand
+from tests.torch.critics.checks import assert_same, left_out, trained_by_hand
 from tests.torch.critics.harness import Net, copies, mix, quietly, reference, result, total
 
 pytestmark = pytest.mark.usefixtures("exact_kernels")
@@ -82,7 +82,7 @@ def test_each_critic_of_the_manual(case, outcome, request):
             raise
     else:
         assert_same(found, reference(case, "batch"))
-        assert left_out(critic) == left_out_by_hand(case)
+        assert left_out(critic) == left_out(trained_by_hand(case))
 
 
 def test_the_arguments_mean_what_they_mean_to_torch():

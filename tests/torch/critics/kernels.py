@@ -61,7 +61,9 @@ def encoder():
 
 
 def written_out_hardsigmoid(hidden):
-    return (hidden * 5 / 6 + 0.5).clamp(0, 1)
+    """The slope of torch's kernel is the float32 nearest to 1/6, whatever the dtype."""
+    clamped = (hidden * 5).clamp(-3, 3)
+    return clamped.detach() / 6 + 0.5 + (clamped - clamped.detach()) * torch.tensor(1 / 6).float().item()
 
 
 def differences(a, b, p):

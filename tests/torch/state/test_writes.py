@@ -76,9 +76,10 @@ def test_a_scripted_module_s_statistics_advance_only_in_a_step():
     with quietly():
         critic = torchscript().script(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Tanh()).double())
     twin, real, fake = copy.deepcopy(critic), data(), data()
-    with unchanged(critic):
+    with unchanged(critic), pytest.warns(UserWarning, match="batch norm"):
         purepen.penalty(critic, None, real, kind="r1")
-    _, stats = purepen.critic_loss(critic, None, real, fake, kind="r1")
+    with quietly():
+        _, stats = purepen.critic_loss(critic, None, real, fake, kind="r1")
     twin(real), twin(fake)
     assert_same(stats.buffers, dict(twin.named_buffers()))
 

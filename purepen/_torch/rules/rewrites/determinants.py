@@ -31,6 +31,17 @@ def _det(x: Tensor) -> Tensor:
     return torch.where(singular, by_svd, sign * log.exp())
 
 
+def in_forward_mode(input: Tensor) -> Tensor:
+    """The native tangent is computed from an LU factorisation that no gradient goes through."""
+    size = input.shape[-1] if input.ndim > 1 else 0
+    if not size or input.shape[-2] != size or input.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    if size <= _SMALL:
+        return _det(input) * 1
+    permutation, _, upper = torch.linalg.lu(input)
+    return torch.linalg.det(permutation.detach()) * upper.diagonal(0, -2, -1).prod(-1)
+
+
 def _needs_rewrite(x: Tensor) -> bool:
     size = x.shape[-1]
     return size > 0 and not x.is_complex() and (size <= _SMALL or not is_eager() or is_tracing())

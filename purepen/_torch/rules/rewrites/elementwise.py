@@ -15,11 +15,12 @@ from purepen._torch.rules.rule import Gradients, Rule
 # Enough terms of sin(t) / t, in powers of t squared, for float64 below t = pi * _SERIES_RADIUS.
 _SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
 _SERIES_RADIUS = 0.05
+_SIXTH = 0.1666666716337204
 
 
 def _hardsigmoid(node: Node, given: Gradients, results: Gradients) -> Gradients:
-    """Its kernel has no derivative. Like that kernel, `hardtanh`'s has slope 0 at both kinks."""
-    return [torch.ops.aten.hardtanh_backward(given[0], node._saved_self, -3, 3) / 6]
+    """Its kernel has no derivative. In any dtype its slope is the float32 nearest to 1/6, as here."""
+    return [torch.ops.aten.hardtanh_backward(given[0], node._saved_self, -3, 3) * _SIXTH]
 
 
 def _mish(x: Tensor) -> Tensor:

@@ -50,8 +50,10 @@ def doubles(*values):
 @pytest.mark.parametrize("fn", [F.hardsigmoid, lambda x: F.hardsigmoid(x * 1, inplace=True)])
 def test_hardsigmoid_with_its_kinks(fn):
     (x,), expected = leaves([doubles(-4, -3, -1, 0, 2, 3, 4)]), doubles(0, 0, 1, 1, 1, 0, 0) / 6
-    assert_same(purepen.autograd.grad(fn(x).sum(), x, create_graph=True)[0], expected)
-    assert_same(vmap(grad(ruled(fn)))(x), expected)
+    (native,) = torch.autograd.grad(fn(x).sum(), x)
+    assert_same(native.float(), expected.float())
+    assert_same(purepen.autograd.grad(fn(x).sum(), x, create_graph=True)[0], native)
+    assert_same(vmap(grad(ruled(fn)))(x), native)
     assert_same(jvp(replaced(fn), (x,), (torch.ones_like(x),)), (doubles(0, 0, 2, 3, 5, 6, 6) / 6, expected))
     # The native kernels have the float32 nearest to 1/6, whatever the dtype.
     torch.testing.assert_close(
