@@ -36,7 +36,7 @@ def grad(
     >>> slope.item(), purepen.autograd.grad(slope, x)[0].item()
     (12.0, 12.0)
     """
-    from purepen._torch import gradient
+    from purepen._torch.backward import gradient
 
     return gradient.grad(
         outputs,

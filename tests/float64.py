@@ -11,8 +11,15 @@ from torch.overrides import TorchFunctionMode
 from purepen._bridge.jax_to_torch import float64, pooling
 from purepen._jax.jaxprs import equations
 
+
+def hardsigmoid(x, inplace=False):
+    """The slope of torch's kernel is the float32 nearest to 1/6, whatever the dtype."""
+    clamped = F.hardtanh(x, -3, 3)
+    return clamped.detach() / 6 + 0.5 + (clamped - clamped.detach()) * 0.1666666716337204
+
+
 FORMULAS = {
-    F.hardsigmoid: lambda x, inplace=False: F.relu6(x + 3) / 6,
+    F.hardsigmoid: hardsigmoid,
     F.hardswish: lambda x, inplace=False: x * F.relu6(x + 3) / 6,
     torch._weight_norm: lambda v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim)),
 }

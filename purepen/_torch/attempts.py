@@ -18,14 +18,14 @@ from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.distributed import sharding
-from purepen._torch.generators import Generators
-from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again, Plan, Route, remembered
+from purepen._torch.random.generators import Generators
 from purepen._torch.run import Passes, Run
 from purepen._torch.seen import Seen
 from purepen._torch.settings import Settings, ensuring, stop_compiling
-from purepen._torch.stand_ins import StandIns
+from purepen._torch.state.modules import Modules
+from purepen._torch.state.stand_ins import StandIns
 
 T = TypeVar("T")
 Task = Callable[[Run, Problem], T]

@@ -11,16 +11,19 @@ from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
-from purepen._torch import chunks, definition, delivery, eager, merge, per_sample, state, stored
+from purepen._torch import definition, delivery, eager
 from purepen._torch.attempts import perform
+from purepen._torch.backward import merge
 from purepen._torch.compat import private
 from purepen._torch.engine import Engine, Result, block_for, on_leaves
-from purepen._torch.interaction import advance_as_whole_batch, refuse_if_unsplittable
 from purepen._torch.parameters import Parameters
-from purepen._torch.per_sample import Gradients, spread
 from purepen._torch.plan import Route
 from purepen._torch.run import Passes, Run
-from purepen._torch.stand_ins import StandIns
+from purepen._torch.split import chunks, per_sample
+from purepen._torch.split.interaction import advance_as_whole_batch, refuse_if_unsplittable
+from purepen._torch.split.per_sample import Gradients, spread
+from purepen._torch.state import snapshot, stored
+from purepen._torch.state.stand_ins import StandIns
 
 
 class TorchCall:
@@ -144,7 +147,7 @@ def outcome_of(run: Run, problem: Problem, result: Result) -> Outcome:
 
 
 def with_buffers(outcome: Outcome, parameters: Parameters, is_written: Callable[[Tensor], bool]) -> Outcome:
-    buffers = state.named_buffers(parameters.named_roots(), parameters.in_place_of_own(), is_written)
+    buffers = snapshot.named_buffers(parameters.named_roots(), parameters.in_place_of_own(), is_written)
     return Outcome(outcome.value, outcome.aux, buffers)
 
 

@@ -22,13 +22,13 @@ from purepen._torch.functions import checks
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
 from purepen._torch.plan import Again
+from purepen._torch.random.transcript import Transcript
 from purepen._torch.rules import piecewise
 from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.table import rules_for
 from purepen._torch.run import Passes, Run
 from purepen._torch.settings import NO_CHANGE
-from purepen._torch.transcript import Transcript
-from purepen._torch.witness import Witness
+from purepen._torch.state.witness import Witness
 
 T = TypeVar("T")
 _TRUSTED = 8
@@ -47,7 +47,7 @@ class TorchCritic:
         return self.forward(x, arrays) if self.method == "batch" else self.vmapped(self.forward, x, arrays)
 
     def untracked(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
-        """With no graph, unless the critic needs one for a gradient of its own. So the pass watches the ops."""
+        """A pass that sees each op. It has no graph, unless the critic takes a gradient of its own."""
         self._watches = True
         if not self.run.plan.inner_gradient:
             with torch.no_grad():

@@ -16,20 +16,21 @@ from purepen._core.options import Method
 from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import float16, graph, merge, pruning, zeros
-from purepen._torch.backward import Backward
+from purepen._torch import float16, graph
+from purepen._torch.backward import merge, pruning, zeros
+from purepen._torch.backward.merge import Merge
+from purepen._torch.backward.second import Backward
 from purepen._torch.compat import messages, private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Result, block_for, run_objective
+from purepen._torch.forward.survey import survey
 from purepen._torch.functions import checks
 from purepen._torch.graph import Part
-from purepen._torch.merge import Merge
 from purepen._torch.plan import Again
 from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.table import rules_for
 from purepen._torch.run import Run
 from purepen._torch.settings import autocast_off
-from purepen._torch.survey import survey
 
 T = TypeVar("T")
 
@@ -131,8 +132,10 @@ class EagerCritic(TorchCritic):
             keep = (
                 is_used or not is_large or self.run.seen.float16 or not zeros.stays_out(part, part.edges(x))
             )
-        # On a small critic, dropping zeros pays only if the second pass can then stay out of the forward graph.
-        rules = rules_for(is_last=not objective.functions, prunes=is_large or not is_used, is_large=is_large)
+        # On a small critic, dropping zeros pays only if the second pass then stays out of the forward graph.
+        # Its convolutions have no rule, and would send None in their place, which a hook does not expect.
+        prunes = is_large or not (is_used or self.run.seen.hook)
+        rules = rules_for(is_last=not objective.functions, prunes=prunes, is_large=is_large)
         try:
             with Hooks(rules) as hooks:
                 hooks.special = merged.rules if merged else {}

@@ -14,9 +14,9 @@ from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback, Stored
-from purepen._torch.interaction import advance_as_whole_batch
 from purepen._torch.run import Passes, Run
-from purepen._torch.stand_ins import leaf_for
+from purepen._torch.split.interaction import advance_as_whole_batch
+from purepen._torch.state.stand_ins import leaf_for
 
 
 class Result(NamedTuple):

@@ -9,21 +9,20 @@ from torch import Tensor, nn
 from purepen._core.arrays import Tree
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
-from purepen._torch import state
 from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.compat import patches, private
 from purepen._torch.distributed import sharding
 from purepen._torch.distributed.units import Units
 from purepen._torch.forward.passes import ForwardPass
-from purepen._torch.generators import Generators
-from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters, submodules
 from purepen._torch.plan import Again, Plan, Route
+from purepen._torch.random.generators import Generators
 from purepen._torch.rules.rule import is_eager
 from purepen._torch.seen import Seen
 from purepen._torch.settings import Settings
-from purepen._torch.stand_ins import StandIns, Substituting
-from purepen._torch.state import Snapshot
+from purepen._torch.state.modules import Modules
+from purepen._torch.state.snapshot import Snapshot, tensors_of
+from purepen._torch.state.stand_ins import StandIns, Substituting
 
 patches.install()
 
@@ -66,7 +65,7 @@ class Run:
         self.guarded: Sequence[Tensor] = ()
 
     def bound(self, stand_ins: StandIns, route: Route) -> "Run":
-        """A copy with these stand-ins and this route. It shares `seen`, `modules` and `open` with this one."""
+        """A copy with these stand-ins and this route. Both share `seen`, `modules` and `open`."""
         run = self._copy()
         run.stand_ins, run.route = stand_ins, route
         return run
@@ -115,7 +114,7 @@ class Run:
         if not self._held:
             with private.function_modes_off():
                 modules = list(self.modules.all.values())
-                tensors = [tensor for _, _, tensor in state.tensors_of(modules)]
+                tensors = [tensor for _, _, tensor in tensors_of(modules)]
                 tensors += [
                     p for m in modules for p in getattr(m, private.PARAMETERS).values() if p is not None
                 ]

@@ -11,7 +11,6 @@ from torch.func import functional_call
 import purepen
 from purepen._core import attention
 from purepen._torch import arrays
-from purepen._torch.rules.fast import kernels
 
 SPELLINGS = {
     "module": lambda critic: (critic, None),
@@ -84,14 +83,8 @@ def _gradient(leaf):
 @contextlib.contextmanager
 def thresholds(large):
     """With `large`, tensors of any size take the routes that only pay for large ones."""
-    is_narrow = kernels.Convolution._has_narrow_input
-
-    def as_if_large(convolution, g, x):
-        return is_narrow(convolution, torch.empty((), device=g.device).expand(2**30), x)
-
     with contextlib.ExitStack() as patches:
         if large:
             patches.enter_context(mock.patch.object(arrays, "SMALL", 0))
             patches.enter_context(mock.patch.object(attention, "BLOCK", 2))
-            patches.enter_context(mock.patch.object(kernels.Convolution, "_has_narrow_input", as_if_large))
         yield

@@ -10,7 +10,7 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 import purepen
-from purepen._torch import merge
+from purepen._torch.backward import merge
 from tests.properties import moves, textbook
 from tests.properties.checks import assert_agree, examples
 from tests.properties.interacting import INTERACTING

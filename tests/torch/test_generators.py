@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import purepen
-from purepen._torch import arrays, generators
+from purepen._torch import arrays
+from purepen._torch.random import generators
 from tests.platforms.spy import Spy
 from tests.torch.critics.harness import quietly, torchscript
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import purepen
 from bench.flops import flops
-from purepen._torch import merge
+from purepen._torch.backward import merge
 from tests.torch.by_hand import layers, slope
 from tests.torch.critics.harness import result
 
@@ -92,7 +92,6 @@ MERGES = {
     "a weighted sum": {"between": lambda d, h, y: torch.add(d.gain, h, alpha=2).add(d.gain, alpha=-3)},
     "a bias for each sample": {"between": lambda d, h, y: d.classes(y)[..., None, None] + h},
     "in place": {"between": lambda d, h, y: h.clone().add_(d.gain).mul_(2).relu_()},
-    "in place on a view": {"between": written_into_a_view},
     "normalised weights": {"between": lambda d, h, y: d.normed(h)},
     "shared weights": {"between": lambda d, h, y: d.first(h + d.first.bias[:, None, None]) + d.gain},
     "frozen batch norm": {"between": lambda d, h, y: d.frozen(h)},
@@ -120,6 +119,7 @@ MERGES = {
     "a vector as the head": {"head": lambda d, h, y: h @ d.matrix[0]},
 }
 DOES_NOT_MERGE = {
+    "in place on a view": {"between": written_into_a_view},
     "smooth": {"between": lambda d, h, y: h.tanh()},
     "closed form": {"between": lambda d, h, y: F.silu(h)},
     "product": {"between": lambda d, h, y: h * h},
@@ -143,9 +143,9 @@ DOES_NOT_MERGE = {
 @pytest.fixture
 def merges(monkeypatch):
     """Whether each evaluation merged, as if that paid at any size."""
-    made, forget = [], merge.Merge.forget_graph
+    made, make = [], merge.Merge.__init__
     monkeypatch.setattr(merge, "pays", lambda *_: True)
-    monkeypatch.setattr(merge.Merge, "forget_graph", lambda self: made.append(self) or forget(self))
+    monkeypatch.setattr(merge.Merge, "__init__", lambda self, *args: made.append(self) or make(self, *args))
     with torch.device("cpu"):  # elsewhere no node is asked
         yield lambda: [one.obstacle is None for one in made]
 

@@ -10,15 +10,16 @@ from purepen._core.evaluate import take
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
-from purepen._torch import graph, per_sample
+from purepen._torch import graph
 from purepen._torch.call import TorchCall, by_tensor
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Engine, Result
-from purepen._torch.per_sample import Gradients
 from purepen._torch.plan import Route
 from purepen._torch.run import Passes, Run
-from purepen._torch.stand_ins import StandIns
+from purepen._torch.split import per_sample
+from purepen._torch.split.per_sample import Gradients
+from purepen._torch.state.stand_ins import StandIns
 
 
 class OracleCall(TorchCall):

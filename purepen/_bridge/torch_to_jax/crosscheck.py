@@ -22,7 +22,7 @@ from purepen._torch import arrays as xp
 from purepen._torch.attempts import in_precision, perform
 from purepen._torch.call import TorchCall, by_tensor
 from purepen._torch.run import Passes, Run
-from purepen._torch.stand_ins import StandIns
+from purepen._torch.state.stand_ins import StandIns
 
 
 class _Reporting(OracleCall):

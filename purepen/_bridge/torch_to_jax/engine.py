@@ -24,14 +24,16 @@ from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
-from purepen._torch import graph, stored, zeros
+from purepen._torch import graph
 from purepen._torch.attach import Stored
-from purepen._torch.backward import sealed
+from purepen._torch.backward import zeros
+from purepen._torch.backward.leaves import Leaves
+from purepen._torch.backward.second import sealed
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Result, block_for, run_objective
-from purepen._torch.leaves import Leaves
 from purepen._torch.run import Run
+from purepen._torch.state import stored
 
 T = TypeVar("T")
 

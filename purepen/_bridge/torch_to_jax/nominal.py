@@ -23,7 +23,7 @@ from purepen._torch.arrays import Argument, is_inexact
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
 from purepen._torch.functions.checks import NoAccumulation
-from purepen._torch.generators import OwnGenerators
+from purepen._torch.random.generators import OwnGenerators
 
 _LIKE_SECOND = (Tensor.to, Tensor.type_as)
 _CASTING = (*CASTS, *_LIKE_SECOND, Tensor.type, torch.as_tensor, torch.asarray)

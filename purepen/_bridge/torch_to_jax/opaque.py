@@ -15,7 +15,7 @@ from purepen._torch.attach import final
 from purepen._torch.call import TorchCall, by_tensor, outcome_of
 from purepen._torch.compat import private
 from purepen._torch.run import Run
-from purepen._torch.stand_ins import StandIns
+from purepen._torch.state.stand_ins import StandIns
 
 
 def evaluate(call: TorchCall, run: Run, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:

@@ -14,7 +14,7 @@ from purepen._core.problem import Problem
 from purepen._torch.attempts import in_precision, perform
 from purepen._torch.call import TorchCall
 from purepen._torch.run import Passes, Run
-from purepen._torch.stand_ins import StandIns
+from purepen._torch.state.stand_ins import StandIns
 
 
 def rehearse(call: TorchCall) -> tuple[Dtypes, list[Tensor]]:

@@ -15,7 +15,7 @@ from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.functions.checks import NoAccumulation
 from purepen._torch.functions.intermediates import forward_of, spare_context
-from purepen._torch.generators import rewound
+from purepen._torch.random.generators import rewound
 
 Calls = Sequence[tuple[type[Function], Sequence[Argument]]]
 

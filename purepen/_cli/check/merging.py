@@ -14,7 +14,7 @@ from purepen._core.objectives import CriticLoss
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
-from purepen._torch import merge
+from purepen._torch.backward import merge
 from purepen._torch.call import TorchCall
 from purepen._torch.plan import Route
 from purepen._torch.run import Run

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic
-from purepen._torch import graph, pruning
+from purepen._torch import graph
 from purepen._torch.arrays import Argument, Context
+from purepen._torch.backward import pruning
 from purepen._torch.compat import private
 from purepen._torch.functions import checks
 from purepen._torch.rules.common import batched
@@ -112,7 +113,7 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
 
 
 def _note_gradients(tensors: Sequence[Tensor], reached: set[int]) -> None:
-    """Add the position of each tensor that gets a gradient to `reached`. `torch.func` gives the others zeros."""
+    """Add to `reached` the position of each tensor with a gradient. `torch.func` gives the rest zeros."""
 
     def note(position: int, gradient: Tensor | None) -> None:
         if gradient is not None:

@@ -16,8 +16,8 @@ from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
-from purepen._torch.draws import may_draw
 from purepen._torch.forward import statistics
+from purepen._torch.random.draws import may_draw
 
 
 class Input(NamedTuple):

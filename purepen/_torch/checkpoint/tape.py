@@ -16,7 +16,7 @@ from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
-from purepen._torch.generators import FullPosition, Position, rewound
+from purepen._torch.random.generators import FullPosition, Position, rewound
 from purepen._torch.settings import NO_CHANGE, attention_kernels
 
 

@@ -12,7 +12,7 @@ from purepen._core.frameworks import is_module, owner_of
 from purepen._core.problem import Problem, make_problem
 from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
-from purepen._torch import chunks, eager
+from purepen._torch import eager
 from purepen._torch.attempts import perform
 from purepen._torch.call import TorchCall, is_transformed
 from purepen._torch.compat import dynamo, messages, private
@@ -20,8 +20,9 @@ from purepen._torch.compiled import refusals
 from purepen._torch.compiled.capture import Script
 from purepen._torch.compiled.steps import Declined, Repeat, Step
 from purepen._torch.engine import Engine, Result
-from purepen._torch.interaction import refuse_if_unsplittable
 from purepen._torch.run import Run
+from purepen._torch.split import chunks
+from purepen._torch.split.interaction import refuse_if_unsplittable
 
 T = TypeVar("T")
 MOST_SCRIPTS = 32

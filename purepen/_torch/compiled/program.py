@@ -22,14 +22,14 @@ from purepen._torch.compat import dynamo, messages, private
 from purepen._torch.compiled import tracing
 from purepen._torch.compiled.refusals import refused
 from purepen._torch.compiled.replay import Replay, Stretches
-from purepen._torch.generators import Generators, rewound
-from purepen._torch.modules import Modules
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again, Plan
+from purepen._torch.random.generators import Generators, rewound
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, Settings, autocast_off, ensuring
-from purepen._torch.stored import spent
-from purepen._torch.witness import Witness
+from purepen._torch.state.modules import Modules
+from purepen._torch.state.stored import spent
+from purepen._torch.state.witness import Witness
 
 # Relative. Another order of summation moves a few activations across their kinks, so it cannot be tight.
 _ALLOWED, _ALLOWED_IN_HALF = 1e-2, 0.2

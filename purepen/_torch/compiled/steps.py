@@ -28,8 +28,8 @@ from purepen._torch.compiled.replay import named
 from purepen._torch.compiled.script import spelled_out
 from purepen._torch.distributed import libraries
 from purepen._torch.engine import Result, block_for
-from purepen._torch.generators import Generators, Position, rewound
 from purepen._torch.parameters import Parameters
+from purepen._torch.random.generators import Generators, Position, rewound
 from purepen._torch.run import Passes, Run
 from purepen._torch.seen import Seen
 from purepen._torch.settings import NO_CHANGE, ensuring

@@ -17,16 +17,16 @@ from purepen._torch.arrays import Argument, Arguments, Keywords, given
 from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.checkpoint.recorder import Recorder
 from purepen._torch.compat import patches, private
-from purepen._torch.draws import is_foreign
 from purepen._torch.forward import attention, control, flex, multi_head, normalisation, statistics
 from purepen._torch.forward.table import REPLACEMENTS
 from purepen._torch.functions import intermediates, kernels
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Plan, Route
+from purepen._torch.random.draws import is_foreign
 from purepen._torch.rules.common import batched
 from purepen._torch.seen import Seen
-from purepen._torch.state import Snapshot
-from purepen._torch.witness import targets
+from purepen._torch.state.snapshot import Snapshot
+from purepen._torch.state.witness import targets
 
 
 class Surroundings(Protocol):

@@ -1,8 +1,8 @@
 """One forward pass of the critic, or of the user's loss. An ordinary one runs just as torch runs it.
 
 A pass hears from `compat/patches.py` of the few things that no graph shows afterwards: a checkpoint, a custom
-Function, a gradient or forward mode inside the critic. Only a pass that `replaces` ops, or that is recording a
-checkpoint's block, is also a function mode and sees each op.
+Function, a gradient or forward mode inside the critic. Only a pass that `replaces` ops, or that is recording
+a checkpoint's block, is also a function mode and sees each op.
 """
 
 import functools
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
-from purepen._torch import gradient, graph
+from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords
+from purepen._torch.backward import gradient
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
 from purepen._torch.forward import ops

@@ -23,9 +23,9 @@ from purepen._torch.arrays import Argument, Arguments, Context
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import pytree
 from purepen._torch.functions.checks import NoAccumulation, RefusedByVmap
-from purepen._torch.generators import FullPosition, rewound
+from purepen._torch.random.generators import FullPosition, rewound
 from purepen._torch.settings import autocast_off
-from purepen._torch.witness import Witness
+from purepen._torch.state.witness import Witness
 
 
 class Verdict(enum.Enum):

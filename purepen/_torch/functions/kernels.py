@@ -23,7 +23,7 @@ from purepen._torch.compat import private
 from purepen._torch.compat.collectives import count_collectives
 from purepen._torch.compat.private import pytree
 from purepen._torch.functions.precision import in_full_float32
-from purepen._torch.generators import rewound
+from purepen._torch.random.generators import rewound
 
 _lacking: dict[Function, bool] = {}
 

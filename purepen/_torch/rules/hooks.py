@@ -19,7 +19,7 @@ class Hooks:
 
     Attributes:
         special: The rules of single nodes, which take the place of their type's.
-        pruned: Within a `with` block, the nodes that have run and whose second derivative of zero was dropped.
+        pruned: Within a `with` block, the nodes that ran, and whose second derivative of zero was dropped.
     """
 
     def __init__(self, rules: Mapping[type, Rule]) -> None:

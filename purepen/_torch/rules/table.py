@@ -1,17 +1,27 @@
 """The one table of rules, keyed by node, and the choice among them for a backward pass."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from purepen._torch.compat import private
+from purepen._torch.compat.private import Node
 from purepen._torch.rules import convolution, piecewise, smooth
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.normalisation import batch, group, layer
 from purepen._torch.rules.rewrites import table as rewrites
-from purepen._torch.rules.rule import Rule, is_eager
+from purepen._torch.rules.rule import Rule, has_large_output, is_eager
 
 _FAMILIES = (convolution, piecewise, smooth, batch, group, layer, attention, rewrites)
 RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
+
+
+def pays(nodes: Iterable[Node]) -> bool:
+    """Whether a graph has a node so large that the rules for speed save more time than their Python takes."""
+    rules = _chosen(True, False, True, True)
+    for node in nodes:
+        if (rule := rules.get(type(node))) and (rule.pays or has_large_output)(node):
+            return True
+    return False
 
 
 def rules_for(*, is_last: bool, prunes: bool, is_large: bool = False) -> Mapping[type, Rule]:

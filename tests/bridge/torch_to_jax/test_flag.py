@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import purepen
 from purepen._bridge.torch_to_jax.solver import solver
-from purepen._torch import definition, ops
-from purepen._torch.rules import table
+from purepen._torch import definition
+from purepen._torch.rules.hooks import Hooks
 
 
 class Fading(nn.Module):
@@ -32,13 +32,12 @@ def test_no_torch_derivative_or_rule_takes_part(monkeypatch):
     critic, x = Fading().double(), torch.randn(4, 3, dtype=torch.float64)
     options = {"kind": "r1", "key": 0, "detach": False, "chunk_size": 3}
     expected = purepen.value_and_grad(critic, None, x, **options)
-    ops.known.cache_clear()
     for owner, name in [
         (torch.autograd, "grad"),
         (torch.autograd, "backward"),
         (definition, "grad"),
         (definition, "vjp"),
-        (table, "rules_for"),
+        (Hooks, "put_on"),
     ]:
         monkeypatch.delattr(owner, name)
     monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", None)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tests.float64 import hardsigmoid
 from tests.torch.critics.harness import Case, Feature, around, op_case
 
 TOKENS = (3, 5, 4)
@@ -61,9 +62,7 @@ def encoder():
 
 
 def written_out_hardsigmoid(hidden):
-    """The slope of torch's kernel is the float32 nearest to 1/6, whatever the dtype."""
-    clamped = (hidden * 5).clamp(-3, 3)
-    return clamped.detach() / 6 + 0.5 + (clamped - clamped.detach()) * torch.tensor(1 / 6).float().item()
+    return hardsigmoid(5 * hidden)
 
 
 def differences(a, b, p):

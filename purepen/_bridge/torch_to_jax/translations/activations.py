@@ -46,12 +46,14 @@ def hardtanh(out: Out, x: Array, low: float, high: float) -> Array:
 
 @translates("hardsigmoid")
 def hardsigmoid(out: Out, x: Array) -> Array:
-    return (hardtanh(out, x, -3, 3) + 3) / 6
+    """In any dtype, the slope of torch's kernel is the float32 nearest to 1/6."""
+    fixed = jax.lax.stop_gradient(clamped := hardtanh(out, x, -3, 3))
+    return (fixed + 3) / 6 + (clamped - fixed) * 0.1666666716337204
 
 
 @translates("hardswish")
 def hardswish(out: Out, x: Array) -> Array:
-    return x * hardsigmoid(out, x)
+    return x * (hardtanh(out, x, -3, 3) + 3) / 6
 
 
 @translates("hardshrink")

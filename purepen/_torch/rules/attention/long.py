@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
-from purepen._torch.generators import Position, rewound
+from purepen._torch.random.generators import Position, rewound
 from purepen._torch.rules.attention import fused, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.settings import NO_CHANGE, attention_kernels, autocast_off

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
-from purepen._torch.generators import Position
+from purepen._torch.random.generators import Position
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.rules.attention.long import Attention
 

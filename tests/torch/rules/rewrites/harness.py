@@ -8,9 +8,9 @@ from torch.func import grad, vmap
 from torch.overrides import TorchFunctionMode
 
 import purepen
-from purepen._torch import graph
 from purepen._torch.forward.table import REPLACEMENTS
-from purepen._torch.rules.hooks import Hooks, rules_for
+from purepen._torch.rules.hooks import Hooks
+from purepen._torch.rules.table import rules_for
 
 
 class Replacing(TorchFunctionMode):
@@ -38,7 +38,8 @@ def replaced(fn):
 
 
 def hooks_behind(value):
-    return Hooks(graph.behind([value.grad_fn]), rules_for(is_last=False, prunes=False))
+    """The nodes that get a rule."""
+    return Hooks(rules_for(is_last=False, prunes=False)).put_behind([value], 0)
 
 
 def ruled(fn):
@@ -46,7 +47,7 @@ def ruled(fn):
 
     def call(*args):
         value = replaced(fn)(*args)
-        hooks_behind(value).__enter__()
+        hooks_behind(value)
         return value
 
     return call

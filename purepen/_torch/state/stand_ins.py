@@ -14,10 +14,10 @@ from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private
 from purepen._torch.forward.passes import ForwardPass
-from purepen._torch.modules import SCRIPTED
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again
-from purepen._torch.state import Snapshot, Table
+from purepen._torch.state.modules import SCRIPTED
+from purepen._torch.state.snapshot import Snapshot, Table
 
 _GETTERS = vars(Tensor.__base__)
 _ASKING = frozenset(

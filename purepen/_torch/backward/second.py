@@ -13,15 +13,17 @@ from purepen._core.evaluation import Place
 from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
-from purepen._torch import float16, graph, merge, stored
+from purepen._torch import float16, graph
 from purepen._torch.attach import Pullback, Stored
+from purepen._torch.backward import merge
+from purepen._torch.backward.leaves import Leaves, hooks_muted
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.functions import checks
-from purepen._torch.leaves import Leaves, hooks_muted
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, autocast_off
-from purepen._torch.stored import Seal
+from purepen._torch.state import stored
+from purepen._torch.state.stored import Seal
 
 
 class Backward:

@@ -10,9 +10,9 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Arguments, Keywords, given
 from purepen._torch.compat import private
-from purepen._torch.draws import is_foreign, may_draw
 from purepen._torch.forward import statistics
-from purepen._torch.state import Snapshot
+from purepen._torch.random.draws import is_foreign, may_draw
+from purepen._torch.state.snapshot import Snapshot
 
 _DATA = vars(Tensor.__base__)["data"]
 _TO_PYTHON = frozenset(("item", "tolist", "numpy", "__float__", "__int__", "__array__", "__dlpack__"))

@@ -13,11 +13,12 @@ from purepen._core.points import points
 from purepen._core.probe import REJECTIONS, Probe
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
-from purepen._torch import graph, state, stored
+from purepen._torch import graph
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic, output_aside, witnessed
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE
+from purepen._torch.state import snapshot, stored
 
 
 def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = False) -> None:
@@ -61,7 +62,7 @@ def advance_as_whole_batch(run: Run, problem: Problem) -> None:
     Chunks are spared a pass on the whole batch if the state, like spectral norm's, ignores the data.
     """
     seen, modules = run.seen, list(run.modules.all.values())
-    changed = seen.changed or seen.statistics or (run.modules.scripted and state.tensors_of(modules))
+    changed = seen.changed or seen.statistics or (run.modules.scripted and snapshot.tensors_of(modules))
     if not (seen.written or (changed and problem.objective.advances_state)):
         return
     ways: list[tuple[int | None, bool]] = [(None, False), (None, True)]
@@ -110,7 +111,7 @@ def _state_after(run: Run, problem: Problem, start: int, stop: int, factor: floa
             found += getattr(module, private.BUFFERS).values()
             for name, value in vars(module).items():
                 if name not in private.MODULE_ATTRIBUTES and name not in private.RNN_CACHES:
-                    found += state.contents(value) if isinstance(value, list | dict | set) else [value]
+                    found += snapshot.contents(value) if isinstance(value, list | dict | set) else [value]
         leaves = private.pytree.tree_leaves(found)
         return [
             leaf if isinstance(leaf, nn.Parameter) and leaf.requires_grad else xp.copy(leaf)

@@ -15,13 +15,14 @@ from purepen._core.evaluate import by_sample, measure
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
-from purepen._torch import chunks, definition, graph
+from purepen._torch import definition, graph
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic, refusals_explained
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import Parameters
 from purepen._torch.run import Passes, Run
-from purepen._torch.stand_ins import StandIns
+from purepen._torch.split import chunks
+from purepen._torch.state.stand_ins import StandIns
 
 Gradients = list[Tensor | None]
 """One for each of `Parameters.tensors`."""

@@ -11,13 +11,13 @@ from purepen._core.objectives import Results
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
-from purepen._torch import stored
 from purepen._torch.attach import Stored
-from purepen._torch.backward import Backward
+from purepen._torch.backward.second import Backward
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Engine, Result, block_for, on_leaves, reduced, run_objective
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, ensuring
+from purepen._torch.state import stored
 
 Totals = dict[Tensor, Tensor | None]
 """Gradients by leaf, summed over chunks."""

@@ -19,7 +19,8 @@ from torch.autograd.graph import GradientEdge
 
 from purepen._core.evaluation import Scores
 from purepen._torch import arrays as xp
-from purepen._torch import graph, rows
+from purepen._torch import graph
+from purepen._torch.backward import rows
 from purepen._torch.compat import private
 from purepen._torch.compat.private import NODE_TYPES, Node
 from purepen._torch.functions.checks import is_native
@@ -45,7 +46,7 @@ def pays(data: Tensor, parameters: Sequence[Tensor]) -> bool:
 
 
 class Merge:
-    """Of one evaluation. If no `obstacle` shows by the end of the pass to its input, the loss may use `scores`.
+    """The merge of one evaluation. If its first pass meets no `obstacle`, the loss may use `scores`.
 
     Attributes:
         rules: Those that single nodes take in that pass.
@@ -146,12 +147,12 @@ class Merge:
         """For a bias or a gain."""
         (g,), (position,) = given, self._entries[node]
         assert g is not None
-        if node.__class__ is _MUL:
+        if node.name() == "MulBackward0":
             g = g.detach() * (node._saved_self if position else node._saved_other).detach()
         self._note_sum(node.next_functions[position], g)
 
     def _note_sum(self, edge: tuple[Node, int], g: Tensor, trailing: int = 0) -> None:
-        """Keep each row's share of an operand that is broadcast to `g`, with `trailing` axes after its own."""
+        """Keep each row's share of an operand that is broadcast to `g`, less `trailing` axes."""
         shape = edge[0]._input_metadata[edge[1]].shape
         padded = (*[1] * (g.ndim - trailing - len(shape)), *shape, *[1] * trailing)
         self._sums.append((GradientEdge(*edge), g.detach().sum_to_size(g.shape[0], *padded[1:]), shape))

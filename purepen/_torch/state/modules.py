@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from purepen._torch.compat import private
 from purepen._torch.compat.features import find
 from purepen._torch.distributed import ddp, libraries
-from purepen._torch.state import Snapshot
+from purepen._torch.state.snapshot import Snapshot
 
 SCRIPTED = find("jit.ScriptModule", ())
 _name_of = operator.attrgetter("__name__")

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from purepen._core.arrays import Tree
-from purepen._torch import graph, pruning
+from purepen._torch import graph
+from purepen._torch.backward import pruning
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import Node, pytree
 from purepen._torch.functions import checks, recorded
 from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.rule import Gradients, is_eager
-from purepen._torch.rules.table import rules_for
+from purepen._torch.rules.table import pays, rules_for
 from purepen._torch.settings import NO_CHANGE
 
 End: TypeAlias = Tensor | GradientEdge
@@ -45,7 +46,8 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     stops = {last[0]: ends[0]} if len(ends) == 1 and isinstance(ends[0], Tensor) else {}
     nodes = graph.behind(map(_node_of, starts), stops)
     custom = checks.custom_nodes(nodes) if is_eager() else []
-    rules = rules_for(is_last=False, prunes=is_eager() and pruning.is_safe(nodes))
+    is_large = is_eager() and pays(nodes)
+    rules = rules_for(is_last=False, prunes=is_large and pruning.is_safe(nodes), is_large=is_large)
     with Hooks(rules) as hooks, recorded.checked(custom) if custom else NO_CHANGE:
         found = _run(backward, hooks.put_on(nodes) + custom)
     return pruning.with_zeros(found, last, nodes, hooks.pruned, stops) if hooks.pruned else found

@@ -1,0 +1,1 @@
+"""Calls that split their batch: into chunks, or into samples."""

@@ -1,0 +1,1 @@
+"""What a critic keeps besides its parameters, and what a call leaves of it."""
