@@ -18,10 +18,7 @@ RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in f
 def pays(nodes: Iterable[Node]) -> bool:
     """Whether a graph has a node so large that the rules for speed save more time than their Python takes."""
     rules = _chosen(True, False, True, True)
-    for node in nodes:
-        if (rule := rules.get(type(node))) and (rule.pays or has_large_output)(node):
-            return True
-    return False
+    return any((rule := rules.get(type(node))) and (rule.pays or has_large_output)(node) for node in nodes)
 
 
 def rules_for(*, is_last: bool, prunes: bool, is_large: bool = False) -> Mapping[type, Rule]:
