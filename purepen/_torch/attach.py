@@ -22,7 +22,7 @@ class Pullback(Protocol):
 def attach(value: Tensor, originals: Sequence[Tensor], pullback: Pullback, linked: Sequence[bool]) -> Tensor:
     """Only the `linked` originals get an edge in the graph, so that the others' hooks stay silent."""
     linked = linked if any(linked) else [True] * len(originals)
-    return private.apply(PurepenGradient, (value, pullback, linked), *itertools.compress(originals, linked))
+    return _attached((value, pullback, linked), *itertools.compress(originals, linked))
 
 
 class Stored:
@@ -125,6 +125,9 @@ class PurepenGradient(torch.autograd.Function):
             sealed = iter(final([g for g in gradients if g is not None], cotangent, *linked))
             gradients = [g if g is None else next(sealed) for g in gradients]
         return None, *gradients
+
+
+_attached = private.eager_apply(PurepenGradient)
 
 
 def final(gradients: Sequence[Tensor], *causes: Tensor) -> Sequence[Tensor]:

@@ -147,7 +147,7 @@ def outcome_of(run: Run, problem: Problem, result: Result) -> Outcome:
 
 
 def with_buffers(outcome: Outcome, parameters: Parameters, is_written: Callable[[Tensor], bool]) -> Outcome:
-    buffers = snapshot.named_buffers(parameters.named_roots(), parameters.in_place_of_own(), is_written)
+    buffers = snapshot.named_buffers(parameters, is_written)
     return Outcome(outcome.value, outcome.aux, buffers)
 
 

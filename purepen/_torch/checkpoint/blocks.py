@@ -55,7 +55,7 @@ class Checkpoints:
         recorder.erase(span)
         self._seen.redraws |= tape.draws
         replay = functools.partial(
-            PurepenRecomputed.apply, recipe(tape, None if is_transformed else _cut(outputs))
+            private.apply, PurepenRecomputed, recipe(tape, None if is_transformed else _cut(outputs))
         )
         found = recorder.call(replay, *span.tensors)
         new = {id(old): tensor for old, tensor in zip(outputs, found, strict=True) if tensor is not old}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch import graph
@@ -40,7 +40,8 @@ class Recipe:
 
     def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
         pullback = functools.partial(pulled, self.fn, wanted, [c is not None for c in cotangents])
-        return PurepenRecomputed.apply(Recipe(pullback), *tensors, *(c for c in cotangents if c is not None))
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        return private.apply(PurepenRecomputed, Recipe(pullback), *tensors, *given)
 
 
 class PurepenRecomputed(torch.autograd.Function):
@@ -61,9 +62,19 @@ class PurepenRecomputed(torch.autograd.Function):
         tensors = ctx.saved_tensors
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * (1 + len(tensors))
-        wanted = [private.will_run(node) for node, _ in ctx.next_functions[-len(tensors) :]]
+        wanted = _wanted(tensors, [node for node, _ in ctx.next_functions[-len(tensors) :]])
         found = iter(ctx.recipe.gradients(tensors, wanted, cotangents))
         return None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def _wanted(tensors: Sequence[Tensor], nodes: Sequence[private.Node]) -> list[bool]:
+    """Which need a gradient. torch is slow to say so of a parameter, so one that does answers for all."""
+    found, trains = [], False
+    for tensor, node in zip(tensors, nodes, strict=True):
+        is_parameter = node is not None and isinstance(tensor, nn.Parameter)
+        found.append((is_parameter and trains) or private.will_run(node))
+        trains |= is_parameter and found[-1]
+    return found
 
 
 def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Tensor) -> Results:

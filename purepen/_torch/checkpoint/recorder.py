@@ -13,11 +13,12 @@ from torch import Tensor
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Arguments, Keywords
-from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape
+from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape, first_of, leaves_of, mapped
 from purepen._torch.compat import private
-from purepen._torch.compat.private import pytree
 from purepen._torch.forward import statistics
 from purepen._torch.random.draws import may_draw
+
+_ARRAY = Tensor | np.ndarray
 
 
 class Input(NamedTuple):
@@ -117,7 +118,7 @@ class Recorder:
     def run(
         self, ways: Sequence[Function], args: Arguments, kwargs: Keywords, name: str | None = None
     ) -> Argument:
-        """Call the first of `ways`, and note that, unless it returns `NotImplemented`.
+        """Call the first of `ways` that does not return `NotImplemented`, and note that.
 
         A kernel with a `name` is the user's own code, whose results each replay will check.
         """
@@ -128,32 +129,34 @@ class Recorder:
     ) -> Argument:
         if private.count_transforms() != self._spans[-1].transforms:
             self.doubt()  # what leaves the critic's own transform is an input, as from an extension
-            return ways[0](*args, **kwargs)
+            return first_of(ways, args, kwargs)[0]
+        reads: list[int] = []
+
+        def noted(operand: Tensor | np.ndarray) -> object:
+            if not isinstance(operand, Tensor):
+                return operand.copy()
+            slot = self._read(operand, is_state=operand in running or self._is_state(operand))
+            reads.append(slot.number)
+            return slot
+
         with private.function_modes_off():
-            leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
             # A norm overwrites its running statistics, and their version does not show it.
             running = set(statistics.updated(ways[-1], args, kwargs) if ways[-1] in statistics.NORMS else ())
-            operands = [
-                self._read(leaf, is_state=leaf in running or self._is_state(leaf))
-                if isinstance(leaf, Tensor)
-                else _as_it_is_now(leaf)
-                for leaf in leaves
-            ]
+            operands = mapped(_ARRAY, noted, (tuple(args), kwargs))
             start = self._before_draws(kwargs.get("generator"), is_python=bool(name)) if draws else None
         settings = torch.is_grad_enabled(), xp.autocast_dtype(self.device.type)
         try:
             self.is_on, self.is_inside = False, True
-            result = ways[0](*args, **kwargs)
+            result, ways = first_of(ways, args, kwargs)
         finally:
             self.is_on, self.is_inside = True, False
         with private.function_modes_off():
-            results = [self._wrote(leaf) for leaf in pytree.tree_leaves(result)]
+            results = [self._wrote(leaf) for leaf in leaves_of(result)]
             check = Check.of(name, result) if name else None
-        may_write = result is None and any(isinstance(operand, Slot) for operand in operands)
-        if may_write or any(slot is not None for slot in results):
+        if (result is None and reads) or results.count(None) < len(results):
             if start and "generator" not in kwargs and start.position.is_current():
                 start = None  # so that other threads' draws are not rewound for nothing
-            self._steps.append(Step(ways, operands, structure, results, *settings, start, check))
+            self._steps.append(Step(ways, operands, reads, results, settings, start, check))
         return result
 
     def _before_draws(self, own: torch.Generator | None, *, is_python: bool) -> Draws | None:
@@ -184,10 +187,6 @@ class Recorder:
     def _add(self, tensor: Tensor, *, made_at: int) -> _Known:
         self._known[id(tensor)] = known = _Known(weakref.ref(tensor), next(self._numbers), made_at)
         return known
-
-
-def _as_it_is_now(operand: object) -> object:
-    return operand.copy() if isinstance(operand, np.ndarray) else operand
 
 
 def fault_of(span: Span, tape: Tape, outputs: Sequence[Tensor]) -> str | None:

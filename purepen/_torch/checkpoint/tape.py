@@ -2,18 +2,19 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
+from types import NoneType, UnionType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from purepen._core.arrays import Structure
 from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
-from purepen._torch.arrays import Argument
+from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
 from purepen._torch.random.generators import FullPosition, Position, rewound
@@ -85,29 +86,33 @@ class Step(NamedTuple):
     """One op.
 
     Attributes:
-        ways: Its rule, if it took one, and then the op itself.
-        operands: The leaves of `(args, kwargs)`, with a `Slot` for each tensor.
+        ways: Its replacement, if it took one, and then the op itself.
+        operands: `(args, kwargs)`, with a `Slot` for each tensor.
+        reads: The numbers of those slots.
         results: The slot of each leaf of its result, or None for one that is no tensor.
+        settings: Whether autograd was recording, and autocast's dtype.
     """
 
     ways: Sequence[Function]
-    operands: list[object]
-    structure: Structure
+    operands: tuple[Arguments, Keywords]
+    reads: list[int]
     results: list[int | None]
-    grad_enabled: bool
-    autocast: torch.dtype | None
+    settings: tuple[bool, torch.dtype | None]
     draws: Draws | None
     check: Check | None
 
-    def run(self, values: dict[int, Tensor], kind: str, *, checks: bool) -> None:
-        with torch.set_grad_enabled(self.grad_enabled), _autocast(kind, self.autocast):
-            args, kwargs = pytree.tree_unflatten([_filled(o, values) for o in self.operands], self.structure)
-            with self.draws.repeated(kwargs) if self.draws else NO_CHANGE:
-                result = next(r for way in self.ways if (r := way(*args, **kwargs)) is not NotImplemented)
+    def run(self, values: dict[int, Tensor], *, checks: bool) -> None:
+        def filled(slot: Slot) -> Tensor:
+            return values[slot.number].clone() if slot.scratch else values[slot.number]
+
+        args, kwargs = mapped(Slot, filled, self.operands)
+        with self.draws.repeated(kwargs) if self.draws else NO_CHANGE:
+            result, _ = first_of(self.ways, args, kwargs)
         if self.check and checks:
             self.check.confirm(result)
-        pairs = zip(self.results, pytree.tree_leaves(result), strict=True)
-        values.update((slot, leaf) for slot, leaf in pairs if slot is not None)
+        for slot, leaf in zip(self.results, leaves_of(result), strict=True):
+            if slot is not None:
+                values[slot] = leaf
 
 
 class Tape:
@@ -116,30 +121,48 @@ class Tape:
     def __init__(self, steps: list[Step], inputs: list[int], outputs: list[int], kind: str) -> None:
         self._steps, self._inputs, self._outputs, self._kind = steps, inputs, outputs, kind
         self.draws = any(step.draws for step in steps)
-        last = {
-            slot: index
-            for index, step in enumerate(steps)
-            for slot in (*step.results, *(item.number for item in step.operands if isinstance(item, Slot)))
-            if slot is not None and slot not in outputs
-        }
+        last = {slot: index for index, step in enumerate(steps) for slot in (*step.results, *step.reads)}
         self._spent: list[list[int]] = [[] for _ in steps]
         for slot, index in last.items():
-            self._spent[index].append(slot)
+            if slot is not None and slot not in outputs:
+                self._spent[index].append(slot)
 
     def __call__(self, *tensors: Tensor, checks: bool = True) -> list[Tensor]:
         """With `checks`, the tensors must have the values that were recorded."""
         values = dict(zip(self._inputs, tensors, strict=True))
-        for step, spent in zip(self._steps, self._spent, strict=True):
-            step.run(values, self._kind, checks=checks)
-            for slot in spent:
-                del values[slot]
+        for (records, dtype), steps in itertools.groupby(enumerate(self._steps), lambda at: at[1].settings):
+            with torch.set_grad_enabled(records), _autocast(self._kind, dtype):
+                for index, step in steps:
+                    step.run(values, checks=checks)
+                    for slot in self._spent[index]:
+                        del values[slot]
         return [values[slot] for slot in self._outputs]
 
 
-def _filled(operand: object, values: dict[int, Tensor]) -> object:
-    if not isinstance(operand, Slot):
-        return operand
-    return values[operand.number].clone() if operand.scratch else values[operand.number]
+_ATOMS = frozenset((int, float, bool, str, NoneType, slice, torch.dtype, torch.device, torch.Size))
+
+
+def mapped(kind: type | UnionType, fn: Function, tree: Argument) -> Argument:
+    """`pytree.tree_map_only`, which on an op's plain arguments would take longer than a small op."""
+    if type(tree) is dict:
+        return dict(zip(tree, mapped(kind, fn, list(tree.values())), strict=True)) if tree else {}
+    if type(tree) is not tuple and type(tree) is not list:
+        return pytree.tree_map(lambda leaf: fn(leaf) if isinstance(leaf, kind) else leaf, tree)
+    items = [v if type(v) in _ATOMS else fn(v) if isinstance(v, kind) else mapped(kind, fn, v) for v in tree]
+    return items if type(tree) is list else tuple(items)
+
+
+def first_of(
+    ways: Sequence[Function], args: Arguments, kwargs: Keywords
+) -> tuple[Argument, Sequence[Function]]:
+    """The first result that is not `NotImplemented`, and the ways from the one that gave it."""
+    while (result := ways[0](*args, **kwargs)) is NotImplemented and len(ways) > 1:
+        ways = ways[1:]
+    return result, ways
+
+
+def leaves_of(result: Argument) -> list[Argument]:
+    return [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
 
 
 def _autocast(kind: str, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[object]:

@@ -20,6 +20,7 @@ import torch.utils._pytree as pytree  # the registry that torch.func itself uses
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch._ops import HigherOrderOperator  # an op that takes functions, such as flex attention
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
@@ -262,11 +263,11 @@ def gradients(
     return list(_run_backward(*arguments, True, accumulate_grad=False))
 
 
-def apply(function: type[torch.autograd.Function], *args: object) -> Tensor:
+def apply(function: type[torch.autograd.Function], *args: object) -> Any:
     """`function.apply`, less its search for default arguments, which takes longer than a small op."""
     if _apply is None or in_transform():
         return function.apply(*args)
-    return _apply.__get__(None, function)(*args)
+    return _apply.__get__(None, function)(*unwrap_dead_wrappers(args))
 
 
 def will_run(node: Node) -> bool:

@@ -78,8 +78,9 @@ class ForwardPass(patches.Listener):
             return self.entering(subclass.__torch_function__, func, types, args, kwargs)
         if func in ops.TAKE_THE_ORDER:
             replacement = functools.partial(replacement, order=self.route.order)
-        if self.recorder.is_on:
-            return self.recorder.run([replacement, func], args, kwargs)
+        if self.recorder.is_on:  # an op with a handler of its own is left to that
+            ways = [replacement] if ops.KNOWN[func].instead else [replacement, func]
+            return self.recorder.run(ways, args, kwargs)
         return replacement(*args, **kwargs)
 
     def entering(self, fn: Function, *args: Argument, **kwargs: Argument) -> Argument:

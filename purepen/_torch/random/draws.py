@@ -38,6 +38,7 @@ def may_draw(func: Function, args: Arguments, kwargs: Keywords) -> bool:
     return bool(_ONLY_IF[func](args, kwargs)) if func in _ONLY_IF else may_ever_draw(func)
 
 
+@functools.lru_cache(1024)
 def may_ever_draw(func: Function) -> bool:
     return func in _ONLY_IF or is_foreign(func) or _is_random(getattr(func, "__name__", ""))
 

@@ -6,7 +6,7 @@ Nothing here watches an op. Most critics change nothing, so the loops run in C, 
 import functools
 import operator
 import threading
-from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from itertools import chain, filterfalse
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
-from purepen._torch.parameters import named_submodules
+from purepen._torch.parameters import Parameters, named_submodules
 
 Table: TypeAlias = MutableMapping[Any, Any]
 """A module's `__dict__`, or one of torch's tables in it: of buffers, parameters, children or hooks."""
@@ -23,6 +23,7 @@ Entry: TypeAlias = tuple[Table, str, Tensor]
 
 _LONG = 1024
 """A list or dict of this length is taken for a log, and is not copied."""
+_CONTAINERS = list | dict | set
 _buffers_of = operator.attrgetter(private.BUFFERS)
 # A flag such as `self.is_set_up` often stands for a child or a hook, so those are put back with it.
 _tables_of = operator.attrgetter(
@@ -73,9 +74,9 @@ class Snapshot:
 
     def save_containers(self, modules: Sequence[nn.Module]) -> None:
         """The lists, dicts and sets among the attributes. A long list is only cut back to its length."""
-        for module in modules:
-            for name, box in vars(module).items():
-                if isinstance(box, list | dict | set) and name not in private.MODULE_ATTRIBUTES:
+        for attributes in map(vars, modules):
+            for name in attributes.keys() - private.MODULE_ATTRIBUTES:
+                if isinstance(box := attributes[name], _CONTAINERS):
                     if len(box) < _LONG:
                         self._undo.append(functools.partial(_refill, box, contents(box)))
                     elif isinstance(box, list):
@@ -152,17 +153,13 @@ def contents(box: Any) -> list[object]:
     return [*box, *box.values()] if isinstance(box, dict) else list(box)
 
 
-def named_buffers(
-    roots: Iterable[tuple[str, nn.Module]],
-    given: Mapping[Tensor, Tensor],
-    is_written: Callable[[Tensor], bool],
-) -> dict[str, Tensor]:
-    """Copies, under the names that `load_state_dict` expects. A dict of `params` may have `given` others.
+def named_buffers(parameters: Parameters, is_written: Callable[[Tensor], bool]) -> dict[str, Tensor]:
+    """Copies, under the names that `load_state_dict` expects. A dict of `params` may have given others.
 
     A large table is not copied unless it `is_written`.
     """
-    named = {}
-    for place, root in roots:
+    named, given = {}, parameters.in_place_of_own()
+    for place, root in parameters.named_roots() if any(map(_buffers_of, parameters.modules)) else ():
         for prefix, module in named_submodules(root):
             for name, own in _buffers_of(module).items():
                 if own is not None and not nn.parameter.is_lazy(own):
@@ -236,9 +233,9 @@ def _put_back(
     swapped: Mapping[int, tuple[Tensor, Tensor]],
 ) -> bool:
     """No table is ever emptied on the way, since another thread may be running the module."""
-    now, before = (list(chain.from_iterable(map(_values, tables))) for tables in (full, saved))
+    now, before = chain.from_iterable(map(_values, full)), chain.from_iterable(map(dict.values, saved))
     filled, changed = list(filter(None, empty)), False
-    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+    if list(map(len, full)) != list(map(len, saved)) or not all(map(operator.is_, now, before)):
         for table, old in zip(full, saved, strict=True):
             if len(table) == len(old) and all(map(operator.is_, table.values(), old.values())):
                 continue

@@ -113,7 +113,7 @@ class PurepenAttention(torch.autograd.Function):
     def backward(ctx: Context, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         attention, tensors = ctx.attention, ctx.saved_tensors
         if ctx.order < 2:
-            found = PurepenAttention.apply(attention, ctx.order + 1, *tensors, *cotangents)
+            found = private.apply(PurepenAttention, attention, ctx.order + 1, *tensors, *cotangents)
         else:
             found = _pulled(functools.partial(attention.by_autograd, 2), attention, tensors, cotangents)
         return None, None, *found[:3], *([] if attention.learns_mask else [None]), *found[3:]

@@ -71,7 +71,7 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     by_group = functools.partial(_by_group, k.shape[1])
     attention = (Traced if private.is_tracing() else Attention)(blocks, None, learns_mask=learns_mask)
     attention.known = None if private.in_transform() else list(map(by_group, known))
-    found = PurepenAttention.apply(attention, 1, *map(by_group, (q, k, v, mask, g)))
+    found = private.apply(PurepenAttention, attention, 1, *map(by_group, (q, k, v, mask, g)))
     found = [t.flatten(1, 2) for t in found]
     if kernel.has_tokens_first:
         found[:3] = (t.transpose(1, 2) for t in found[:3])
