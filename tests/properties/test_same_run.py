@@ -1,6 +1,7 @@
 """The rule: training with purepen gives the run that plain torch gives.
 
-The hand-written side shares the critic's code and nothing else.
+The hand-written side shares the critic's code and nothing else, except with `purepen.autograd.grad`, where
+the two sides differ by that one name.
 """
 
 import copy
@@ -20,6 +21,7 @@ import purepen
 from tests import inductor
 from tests.properties.checks import assert_agree, examples
 from tests.properties.layers import pick
+from tests.properties.running import thresholds
 
 STEPS, BATCH, WIDTH = 4, 6, 4
 
@@ -74,6 +76,7 @@ class Plan:
     """A training run.
 
     Attributes:
+        function: The one of purepen's whose objective is trained; or "unrolled", for a step of descent.
         lazy: Steps alternate between the loss alone and the penalty alone.
         runs_again: The critic has a pass of the user's own between the call and `backward()`.
         skips: Every other step has no `backward()`.
@@ -100,7 +103,8 @@ class Plan:
 @st.composite
 def plans(draw, route):
     is_split = route in ("chunks", "vmap")
-    function = pick(draw, "critic_loss", "critic_loss", "gradient_loss", "penalty")
+    last = "unrolled" if route == "own loop" else "penalty"
+    function = pick(draw, "critic_loss", "critic_loss", "gradient_loss", last)
     names = [name for name in LAYERS if not (is_split and name == "batch norm")]
     if function == "penalty":  # which leaves the state to the user's own passes
         names = [name for name in names if name not in STATEFUL]
@@ -108,9 +112,9 @@ def plans(draw, route):
     return Plan(
         layers=layers,
         frozen=pick(draw, None, *range(len(layers))),
-        checkpointed=set(layers).isdisjoint(STATEFUL) and pick(draw, False, True),
+        checkpointed=function != "unrolled" and set(layers).isdisjoint(STATEFUL) and pick(draw, False, True),
         adapters=route != "compiled" and pick(draw, False, False, True),
-        stores_loss=function != "penalty" and route in ("default", "compiled") and pick(draw, False, True),
+        stores_loss=function != "penalty" and not (is_split or route == "oracle") and pick(draw, False, True),
         learned=tuple(name for name in ("condition", "mask", "alpha", "weight") if pick(draw, False, True)),
         function=function,
         kind=pick(draw, "r1", "r1+r2", "wgan-gp"),
@@ -166,12 +170,26 @@ class Model(nn.Module):
         return output.square().mean() + (gradient.square().sum(1) - 1).square().mean() + self.stored(output)
 
 
-def by_hand(model, plan, real, fake, labels, has_loss, has_penalty):
+def after_descent(critic, real, fake, condition, grad):
+    """The scores of `fake`, under the parameters that one step on `real` leads to."""
+    scores = critic(real, condition)
+    start = {name: tensor for name, tensor in critic.named_parameters() if tensor.requires_grad}
+    slopes = grad(scores.mean(), list(start.values()), create_graph=True, allow_unused=True)
+    moved = {name: start[name] - g / 10 for name, g in zip(start, slopes, strict=True) if g is not None}
+    critic.selects, selects = False, critic.selects  # a computed tensor cannot be frozen
+    scores = torch.func.functional_call(critic, moved, (fake, condition))
+    critic.selects = selects
+    return scores
+
+
+def by_hand(model, plan, real, fake, labels, has_loss, has_penalty, grad=torch.autograd.grad):
     condition = model.condition(labels)
 
     def gradient(scores, x):
-        return torch.autograd.grad(scores.sum(), x, create_graph=True)[0] * model.mask
+        return grad(scores.sum(), x, create_graph=True)[0] * model.mask
 
+    if plan.function == "unrolled":
+        return after_descent(model.critic, real, fake, condition, grad).tanh().mean() + model.stored(real)
     if plan.function == "gradient_loss":
         scores = model.critic(x := real + model.pose, condition)
         return model.weight * model.eikonal(scores, gradient(scores, x))
@@ -190,6 +208,8 @@ def by_hand(model, plan, real, fake, labels, has_loss, has_penalty):
 
 
 def with_purepen(route, model, plan, real, fake, labels, has_loss, has_penalty):
+    if route == "own loop":
+        return by_hand(model, plan, real, fake, labels, has_loss, has_penalty, purepen.autograd.grad)
     options = {
         "args": (model.condition(labels),),
         "mask": model.mask,
@@ -237,16 +257,26 @@ def train(model, plan, total):
 
 @pytest.mark.filterwarnings("ignore:compile=True keeps compiling.*gain")
 @pytest.mark.parametrize(
-    ("route", "count"), [("default", 150), ("chunks", 25), ("vmap", 40), ("compiled", 6), ("oracle", 8)]
+    ("route", "size", "count"),
+    [
+        ("default", "small", 150),
+        ("default", "large", 50),
+        ("own loop", "small", 50),
+        ("own loop", "large", 80),
+        ("chunks", "small", 25),
+        ("vmap", "small", 40),
+        ("compiled", "small", 6),
+        ("oracle", "small", 8),
+    ],
 )
-def test_the_run_is_the_hand_written_one(device, route, count):
+def test_the_run_is_the_hand_written_one(device, route, size, count):
     @examples(count)
     @given(plans(route))
     def check(plan):
         torch.manual_seed(plan.seed)
         model = Model(plan).to(device, torch.float64)
         expected, left_out = train(copy.deepcopy(model), plan, by_hand)
-        with inductor.left_out():
+        with inductor.left_out(), thresholds(size == "large"):
             found, missing = train(model, plan, functools.partial(with_purepen, route))
         assert missing == left_out
         assert_agree(found, expected)
