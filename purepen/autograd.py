@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from purepen._core.untraced import untraced
+
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.graph import GradientEdge
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["grad"]
 
 
+@untraced
 def grad(
     outputs: "Tensor | GradientEdge | Sequence[Tensor | GradientEdge]",
     inputs: "Tensor | GradientEdge | Sequence[Tensor | GradientEdge]",

@@ -102,9 +102,8 @@ class _Attempts:
                 self._run.modules.at_start.restore()
             parameters = self._parameters()
         stores = self._plan.stores or any(reference() is not None for reference in run.seen.inputs)
-        if self._plan is not plans.get(key) or stores is not self._plan.stores or run.seen.agreed:
-            learnt = self._plan._replace(stores=stores, agreements=self._plan.agreements + run.seen.agreed)
-            plans[key] = learnt._replace(initialises=False, warms_up=False)
+        if self._plan is not plans.get(key) or stores is not self._plan.stores:
+            plans[key] = self._plan._replace(stores=stores, initialises=False, warms_up=False)
         report(run.seen, objective)
         return result
 

@@ -31,8 +31,6 @@ from purepen._torch.settings import NO_CHANGE
 from purepen._torch.state.witness import Witness
 
 T = TypeVar("T")
-_TRUSTED = 8
-"""After so many calls whose two passes ran the same ops, `approx-r1` no longer watches them."""
 
 
 class TorchCritic:
@@ -58,9 +56,8 @@ class TorchCritic:
     def output_pair(
         self, x: list[Tensor], other: list[Tensor], arrays: list[Tensor], *, refuses_half: bool
     ) -> tuple[Output, Output]:
-        """The ops are transcribed at a critic's first calls, and whenever the two graphs differ in size."""
-        transcripts, plan = list[Transcript](), self.run.plan
-        watches = plan.agreements < _TRUSTED and not private.is_tracing()
+        """Two passes with the same draws, as their transcripts must show."""
+        transcripts = list[Transcript]()
 
         def aside(point: list[Tensor], output: Callable[..., Output]) -> Output:
             """A pass after which the critic's state and the generators are as before."""
@@ -69,26 +66,20 @@ class TorchCritic:
             # Keras keeps its state in frozen parameters, as does an older way to write spectral norm.
             frozen = [t for t in trial.stand_ins.tensors if not t.requires_grad and xp.is_small(t)]
             trial.guarded = [*trial.guarded, *([] if private.is_tracing() else frozen)]
-            with self.run.generators.forked(watches=watches), trial as twin.run:
+            with self.run.generators.forked(watches=False), trial as twin.run:
                 return output(twin, point, arrays)
 
+        self._transcripts = None if private.is_tracing() else transcripts
         if self.run.plan.warms_up:
             aside(other, TorchCritic.untracked)
-        self._transcripts, start = transcripts if watches else None, private.next_node_number()
-        moved, middle = aside(other, type(self).output), private.next_node_number()
-        output = self.output(x, arrays)
-        is_doubtful = (
-            not (watches or private.is_tracing()) and private.next_node_number() - middle != middle - start
-        )
+            transcripts.clear()
+        moved, output = aside(other, type(self).output), self.output(x, arrays)
         if refuses_half and any(transcript.saw_half for transcript in transcripts):
             raise scale_lost_in_rounding()
-        if watches and transcripts[0].matches(transcripts[1]):
-            self.run.seen.agreed = not self.run.generators.has_others
-        elif watches or is_doubtful:
-            if watches and transcripts[0].parts_for_no_reason(transcripts[1]):
+        if transcripts and not transcripts[0].matches(transcripts[1]):
+            if transcripts[0].parts_for_no_reason(transcripts[1]):
                 raise _other_draws() if self.run.plan.warms_up else Again("warms_up")
             # They may differ just because the points do. Then each point must repeat itself.
-            self._transcripts, watches = transcripts, True
             transcripts.clear()
             for point in (x, x, x, other, other):
                 aside(point, TorchCritic.untracked)
@@ -170,7 +161,8 @@ class TorchCritic:
 
     def _transcribed(self, data: Tree) -> Transcript:
         assert self._transcripts is not None
-        self._transcripts.append(Transcript(xp.flatten(data)[0]))
+        run, inputs = self.run, xp.flatten(data)[0]
+        self._transcripts.append(Transcript(inputs, run.generators, enters_blocks=run.modules.is_first))
         return self._transcripts[-1]
 
     def vmapped(self, forward: Callable[..., Output], x: list[Tensor], arrays: list[Tensor]) -> Output:

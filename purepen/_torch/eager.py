@@ -133,9 +133,9 @@ class EagerCritic(TorchCritic):
                 is_used or not is_large or self.run.seen.float16 or not zeros.stays_out(part, part.edges(x))
             )
         # On a small critic, dropping zeros pays only if the second pass then stays out of the forward graph.
-        # Its convolutions have no rule, and would send None in their place, which a hook does not expect.
-        prunes = is_large or not (is_used or self.run.seen.hook)
-        rules = rules_for(is_last=not objective.functions, prunes=prunes, is_large=is_large)
+        # A convolution without its rule would then send None in their place, which a hook does not expect.
+        prunes, takes_all = is_large or not is_used, is_large or self.run.seen.hook
+        rules = rules_for(is_last=not objective.functions, prunes=prunes, is_large=takes_all)
         try:
             with Hooks(rules) as hooks:
                 hooks.special = merged.rules if merged else {}

@@ -45,7 +45,6 @@ class Plan(NamedTuple):
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
         stores: The critic keeps a tensor of its passes, which must not keep their activations.
         gathers_all: The critic uses a sharded parameter outside its FSDP2 unit.
-        agreements: How many calls have seen approx-r1's two passes run the same ops.
     """
 
     initialises: bool = False
@@ -56,7 +55,6 @@ class Plan(NamedTuple):
     stores: bool = False
     gathers_all: bool = False
     warms_up: bool = False
-    agreements: int = 0
 
 
 class Again(BaseException):

@@ -76,7 +76,8 @@ class Run:
         return run
 
     def __enter__(self) -> "Run":
-        self.snapshot, self._held = Snapshot(), dict[int, Tensor]()
+        is_own = self.passes is Passes.ORDINARY and not (self.stand_ins.by_id or private.in_transform())
+        self.snapshot, self._held = Snapshot(keeps_cached=is_own), dict[int, Tensor]()
         self.open.append(self.snapshot)
         self.checkpoints = Checkpoints(self.held, self.seen, self.generators.device)
         self.first_node, self._entered = private.next_node_number(), set(self.modules.all)

@@ -32,7 +32,6 @@ class Seen:
         inputs: The leaves of ours at which a spent graph began. Only a stored tensor keeps one alive.
         leaked: An extra pass left a number where that cannot be undone, such as in a global.
         others: The critic used a trainable tensor whose gradient was not asked for.
-        agreed: The two passes of `approx-r1` ran the same ops, with no generator but the global ones.
         functions: The names of the custom Functions whose `apply` a pass has heard of.
         float16: An op returned float16.
         redraws: A tape is to draw its random numbers again.
@@ -50,7 +49,6 @@ class Seen:
     inputs: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
     leaked: bool = False
     others: bool = False
-    agreed: bool = False
     functions: set[str] = dataclasses.field(default_factory=set)
     float16: bool = False
     redraws: bool = False

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend
 
+from purepen._core.options import Function
 from purepen._torch.arrays import autocast_dtype
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.features import find
@@ -48,9 +49,10 @@ class Settings:
         self._outer_meet, self._listener = getattr(_local, "meet", None), patches.local.listener
         self._modes, self._transforms = private.function_modes(), private.count_transforms()
         self._threaded, self._finds_modules = private.is_multithreading_enabled(), False
+        self._checkpoints: list[tuple[Function, Function]] = []
 
     def change(self) -> None:
-        """Autocast's cache would outlive the call's graph.
+        """Autocast's cache would outlive the call's graph, which a checkpoint around the call need not keep.
 
         Backward passes stay on this thread. An accelerator's thread would number the nodes that they record
         by a counter of its own, and the second pass would then run in an order that differs between ranks.
@@ -63,6 +65,9 @@ class Settings:
         _local.meet = patches.local.listener = None
         torch.set_autocast_cache_enabled(False)
         private.set_multithreading_enabled(False)
+        while hooks := private.checkpoint_hooks():
+            private.pop_saving_hooks()
+            self._checkpoints.append(hooks)
 
     def find_modules(self, meet: Callable[[nn.Module], None] | None) -> None:
         """From now on, `meet` each module that this thread calls: a function may close over any."""
@@ -99,6 +104,8 @@ class Settings:
         torch.set_autocast_cache_enabled(self._caching)
         private.set_multithreading_enabled(self._threaded)
         private.set_grad_enabled(self._grad_enabled)
+        while self._checkpoints:
+            private.push_saving_hooks(*self._checkpoints.pop())
         with _lock:
             _calls.discard(self)
             if patches.APPLY_IS_NATIVE:

@@ -43,11 +43,12 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     """Run `backward`, a pass from `starts` to `ends` that records a graph, with the rules on its nodes."""
     last = list(map(_node_of, ends))
     # One of several ends may have been computed from another, and the pass then goes on through it.
-    stops = {last[0]: ends[0]} if len(ends) == 1 and isinstance(ends[0], Tensor) else {}
-    nodes = graph.behind(map(_node_of, starts), stops)
+    stops = {node: end for node, end in zip(last, ends, strict=True) if isinstance(end, Tensor)}
+    nodes = graph.behind(map(_node_of, starts), stops if len(ends) == 1 else ())
     custom = checks.custom_nodes(nodes) if is_eager() else []
     is_large = is_eager() and pays(nodes)
-    rules = rules_for(is_last=False, prunes=is_large and pruning.is_safe(nodes), is_large=is_large)
+    prunes = is_large and pruning.is_safe(nodes) and not pruning.has_computed_bias(nodes, last)
+    rules = rules_for(is_last=False, prunes=prunes, is_large=is_large)
     with Hooks(rules) as hooks, recorded.checked(custom) if custom else NO_CHANGE:
         found = _run(backward, hooks.put_on(nodes) + custom)
     return pruning.with_zeros(found, last, nodes, hooks.pruned, stops) if hooks.pruned else found

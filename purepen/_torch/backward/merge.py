@@ -42,7 +42,8 @@ _LAYERS = {_CONVOLUTION: (0, 1, 2), _ADDMM: (1, 2, 0), _MM: (0, 1, None)}
 
 def pays(data: Tensor, parameters: Sequence[Tensor]) -> bool:
     """Every layer then needs our own Function, which on a small critic costs more time than a pass."""
-    return max(data.numel(), data.shape[0] * sum(map(Tensor.numel, parameters)) // 128) >= xp.SMALL
+    rows = data.shape[0] if data.ndim else 1
+    return max(data.numel(), rows * sum(map(Tensor.numel, parameters)) // 128) >= xp.SMALL
 
 
 class Merge:

@@ -4,20 +4,42 @@ The second derivative of a ReLU or a pooling is zero, but torch sends that zero 
 every parameter behind it. The rules save that pass, so those parameters must get their zeros from here.
 """
 
+import functools
+import operator
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from purepen._torch.arrays import Context
+from purepen._torch.backward.zeros import referred_to
 from purepen._torch.compat import private
 from purepen._torch.compat.private import LeafNode, Node
 from purepen._torch.rules.rule import Gradients
+
+_RESCALES = re.compile(r"Mul|Div|ToCopy|View|Reshape|Unsqueeze|Squeeze|Expand|Slice|Select|TBack")
 
 
 def is_safe(nodes: Collection[Node]) -> bool:
     """Whether dense zeros will do. They would make a sparse embedding's gradient dense."""
     return not any(map(private.has_sparse_gradient, [n for n in nodes if type(n) in private.EMBEDDINGS]))
+
+
+def has_computed_bias(nodes: Collection[Node], ends: Collection[Node]) -> bool:
+    """Whether a term that gets only zeros is more than a cast or scaled leaf, as in unrolled descent.
+
+    The caller may then ask for that term's own gradient, and `with_zeros` would pass it by.
+    """
+    live, derived = set(ends), set[Node]()
+    for node, parents in _parents_first(nodes):
+        if not live.isdisjoint(parents):
+            live.add(node)
+            if derived and not derived.isdisjoint(set(parents) - live - set(referred_to(node, live))):
+                return True
+        elif parents and (len(parents) > 1 or parents[0] in derived or not _RESCALES.match(node.name())):
+            derived.add(node)
+    return False
 
 
 def with_zeros(
@@ -29,7 +51,7 @@ def with_zeros(
 ) -> Gradients:
     """`results`, each of which sends zeros wherever the `pruned` nodes on the way to its end would have.
 
-    `nodes` is the graph of the pass, and `stops` are the tensors behind which it has not been read.
+    `nodes` is the graph of the pass, and `stops` are the tensors at its ends.
     """
     leaves: list[Node] = [node for node in nodes if type(node) is LeafNode]
     tensors = {node: node.variable for node in leaves} | dict(stops)
@@ -46,8 +68,10 @@ def with_zeros(
     owing = {n: owed[end] for n, end in enumerate(ends) if results[n] is not None and owed.get(end)}
     if not owing:
         return results
+    everything = functools.reduce(operator.or_, owing.values())
+    others = [tensor if everything >> bit & 1 else None for bit, tensor in enumerate(tensors.values())]
     with torch.enable_grad():
-        found = PurepenZeros.apply(list(owing.values()), *map(results.__getitem__, owing), *tensors.values())
+        found = PurepenZeros.apply(list(owing.values()), *map(results.__getitem__, owing), *others)
     return list((dict(enumerate(results)) | dict(zip(owing, found, strict=True))).values())
 
 

@@ -120,7 +120,9 @@ class _Pullback:
         self._graph: tuple[Tensor, list[float16.Scaled], list[merge.Merge]] | None
         self._graph, self._leaves = (value, backward.scaled, backward.merges), leaves
         backward.merges = []
-        self._is_shared, self._guard = backward.leaves.is_shared, backward.guarded()
+        # A weight in parametrize's cache may serve the caller's next pass too.
+        self._is_shared = backward.leaves.is_shared or bool(private.parametrize_cache())
+        self._guard = backward.guarded()
         origins = run.stand_ins.origins  # a hook on a stand-in can fire only here
         self._delivered = [leaf for leaf in leaves if leaf not in origins] if origins else leaves
         self._zeros = set(map(id, graph.leaves_among(zeros))) if zeros else set()

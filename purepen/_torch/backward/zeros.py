@@ -23,10 +23,10 @@ _BIASES = {
 def behind_gradient(part: Part, inputs: Iterable[Node]) -> set[Node]:
     """The nodes that a backward pass from the gradient by `inputs` would reach, were autograd to take it."""
     live = part.after(inputs)
-    return part.behind(p for node in live.intersection(part.parents) for p in _referred_to(node, live) if p)
+    return part.behind(p for node in live.intersection(part.parents) for p in referred_to(node, live) if p)
 
 
-def _referred_to(node: Node, live: set[Node]) -> Iterable[Node]:
+def referred_to(node: Node, live: set[Node]) -> Iterable[Node]:
     """The parents that its backward refers to. In doubt, all of them."""
     name = node.name()
     if _LINEAR.fullmatch(name):
@@ -42,7 +42,7 @@ def stays_out(part: Part, inputs: Iterable[Node]) -> bool:
     """Whether, under the rules, a backward pass from the gradient by `inputs` meets no node on their path."""
     live = part.after(inputs)
     for node in live.intersection(part.parents):
-        if not _is_flat(type(node).__name__) and not live.isdisjoint(_referred_to(node, live)):
+        if not _is_flat(type(node).__name__) and not live.isdisjoint(referred_to(node, live)):
             return False
     return True
 

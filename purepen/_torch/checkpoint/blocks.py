@@ -1,6 +1,7 @@
 """Honour a checkpoint: run its block as usual, then swap the block's graph for one node that replays it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -50,8 +51,8 @@ class Checkpoints:
         tape = recorder.close(span, outputs)
         if not outputs or (fault := fault_of(span, tape, outputs)):
             return result, fault if outputs else None
-        if recipe is Recipe and len(set(xp.addresses(outputs))) < len(outputs):
-            return result, "returns two views of one tensor"  # the new node would not know
+        if recipe is Recipe and any(itertools.starmap(_may_overlap, itertools.combinations(outputs, 2))):
+            return result, "returns two views of the same elements"  # the new node would not know
         recorder.erase(span)
         self._seen.redraws |= tape.draws
         replay = functools.partial(
@@ -71,6 +72,29 @@ def _is_state(held: Callable[[], Mapping[int, Tensor]], tensor: Tensor) -> bool:
     """
     own = None if tensor.requires_grad else held().get(xp.address(tensor))
     return own is not None and not isinstance(own, nn.Parameter) and xp.is_small(own, _COPIED)
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    """Two slices of one tensor do not, if along some axis one ends before the other begins."""
+    if xp.address(a) != xp.address(b):
+        return False
+    a, b = sorted(map(private.plain, (a, b)), key=Tensor.storage_offset)
+    gap, sizes = b.storage_offset() - a.storage_offset(), list(map(max, a.shape, b.shape))
+    for axis, stride in enumerate(a.stride() if a.stride() == b.stride() else ()):
+        if stride and not gap % stride and gap // stride >= a.shape[axis]:
+            both = [*sizes[:axis], gap // stride + b.shape[axis], *sizes[axis + 1 :]]
+            if _has_distinct_elements(both, a.stride()):
+                return False
+    return True
+
+
+def _has_distinct_elements(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size > 1 and stride < extent:
+            return False
+        extent += (size - 1) * stride
+    return True
 
 
 def _cut(outputs: Sequence[Tensor]) -> list[Tensor]:

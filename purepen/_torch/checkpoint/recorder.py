@@ -13,8 +13,8 @@ from torch import Tensor
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Arguments, Keywords
-from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape, first_of, leaves_of, mapped
-from purepen._torch.compat import private
+from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape, first_of
+from purepen._torch.compat import private, trees
 from purepen._torch.forward import statistics
 from purepen._torch.random.draws import may_draw
 
@@ -142,7 +142,7 @@ class Recorder:
         with private.function_modes_off():
             # A norm overwrites its running statistics, and their version does not show it.
             running = set(statistics.updated(ways[-1], args, kwargs) if ways[-1] in statistics.NORMS else ())
-            operands = mapped(_ARRAY, noted, (tuple(args), kwargs))
+            operands = trees.mapped(_ARRAY, noted, (tuple(args), kwargs))
             start = self._before_draws(kwargs.get("generator"), is_python=bool(name)) if draws else None
         settings = torch.is_grad_enabled(), xp.autocast_dtype(self.device.type)
         try:
@@ -151,7 +151,7 @@ class Recorder:
         finally:
             self.is_on, self.is_inside = True, False
         with private.function_modes_off():
-            results = [self._wrote(leaf) for leaf in leaves_of(result)]
+            results = [self._wrote(leaf) for leaf in trees.leaves(result)]
             check = Check.of(name, result) if name else None
         if (result is None and reads) or results.count(None) < len(results):
             if start and "generator" not in kwargs and start.position.is_current():

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from types import NoneType, UnionType
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Arguments, Keywords
-from purepen._torch.compat import private
+from purepen._torch.compat import private, trees
 from purepen._torch.compat.private import pytree
 from purepen._torch.random.generators import FullPosition, Position, rewound
 from purepen._torch.settings import NO_CHANGE, attention_kernels
@@ -105,12 +104,12 @@ class Step(NamedTuple):
         def filled(slot: Slot) -> Tensor:
             return values[slot.number].clone() if slot.scratch else values[slot.number]
 
-        args, kwargs = mapped(Slot, filled, self.operands)
+        args, kwargs = trees.mapped(Slot, filled, self.operands)
         with self.draws.repeated(kwargs) if self.draws else NO_CHANGE:
             result, _ = first_of(self.ways, args, kwargs)
         if self.check and checks:
             self.check.confirm(result)
-        for slot, leaf in zip(self.results, leaves_of(result), strict=True):
+        for slot, leaf in zip(self.results, trees.leaves(result), strict=True):
             if slot is not None:
                 values[slot] = leaf
 
@@ -139,19 +138,6 @@ class Tape:
         return [values[slot] for slot in self._outputs]
 
 
-_ATOMS = frozenset((int, float, bool, str, NoneType, slice, torch.dtype, torch.device, torch.Size))
-
-
-def mapped(kind: type | UnionType, fn: Function, tree: Argument) -> Argument:
-    """`pytree.tree_map_only`, which on an op's plain arguments would take longer than a small op."""
-    if type(tree) is dict:
-        return dict(zip(tree, mapped(kind, fn, list(tree.values())), strict=True)) if tree else {}
-    if type(tree) is not tuple and type(tree) is not list:
-        return pytree.tree_map(lambda leaf: fn(leaf) if isinstance(leaf, kind) else leaf, tree)
-    items = [v if type(v) in _ATOMS else fn(v) if isinstance(v, kind) else mapped(kind, fn, v) for v in tree]
-    return items if type(tree) is list else tuple(items)
-
-
 def first_of(
     ways: Sequence[Function], args: Arguments, kwargs: Keywords
 ) -> tuple[Argument, Sequence[Function]]:
@@ -159,10 +145,6 @@ def first_of(
     while (result := ways[0](*args, **kwargs)) is NotImplemented and len(ways) > 1:
         ways = ways[1:]
     return result, ways
-
-
-def leaves_of(result: Argument) -> list[Argument]:
-    return [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
 
 
 def _autocast(kind: str, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[object]:

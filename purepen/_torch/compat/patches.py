@@ -33,7 +33,8 @@ class Listener(TorchFunctionMode):
     def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
         raise NotImplementedError
 
-    def leaves_checkpoints_to_torch(self) -> bool:
+    def by_torch(self, checkpoint: Function) -> Function | None:
+        """What calls torch's own `checkpoint`, if that will do."""
         raise NotImplementedError
 
     def checkpointed(self, block: Function) -> Function:
@@ -134,8 +135,8 @@ def _checkpoint(original: Function) -> Function:
     def checkpoint(*args: Argument, **kwargs: Argument) -> Argument:
         if (mode := listener()) is None or not args or kwargs.get("use_reentrant") is not False:
             return original(*args, **kwargs)
-        if mode.leaves_checkpoints_to_torch():
-            return unheard(original, *args, **kwargs)
+        if by_torch := mode.by_torch(original):
+            return unheard(by_torch, *args, **kwargs)
         given = {name: value for name, value in kwargs.items() if not (is_own(name) or name in _OPTIONS)}
         return mode.checkpointed(args[0])(*args[1:], **given)
 

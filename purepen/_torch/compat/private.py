@@ -504,6 +504,16 @@ def reading_twice(nodes: Iterable[Node], backward: Callable[[], T]) -> T:
 _Holder, _shows_packed = torch.utils.checkpoint._Holder, hasattr(torch._C._autograd.SavedTensor, "data")
 
 
+def checkpoint_hooks() -> tuple[Function, Function] | None:
+    """The hooks by which a checkpoint of torch's takes what the ops save, if they are the innermost."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
+pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+
+
 def eager_apply(function: type[torch.autograd.Function]) -> Function:
     """`function.apply` for use outside `torch.func`, with no Python before its `forward`."""
     return function.apply if _apply is None else _apply.__get__(None, function)

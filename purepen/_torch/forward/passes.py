@@ -23,6 +23,7 @@ from purepen._torch.forward import ops
 from purepen._torch.forward.ops import Surroundings
 from purepen._torch.functions import checks, intermediates, kernels
 from purepen._torch.plan import Again, Route
+from purepen._torch.random import transcript
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.rule import Gradients
 
@@ -109,9 +110,10 @@ class ForwardPass(patches.Listener):
 
     # What `patches.py` reports:
 
-    def leaves_checkpoints_to_torch(self) -> bool:
+    def by_torch(self, checkpoint: Function) -> Function | None:
         """torch's own lasts for one derivative, and runs the block again as it is, within the call."""
-        return self.route.order == 1 and not self.is_mode and self.run.can_rerun_blocks()
+        will_do = self.route.order == 1 and not self.is_mode and self.run.can_rerun_blocks()
+        return functools.partial(transcript.as_one_op, checkpoint) if will_do else None
 
     def checkpointed(self, block: Function) -> Function:
         def recorded(*args: Argument, **kwargs: Argument) -> Argument:

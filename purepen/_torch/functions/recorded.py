@@ -49,7 +49,7 @@ def _refuse_intermediates(node: Node, results: Gradients) -> None:
     and takes more values than a mask does.
     """
     kept = [*getattr(node, "saved_tensors", ()), *pytree.tree_leaves(getattr(node, "__dict__", {}))]
-    constants = {t.shape: t for t in kept if xp.is_float(t) and not t.requires_grad and t.numel()}
+    constants = {id(t): t for t in kept if xp.is_float(t) and not t.requires_grad and t.numel()}
     operands = sum(parent is None for parent, _ in node.next_functions)
     shapes = [*(result.shape for result in results if result is not None), *private.output_shapes(node)]
     suspects = [t for t in constants.values() if any(_has_rows_of(t, shape) for shape in shapes)]
@@ -60,8 +60,8 @@ def _refuse_intermediates(node: Node, results: Gradients) -> None:
         raise UnsupportedCritic(
             f"The backward of {node.name().removesuffix('Backward')} uses a value that its forward computed, "
             "which autograd takes for a constant, so its second derivative would be wrong. Compute the value "
-            "in backward, from the saved inputs; or let purepen.gradient_loss or penalty run the forward "
-            "pass, which recomputes it."
+            "in backward, from the saved inputs, and pass a true constant, such as noise, to apply; or let "
+            "purepen.gradient_loss or penalty run the forward pass."
         )
 
 

@@ -8,18 +8,26 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.arrays import HALF, Argument, Arguments, Keywords
-from purepen._torch.compat import private
-from purepen._torch.compat.private import is_wrapped, pytree
+from purepen._torch.compat import private, trees
+from purepen._torch.compat.private import is_wrapped
+from purepen._torch.random.generators import Generators, OwnGenerators
+
+_CONSTANTS = (int, float, slice, np.ndarray, np.generic, Number)
 
 
-class Transcript(TorchFunctionMode):
-    """The ops of a pass, with their constants. The draws of a NumPy generator or of the clock show here."""
+class Transcript(OwnGenerators):
+    """The ops of a pass, with their constants. The draws of a NumPy generator or of the clock show here.
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    Unless it `enters_blocks`, a checkpoint that torch runs counts as one op. A draw that cannot be repeated
+    would spoil that checkpoint by hand too.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], generators: Generators, *, enters_blocks: bool) -> None:
+        super().__init__(generators)
+        self.enters_blocks = enters_blocks
         self._entries: list[object] = []
         self._read: list[tuple[int, object]] = []
         """The numbers that ops gave to Python, each with how many entries there were by then."""
@@ -27,13 +35,13 @@ class Transcript(TorchFunctionMode):
         self.saw_half = any(tensor.dtype in HALF for tensor in inputs)
 
     def __torch_function__(
-        self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Argument:
-        results = func(*args, **(kwargs or {}))
+        results = super().__torch_function__(func, types, args, kwargs)
         if func != private.reset_hooks:
             with private.function_modes_off():
-                self._entries += [func, *filter(self._is_from_outside, pytree.tree_leaves((args, kwargs)))]
-                for leaf in pytree.tree_leaves(results):
+                self._entries += [func, *filter(self._is_from_outside, trees.leaves((args, kwargs)))]
+                for leaf in trees.leaves(results):
                     if isinstance(leaf, Tensor):
                         self._computed[id(leaf)] = leaf
                         self.saw_half |= leaf.dtype in HALF
@@ -55,9 +63,21 @@ class Transcript(TorchFunctionMode):
 
     def _is_from_outside(self, value: object) -> bool:
         if not isinstance(value, Tensor):
-            return isinstance(value, Number | np.ndarray | np.generic | slice)
+            return isinstance(value, _CONSTANTS)
         plain = value.is_cpu and value.layout is torch.strided and not is_wrapped(value)
         return plain and not value.requires_grad and id(value) not in self._computed
+
+
+def as_one_op(checkpoint: Function, *args: Argument, **kwargs: Argument) -> Argument:
+    """Call torch's `checkpoint`, which the innermost mode may then not enter, if that is a transcript."""
+    modes = private.function_modes()
+    if not modes or not isinstance(transcript := modes[-1], Transcript) or transcript.enters_blocks:
+        return checkpoint(*args, **kwargs)
+    try:
+        private.set_function_modes(modes[:-1])
+        return transcript.__torch_function__(checkpoint, (), args, kwargs)
+    finally:
+        private.set_function_modes(modes)
 
 
 def _equal(a: Argument, b: Argument) -> bool:

@@ -23,7 +23,7 @@ Entry: TypeAlias = tuple[Table, str, Tensor]
 
 _LONG = 1024
 """A list or dict of this length is taken for a log, and is not copied."""
-_CONTAINERS = list | dict | set
+_CONTAINERS = (list, dict, set)
 _buffers_of = operator.attrgetter(private.BUFFERS)
 # A flag such as `self.is_set_up` often stands for a child or a hook, so those are put back with it.
 _tables_of = operator.attrgetter(
@@ -39,9 +39,11 @@ class Snapshot:
 
     Attributes:
         swapped: Each tensor that has a copy in its place, by the id of that copy.
+        keeps_cached: Whether the weights that `parametrize.cached()` takes in meanwhile are to stay there.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_cached: bool = False) -> None:
+        self.keeps_cached = keeps_cached
         self._undo: list[Callable[[], object]] = []
         self._saved: list[dict[Any, Any]] = []
         self._large: dict[Tensor, int] = {}
@@ -105,8 +107,9 @@ class Snapshot:
             changed |= any(private.version(copy) for copy, _ in self.swapped.values())
             self._hand_over()
         cache = private.parametrize_cache()
-        for key in cache.keys() - self._cached if cache else ():  # their graph has been freed
-            cache.pop(key, None)
+        for key in cache.keys() - self._cached if cache else ():
+            if not (self.keeps_cached and getattr(cache.get(key), "requires_grad", False)):
+                cache.pop(key, None)
         self._saved = []
         return changed
 

@@ -269,3 +269,53 @@ def test_a_function_that_keeps_an_intermediate_value_is_refused(compute):
 def test_one_that_keeps_a_mask_or_a_filter_is_not(compute):
     scores, x = keeping(compute, lambda x, taps, kept: x.cos() * kept)
     assert_same(grad(scores, x, create_graph=True), torch.autograd.grad(scores, x))
+
+
+def test_an_intermediate_value_is_told_from_a_constant_of_its_shape():
+    class Gated(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, gate):
+            ctx.save_for_backward(s := x.sigmoid(), gate)
+            return s * gate
+
+        @staticmethod
+        def backward(ctx, g):
+            s, gate = ctx.saved_tensors
+            return g * gate * s * (1 - s), None
+
+    x = data(4, 5).requires_grad_()
+    with pytest.raises(purepen.UnsupportedCritic, match="Gated uses a value"):
+        grad(Gated.apply(x, data(4, 5)).sum(), x, create_graph=True)
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("computed", [lambda p: p - 0.1, torch.clone], ids=["a step", "a clone"])
+def test_computed_weights_get_their_zeros(computed):
+    def step(grad, net):
+        x = data(4, 2, 6, 6).requires_grad_()
+        fast = {name: computed(p) for name, p in net.named_parameters()}
+        (gradient,) = grad(torch.func.functional_call(net, fast, x).sum(), x, create_graph=True)
+        return grad(gradient.square().sum(), list(fast.values())[:-1])
+
+    assert_same(*both(step, rectified()))
+
+
+@pytest.mark.usefixtures("either_size")
+def test_a_parameters_hook_is_called_only_where_torch_calls_it():
+    def step(grad, net):
+        called, x = [], data(4, 2, 6, 6).requires_grad_()
+        for number, parameter in enumerate(net.parameters()):
+            parameter.register_hook(lambda g, number=number: called.append(number) or g.clamp(-0.01, 0.01))
+        grad(net(x).sum(), x, create_graph=True)[0].square().sum().backward()
+        return sorted(called)
+
+    assert_same(*both(step, rectified()))
+
+
+def test_under_torch_compile_it_is_a_graph_break():
+    def step(grad, net):
+        forces = torch.compile(lambda x: grad(net(x).sum(), x, create_graph=True)[0], backend="eager")
+        forces(data(4, 2, 4).requires_grad_()).square().sum().backward()
+
+    norms = nn.LayerNorm(4), nn.SiLU(), nn.GroupNorm(1, 2), nn.InstanceNorm1d(2), nn.Tanh()
+    assert_same(*both(step, nn.Sequential(nn.Linear(4, 4), *norms).double()))

@@ -117,6 +117,15 @@ def aliased_outputs(net, h, wrap):
     return whole
 
 
+def slices(*where):
+    def body(net, h, wrap):
+        first, second = wrap(lambda h: [*map(net.a(h).sin().add(1).__getitem__, where)])(h)
+        first *= 3
+        return h + first.sum() * second.cos().mean()
+
+    return body
+
+
 def running_mean(net, h):
     view = net.mean[:]
     before = h * net.mean.clone()
@@ -160,6 +169,10 @@ CASES = {
     "an overwritten output": Case(lambda net, h, wrap: wrap(lambda h: net.a(h[:, None]))(h).mul_(2)[:, 0]),
     "an overwritten argument": Case(lambda net, h, wrap: wrap(lambda h: h.mul_(2).sin())(h + 1), False),
     "outputs that share memory": Case(aliased_outputs, False),
+    "slices that overlap": Case(slices(np.s_[:, :3], np.s_[:, 2:]), False),
+    "slices of other rows that overlap": Case(slices(np.s_[:3, :2], np.s_[2:, 1:3]), False),
+    "two halves of each row": Case(slices(np.s_[:, :1], np.s_[:, 1:])),
+    "two halves of the batch": Case(slices(np.s_[2:], np.s_[:2])),
     "a tensor filled by NumPy": Case(filled_by_numpy, False),
     "vmap inside": Case(simply(lambda net, h: torch.vmap(net.a)(h.sin()).sin())),
     "a gradient hook": Case(hooked, False),
@@ -315,3 +328,14 @@ def test_gradient_checkpointing_enable(reentrant):
 
     assert peak_of(lambda: penalty(ours), ours) < peak_of(lambda: penalty(plain), plain) * 0.75
     assert_same(*(result(penalty(model), model.parameters()) for model in (ours, plain)))
+
+
+def test_a_block_with_one_derivative_is_left_to_torch():
+    critic = critic_of(nested, checkpointed(False))
+    critic.norm = critic.spectral = None
+    twin, x = critic_of(nested, lambda block: block), torch.randn(6, 4, dtype=torch.float64)
+    twin.norm = twin.spectral = None
+    expected = purepen.value_and_grad(twin, None, x, kind="approx-r1", key=0)
+    with mock.patch.object(recomputed.PurepenRecomputed, "forward", side_effect=AssertionError):
+        for _ in range(2):  # the first call also looks inside each block
+            assert_same(purepen.value_and_grad(critic, None, x, kind="approx-r1", key=0), expected)

@@ -1,13 +1,17 @@
-"""What works by hand works under the mode."""
+"""What works by hand works in a call's forward pass."""
+
+import copy
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import purepen
+from purepen._torch.compat import private
 from tests.torch.by_hand import assert_r1_is_right, attend, data, layers, slope
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import result
@@ -102,3 +106,47 @@ def test_a_loss_that_differentiates_the_input_gradient():
         lambda n, x: (n(x), x), net, x, score=lambda out: out[0], loss=lambda out, g: heat(g, out[1])
     )
     assert_same(result(total, net.parameters()), expected)
+
+
+@pytest.mark.parametrize("kind", ["r1", "wgan-gp"])
+@pytest.mark.parametrize("closes_over", [False, True])
+def test_an_ordinary_critic_runs_once_a_point_and_meets_no_mode(kind, closes_over):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", batch_first=True)
+    net = nn.Sequential(nn.Conv1d(5, 5, 1), nn.GroupNorm(1, 5), nn.LeakyReLU(0.2, True), layer).double()
+    modes, outside = [], private.function_modes()
+    layer.register_forward_hook(lambda *_: modes.append(private.function_modes()))
+    critic = (lambda x: net(x)) if closes_over else net
+    purepen.critic_loss(critic, None, data(4, 5, 4), data(4, 5, 4), kind=kind)[0].backward()
+    assert modes == [outside] * (2 if kind == "r1" else 3)
+
+
+def test_a_call_inside_the_callers_checkpoint():
+    net = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.SiLU(), nn.Linear(8, 1)).double()
+
+    def loss(x):
+        return net(x).square().mean() + purepen.penalty(net, None, x, kind="r1") + net(x).sin().mean()
+
+    x = data(4, 3)
+    found = result(checkpoint(loss, x, use_reentrant=False), net.parameters())
+    assert_same(found, result(loss(x), net.parameters()))
+
+
+def test_a_cached_spectral_norm_advances_once_for_the_call_and_a_later_pass():
+    def by_hand(net, real, fake):
+        scores = net(real := real.clone().requires_grad_())
+        return net(fake).mean() - scores.mean() + slope(scores, real).square().sum(1).mean()
+
+    def ours(net, real, fake):
+        return purepen.critic_loss(net, None, real, fake, kind="r1")[0]
+
+    first = nn.Sequential(
+        parametrizations.spectral_norm(nn.Linear(8, 8)), nn.Tanh(), nn.Linear(8, 1)
+    ).double()
+    nn.init.normal_(first[0].parametrizations.weight.original)
+    found, real, fake = [], data(4, 8), data(4, 8).cos()
+    for loss in (ours, by_hand):
+        net = copy.deepcopy(first)
+        with parametrize.cached():
+            total = loss(net, real, fake) + net(fake).square().mean()
+        found.append([result(total, net.parameters()), list(net.buffers())])
+    assert_same(*found)
