@@ -50,7 +50,7 @@ SLOW = """
     jax/test_difference jax/test_draws jax/test_libraries jax/test_memory jax/test_meshes
     properties/test_closed_forms properties/test_compiled properties/test_functions
     properties/test_invariances properties/test_merged_pass properties/test_purity
-    torch/compat/ torch/compiled/ torch/critics/test_options torch/distributed/ torch/rules/test_control
+    torch/compat/ torch/compiled/ torch/critics/test_options torch/distributed/ torch/forward/test_control
     torch/rules/attention/test_fused torch/rules/attention/test_triton_kernels
     properties/test_same_run_nnx torch/test_devices torch/test_interrupts
 """

@@ -1,7 +1,7 @@
 """Norms and pooling, where `vmap` or forward mode cannot take torch's own.
 
 In forward mode, torch's gradient silently takes a norm's saved statistics for constants. Under `vmap`, cuDNN
-refuses the layout of a frozen batch norm, and the tracer runs that a sample at a time.
+refuses the layout of a batch norm's input, and the tracer runs a frozen one a sample at a time.
 """
 
 import functools
@@ -50,16 +50,21 @@ def _batch_norm(first_axes: list[int], flag: str, named: Keywords) -> Tensor:
             return NotImplemented
         gain = (widen(running[0]) + named["eps"]).rsqrt()
         z = _affine(widen(x), gain, -running[1] * gain, x.ndim - 2)
-    elif not is_lone and (in_forward_mode() or (is_tracking and in_transform())):
+    elif not is_lone and (in_forward_mode() or (is_tracking and in_transform()) or (first_axes and batched(x))):
         z = _standardised(x, axes, named["eps"])
-        seen = torch.var_mean(widen(x.detach()), axes, keepdim=True)
-        with private.unobserved():  # `torch.func` forbids a write to a tensor from outside it
-            for old, new in zip(running, seen, strict=True) if is_tracking else ():
-                found = private.plain(new).mean(0).flatten().to(old.dtype)
-                private.plain(old).data.lerp_(found, named["momentum"] or 0.0)
+        if is_tracking:
+            for old, new in zip(running, torch.var_mean(widen(x.detach()), axes, keepdim=True), strict=True):
+                _overwrite(old, old.detach().lerp(new.mean(0).flatten().to(old.dtype), named["momentum"] or 0.0))
     else:
         return NotImplemented
     return _affine(z, named.get("weight"), named.get("bias"), x.ndim - 2).to(x.dtype)
+
+
+def _overwrite(old: Tensor, new: Tensor) -> None:
+    """`torch.func.grad` forbids a write to a tensor from outside it, so this goes beneath its wrappers."""
+    new = torch.empty_like(old).copy_(new)  # so that any axis of `vmap` is where `old` has it
+    with private.unobserved():
+        private.plain(old).data.copy_(private.plain(new))
 
 
 def _by_name(norm: Callable[[Keywords], Tensor], names: str, *args: Argument, **kwargs: Argument) -> Tensor:

@@ -31,8 +31,8 @@ def prepared(seen: Seen, func: Function, args: Arguments, kwargs: Keywords) -> t
     """The arguments of one of `NORMS`. Under `vmap` it gets no statistics, which each sample would update."""
     (first, flag), training = NORMS[func], _is_training(func, args, kwargs)
     args, kwargs = list(args), dict(kwargs)
-    seen.batch_norm |= training and flag == "training"
     x = args.pop(0) if args else kwargs.pop("input")
+    seen.batch_norm |= training and flag == "training" and (x.requires_grad or batched(x))
     # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
     args.insert(0, x.contiguous() if x.shape[:1] == (1,) else x)
     for position, name in enumerate(("running_mean", "running_var"), first):

@@ -1,20 +1,24 @@
-"""What the rules share: questions about the calling context, precision, and argument spellings."""
+"""What the rules share: questions about a tensor, autocast, and a way to change a value's derivatives."""
 
 import torch
 from torch import Tensor
 
 from purepen._torch.arrays import autocasts, widen
-from purepen._torch.compat.private import is_wrapped
+from purepen._torch.compat import private
 
-
-def transformed(*tensors: Tensor | None) -> bool:
-    """Whether any tensor belongs to a `torch.func` transform."""
-    return any(t is not None and is_wrapped(t) for t in tensors)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def batched(*tensors: Tensor | None) -> bool:
     """Whether any tensor has a hidden `vmap` axis."""
     return any(t is not None and torch.func.debug_unwrap(t).ndim != t.ndim for t in tensors)
+
+
+def layout_of(x: Tensor) -> torch.memory_format:
+    """Channels-last if `x` is so, and is not contiguous as well. The rules keep it through their derivatives."""
+    if (layout := _CHANNELS_LAST.get(x.ndim)) is None or x.is_contiguous() or private.in_transform():
+        return torch.contiguous_format
+    return layout if x.is_contiguous(memory_format=layout) else torch.contiguous_format
 
 
 def autocast_to_float32(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.layout import layout_of
+from purepen._torch.rules.common import layout_of
 from purepen._torch.rules.rule import Gradients, Rule, closed_form, is_eager, rewritten
 
 aten = torch.ops.aten

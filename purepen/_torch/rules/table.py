@@ -8,10 +8,13 @@ from purepen._torch.compat.private import Node
 from purepen._torch.rules import convolution, piecewise, smooth
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.normalisation import batch, group, layer
-from purepen._torch.rules.rewrites import table as rewrites
+from purepen._torch.rules.rewrites import determinants, elementwise, losses, norms, recurrent, sampling, segments
 from purepen._torch.rules.rule import Rule, has_large_output, is_eager
 
-_FAMILIES = (convolution, piecewise, smooth, batch, group, layer, attention, rewrites)
+_FAMILIES = (
+    *(convolution, piecewise, smooth, batch, group, layer, attention),
+    *(determinants, elementwise, losses, norms, recurrent, sampling, segments),
+)
 RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 
 

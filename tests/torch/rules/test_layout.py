@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import purepen
-from tests.torch.rules.fast.compare import under_rules
+from tests.torch.rules.compare import as_if_large
 
 
 def grid(x):
@@ -54,14 +54,14 @@ OF_RANK = {
 
 
 def layouts(layer, x, *, has_rules):
-    """Whether the output, the input gradient and the two cotangents of that are channels-last."""
+    """Whether the input gradient and its two cotangents are channels-last."""
     layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
     x = x.contiguous(memory_format=layout).requires_grad_().clone()
-    with under_rules() if has_rules else contextlib.nullcontext():
-        y = layer(x.clone())
+    y = layer(x.clone())
     g = torch.randn_like(y, memory_format=layout).requires_grad_().clone()
-    (gradient,) = torch.autograd.grad(y, x, g, create_graph=True)
-    found, v = {"output": y, "gradient": gradient}, torch.randn_like(gradient, memory_format=layout)
+    with as_if_large():
+        (gradient,) = (purepen if has_rules else torch).autograd.grad(y, x, g, create_graph=True)
+    found, v = {"gradient": gradient}, torch.randn_like(gradient, memory_format=layout)
     with contextlib.suppress(*() if has_rules else [RuntimeError]):  # torch may have no second derivative
         if gradient.requires_grad:
             found["by g"], found["by x"] = torch.autograd.grad(gradient, [g, x], v, allow_unused=True)
@@ -77,7 +77,6 @@ def test_channels_last(name, rank, dtype):
     x = torch.randn(4, 8, *{2: (48, 48), 3: (12, 14, 14)}[rank], dtype=dtype)
     theirs, ours = (layouts(layer, x, has_rules=has_rules) for has_rules in (False, True))
     assert [part for part, is_kept in ours.items() if theirs.get(part) and not is_kept] == []
-    assert ours["output"] == theirs["output"], "the critic may view it"
 
 
 @pytest.mark.filterwarnings("ignore:The critic uses batch norm")

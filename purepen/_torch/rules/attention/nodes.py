@@ -13,6 +13,7 @@ from purepen._torch.compat.private import Node
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.rules.attention.long import Attention, PurepenAttention
 from purepen._torch.rules.attention.traced import Traced
+from purepen._torch.rules.common import batched
 from purepen._torch.rules.rule import Gradients, Rule
 
 
@@ -30,9 +31,9 @@ class Kernel(NamedTuple):
     has_tokens_first: bool = False
 
 
-_CUDNN = "ScaledDotProductCudnnAttentionBackward0"
+_ON_CPU, _CUDNN = "ScaledDotProductFlashAttentionForCpuBackward0", "ScaledDotProductCudnnAttentionBackward0"
 KERNELS = {
-    "ScaledDotProductFlashAttentionForCpuBackward0": Kernel("attn_mask"),
+    _ON_CPU: Kernel("attn_mask"),
     "ScaledDotProductFlashAttentionBackward0": Kernel(None, ends_aligned=True),
     "ScaledDotProductEfficientAttentionBackward0": Kernel("attn_bias"),
     _CUDNN: Kernel("attn_bias"),
@@ -47,7 +48,7 @@ def drops_out(node: Node) -> bool:
     return node._saved_dropout_p > 0
 
 
-def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients) -> Gradients:
+def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients) -> Gradients | None:
     g, q, k, v = given[0], node._saved_query, node._saved_key, node._saved_value
     mask = None if kernel.mask is None else getattr(node, f"_saved_{kernel.mask}")
     assert g is not None
@@ -55,27 +56,48 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     if node.name() == _CUDNN:
         _keep_layout(node, g, node._saved_output)
     learns_mask = len(results) > 3 and mask is not None and mask.requires_grad
-    operands: list[Argument] = [q, k, v, *[mask] * learns_mask]
-    known = [
-        torch.zeros_like(t) if r is None else r.detach() for t, r in zip(operands, results, strict=False)
-    ]
-    if kernel.has_tokens_first:
-        q, k, v, g, *known[:3] = (t.transpose(1, 2) for t in (q, k, v, g, *known[:3]))
+    is_right = mask is None or not _has_lost_rows(node)
 
+    def heads_first(tensor: Tensor) -> Tensor:
+        return tensor.transpose(1, 2) if kernel.has_tokens_first else tensor
+
+    likes: list[Argument] = [q, k, v, *[mask] * learns_mask]
+    q, k, v = map(heads_first, (q, k, v))
     is_causal, reach = _causality(node, kernel, q.shape[-2], k.shape[-2])
     if reach < 0 and mask is None:  # the first rows see no key, which is looked for only under a mask
         mask = q.new_zeros(1, k.shape[-2])
-    blocks = Blocks(
-        q.shape[-1] ** -0.5 if node._saved_scale is None else node._saved_scale, is_causal, 0.0, reach
-    )
-    by_group = functools.partial(_by_group, k.shape[1])
-    attention = (Traced if private.is_tracing() else Attention)(blocks, None, learns_mask=learns_mask)
-    attention.known = None if private.in_transform() else list(map(by_group, known))
-    found = PurepenAttention.apply(attention, 1, *map(by_group, (q, k, v, mask, g)))
-    found = [t.flatten(1, 2) for t in found]
-    if kernel.has_tokens_first:
-        found[:3] = (t.transpose(1, 2) for t in found[:3])
-    return [None if r is None else found[n].reshape(r.shape) for n, r in enumerate(results)]
+    scale = q.shape[-1] ** -0.5 if node._saved_scale is None else node._saved_scale
+    blocks, by_group = Blocks(scale, is_causal, 0.0, reach), functools.partial(_by_group, k.shape[1])
+
+    def gradients(results: Gradients, given: Gradients) -> Gradients | None:
+        if given[0] is None:
+            return None
+        attention = (Traced if private.is_tracing() else Attention)(blocks, None, learns_mask=learns_mask)
+        if is_right and not private.in_transform():
+            known = [torch.zeros_like(t) if r is None else r.detach() for t, r in zip(likes, results, strict=False)]
+            attention.known = list(map(by_group, [*map(heads_first, known[:3]), *known[3:]]))
+        found = PurepenAttention.apply(attention, 1, *map(by_group, (q, k, v, mask, heads_first(given[0]))))
+        found = [t.flatten(1, 2) for t in found]
+        found[:3] = map(heads_first, found[:3])
+        return tuple(None if r is None else found[n].reshape(r.shape) for n, r in enumerate(results))
+
+    if not is_right and _is_first_visit(node):
+        node.register_hook(gradients)
+    return gradients(results, given)
+
+
+def _has_lost_rows(node: Node) -> bool:
+    """Whether a finite mask hides a whole row, so that the kernel's own gradient is wrong in every pass.
+
+    The log of the row's sum is then rounded away beside the mask. Only a CPU can be asked without waiting.
+    """
+    if node.name() != _ON_CPU or private.is_tracing() or batched(sums := node._saved_logsumexp):
+        return False
+    return bool((sums < -1e3).any())
+
+
+def _is_first_visit(node: Node) -> bool:
+    return node.metadata.setdefault("purepen.hooked", mark := object()) is mark
 
 
 def _by_group(groups: int, tensor: Tensor | None) -> Tensor | None:
@@ -121,7 +143,7 @@ def _keep_layout(node: Node, g: Tensor, output: Tensor) -> None:
     torch caches cuDNN's plan without the cotangent's strides, and the plan silently misreads any others. A
     cotangent whose last axis is not dense is first given the output's layout.
     """
-    if private.in_transform() or node.metadata.setdefault("purepen.layout", mark := object()) is not mark:
+    if private.in_transform() or not _is_first_visit(node):
         return
     strides = (g if g.stride(-1) == 1 else output).stride()
     is_broadcast = any(size > 1 and not step for size, step in zip(g.shape, strides, strict=True))

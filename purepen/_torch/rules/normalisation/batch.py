@@ -12,7 +12,7 @@ from torch import Tensor
 
 from purepen._torch.arrays import widen
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.layout import layout_of
+from purepen._torch.rules.common import layout_of
 from purepen._torch.rules.normalisation.common import first, gradients, standardised
 from purepen._torch.rules.rule import Gradients, Rule, has_large_output, rewritten
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from purepen._torch.arrays import widen
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.layout import layout_of
+from purepen._torch.rules.common import layout_of
 from purepen._torch.rules.normalisation.common import gradients, standardised, wide_product
 from purepen._torch.rules.rule import Gradients, Rule
 

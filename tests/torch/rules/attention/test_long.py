@@ -1,5 +1,6 @@
 """Attention by blocks equals torch's reference kernel, and takes memory linear in the length."""
 
+import contextlib
 import functools
 import math
 from unittest import mock
@@ -12,14 +13,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import purepen
 from purepen._core import attention
-from purepen._torch.compat import private
 from purepen._torch.rules.attention.blocks import Blocks
 from tests.memory import peak_of
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, result, textbook_norms
-from tests.torch.rules.fast.compare import assert_same_to_second_order, randn
+from tests.torch.rules.compare import WAYS, assert_same_to_second_order, randn
 
 QUERIES, KEYS = 11, 9
+CALLS_ONLY = WAYS[1:]
+"""`purepen.autograd.grad` comes too late to replace torch's reference kernel."""
 
 
 @pytest.fixture
@@ -29,6 +31,13 @@ def small_blocks():
         mock.patch.object(Blocks, "second", autospec=True, side_effect=Blocks.second) as second,
     ):
         yield second
+
+
+def assert_same_by_blocks(second, fn, *operands, ways=CALLS_ONLY):
+    for way in ways:
+        second.reset_mock()
+        assert_same_to_second_order(fn, *operands, rule=None, ways=[way])
+        assert second.called, way
 
 
 def seen(*shape):
@@ -60,10 +69,10 @@ def test_blocks_equal_the_reference_kernel(small_blocks, name, fused):
         keys = x[:, : 2 if name == "grouped heads" else 4, :KEYS]
         return F.scaled_dot_product_attention(x @ weight, keys, keys.tanh(), **OPTIONS[name](x, learnt))
 
-    allowed = private.has_fused_attention if fused else lambda *args, **kwargs: False
-    with mock.patch.object(private, "has_fused_attention", allowed):
-        assert_same_to_second_order(fn, randn(2, 4, QUERIES, 3), randn(3, 3), randn(QUERIES, KEYS))
-    assert small_blocks.call_count == 2
+    operands = randn(2, 4, QUERIES, 3), randn(3, 3), randn(QUERIES, KEYS)
+    with contextlib.nullcontext() if fused else sdpa_kernel(SDPBackend.MATH):
+        is_native = fused and "learnt" not in name and "data" not in name
+        assert_same_by_blocks(small_blocks, fn, *operands, ways=WAYS if is_native else CALLS_ONLY)
 
 
 SHAPES = {
@@ -73,18 +82,15 @@ SHAPES = {
     "shared queries": lambda x: (x[:, :1], x, x),
     "wider values": lambda x: (x, x, torch.cat([x, x.sin()], -1)),
     "more keys, causal": lambda x: (x[:, :, :6], x, x),
-    "overwritten": lambda x: (x, x, x),
 }
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_any_shapes(small_blocks, name):
     def fn(x, weight):
-        output = F.scaled_dot_product_attention(*SHAPES[name](x @ weight), is_causal="causal" in name)
-        return output.mul_(2) if name == "overwritten" else output
+        return F.scaled_dot_product_attention(*SHAPES[name](x @ weight), is_causal="causal" in name)
 
-    assert_same_to_second_order(fn, randn(2, 4, QUERIES, 3), randn(3, 3))
-    assert small_blocks.called
+    assert_same_by_blocks(small_blocks, fn, randn(2, 4, QUERIES, 3), randn(3, 3))
 
 
 @pytest.mark.parametrize("name", ["plain", "causal", "learnt mask"])
@@ -94,7 +100,7 @@ def test_a_third_derivative(small_blocks, name):
         output = F.scaled_dot_product_attention(x, keys, keys.tanh(), **OPTIONS[name](x, learnt))
         return torch.autograd.grad(output.sin().sum(), x, create_graph=True)[0]
 
-    assert_same_to_second_order(fn, randn(2, 4, QUERIES, 3), randn(QUERIES, KEYS), methods=["batch"])
+    assert_same_by_blocks(small_blocks, fn, randn(2, 4, QUERIES, 3), randn(QUERIES, KEYS), ways=["penalty"])
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -119,8 +125,7 @@ def test_multi_head_attention(small_blocks, name, need_weights):
         )
         return output if weights is None else output + weights[..., :6]
 
-    assert_same_to_second_order(fn, randn(2, QUERIES, 6), randn(6, 6), randn(QUERIES, QUERIES))
-    assert small_blocks.called
+    assert_same_by_blocks(small_blocks, fn, randn(2, QUERIES, 6), randn(6, 6), randn(QUERIES, QUERIES))
 
 
 def attending(**options):

@@ -84,7 +84,7 @@ def test_sinc_has_its_true_curvature_at_zero():
     ],
 )
 def test_common_nodes_are_not_hooked(fn):
-    assert not hooks_behind(fn(torch.ones(2, 2, requires_grad=True))).nodes
+    assert not hooks_behind(fn(torch.ones(2, 2, requires_grad=True)))
 
 
 def test_a_rewrite_runs_after_its_transform_has_returned():

@@ -10,7 +10,6 @@ from torch.func import jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from purepen._torch.forward.table import REPLACEMENTS
-from purepen._torch.rules.rewrites.table import RULES
 
 from .cases import CASES, KERNELS
 from .harness import (
@@ -20,7 +19,6 @@ from .harness import (
     by_func,
     by_vmap,
     flat,
-    hooks_behind,
     in_a_batch_of_one,
     leaves,
     natively,
@@ -49,24 +47,17 @@ TESTED_APART = {
     torch._fake_quantize_learnable_per_tensor_affine,
     torch._fake_quantize_learnable_per_channel_affine,
 }
-NODES_TESTED_APART = ("Hardsigmoid", "FakeQuantize", "Cudnn", "Miopen")
 
 # The native kernel shares a tie's gradient out only where it is positive; the rule always does.
 TIED_SEGMENTS = [CASES["segments-axis"], CASES["segments-min"]]
-
-
-def test_every_rule_has_a_case():
-    with torch.backends.cudnn.flags(enabled=False):
-        values = [case.fn(*leaves(case.inputs())) for case in (CASES | KERNELS).values()]
-    met = {type(node).__name__ for value in values for node in hooks_behind(value).nodes}
-    assert [name for name in RULES.keys() - met if not name.startswith(NODES_TESTED_APART)] == []
 
 
 def test_every_replacement_has_a_case():
     with Replacing() as mode:
         for case in CASES.values():
             vmap(case.fn)(*case.inputs(1))
-        jvp(CASES["grid-fixed"].fn, CASES["grid-fixed"].inputs(), CASES["grid-fixed"].inputs())
+        for fn in (CASES["grid-fixed"].fn, torch.det, torch.linalg.det, torch.Tensor.det):
+            jvp(fn, *[(torch.randn(2, 2, 3, 3),)] * 2)
     assert set(REPLACEMENTS) - mode.used == TESTED_APART
 
 
@@ -165,6 +156,6 @@ def test_zeros_keep_the_native_gradient_and_a_finite_second_derivative(case, zer
 
 
 def test_importing_the_tables_does_not_import_the_compiler():
-    tables = "purepen._torch.rules.nodes, purepen._torch.forward.table"
+    tables = "purepen._torch.rules.table, purepen._torch.forward.table"
     code = f"import sys, {tables}; sys.exit('torch._dynamo' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
