@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import purepen
 from purepen._torch.compat import private
 from purepen._torch.forward.recurrent import layer_by_layer
+from purepen._torch.run import Run
 from tests.platforms.spy import Spy
 from tests.torch.critics.harness import Net, result
 
@@ -95,7 +96,9 @@ def flatten_as_on_a_gpu(layer):
 @pytest.mark.parametrize("function", ["critic_loss", "per_sample_grads", "func.grad"])
 def test_recurrent_weights_are_not_flattened_again(function, device, monkeypatch):
     critic, x = FUSED["lstm"]().to(device), torch.randn(4, 3, 16, device=device)
+    expected = list(purepen.value_and_grad(critic, None, x, kind="r1")[1].values())
     monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_on_a_gpu)
+    monkeypatch.setattr(Run, "replaces", lambda self: True)  # as for any recurrent layer on a GPU
     if function == "func.grad":
         value = functools.partial(purepen.penalty, critic, real=x, kind="r1")
         found = torch.func.grad(value)(dict(critic.named_parameters())).values()
@@ -103,14 +106,14 @@ def test_recurrent_weights_are_not_flattened_again(function, device, monkeypatch
         found = [rows.mean(0) for rows in purepen.per_sample_grads(critic, None, x, kind="r1").values()]
     else:
         found = result(purepen.critic_loss(critic, None, x, x, kind="r1")[0], critic.parameters())[1:]
-    assert_close(list(found), list(purepen.value_and_grad(critic, None, x, kind="r1")[1].values()))
+    assert_close(list(found), expected)
 
 
 def test_group_norm_keeps_within_the_launch_grid(device):
     layers = (
         nn.Conv1d(1, 512, 1),
         nn.Tanh(),
-        nn.InstanceNorm1d(512, affine=True),
+        nn.GroupNorm(512, 512),
         nn.Tanh(),
         nn.Conv1d(512, 1, 3),
     )
@@ -136,7 +139,7 @@ def test_a_batch_longer_than_the_launch_grid(method, device):
 
 
 def test_cudnn_is_not_offered_attention_that_gets_two_cotangents(device, monkeypatch):
-    """Its backward plan is cached without the cotangent's layout."""
+    """Its backward plan is cached without the cotangent's layout, which a rule sees to only on its node."""
     offered, choose = [], private.has_fused_attention
 
     def noting(*args, **kwargs):
@@ -146,7 +149,7 @@ def test_cudnn_is_not_offered_attention_that_gets_two_cotangents(device, monkeyp
     critic, x = FUSED["attention"]().to(device), torch.randn(2, 600, 16, device=device)
     monkeypatch.setattr(private, "has_fused_attention", noting)
     with Spy() as spy:
-        purepen.penalty(critic, None, x, kind="r1")
+        purepen.penalty(critic, None, x, kind="r1", method="vmap")
     assert (set(offered), torch.backends.cuda.cudnn_sdp_enabled()) == ({False}, True)
     assert spy.names("_attention")
     assert not spy.names("cudnn_attention")

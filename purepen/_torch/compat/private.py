@@ -279,6 +279,26 @@ def will_run(node: Node) -> bool:
         return True
 
 
+@functools.cache
+def hidden_from_autocast_by_vmap() -> frozenset[str]:
+    """The names of the ops on autocast's lists that `vmap` takes apart first."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return frozenset(
+        name.removeprefix("aten::").partition(".")[0]
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key("FuncTorchBatchedDecomposition")
+        if has(name, "AutocastCUDA") or has(name, "AutocastCPU")
+    )
+
+
+def within_grad(fn: Callable[[], Any]) -> Any:
+    """Call `fn` as `torch.func.grad` would, but differentiate nothing."""
+    level = torch._C._functorch._grad_increment_nesting()
+    try:
+        return pytree.tree_map_only(Tensor, lambda t: torch._C._functorch._unwrap_for_grad(t, level), fn())
+    finally:
+        torch._C._functorch._grad_decrement_nesting()
+
+
 def has_fused_attention(*args: object, **kwargs: object) -> bool:
     """Whether `scaled_dot_product_attention` would run a kernel that does not keep the whole matrix."""
     try:

@@ -1,7 +1,8 @@
 """Norms and pooling, where `vmap` or forward mode cannot take torch's own.
 
 In forward mode, torch's gradient silently takes a norm's saved statistics for constants. Under `vmap`, cuDNN
-refuses the layout of a batch norm's input, and the tracer runs a frozen one a sample at a time.
+refuses the layout of a batch norm's input, the tracer runs a frozen one a sample at a time, and half
+precision does not mix with float32 weights.
 """
 
 import functools
@@ -13,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purepen._core.options import Function
-from purepen._torch.arrays import Argument, Arguments, Keywords, autocasts, widen
+from purepen._torch.arrays import HALF, Argument, Arguments, Keywords, autocasts, wide_dtype, widen
 from purepen._torch.compat import private
 from purepen._torch.compat.private import in_forward_mode, in_transform
-from purepen._torch.rules.common import batched
+from purepen._torch.rules.common import autocast_to_float32, batched
 from purepen._torch.rules.piecewise import winners
 
 
@@ -26,18 +27,21 @@ def _standardised(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
 
 
 def _affine(z: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int) -> Tensor:
-    index = (..., *[None] * trailing)
-    z = z if weight is None else z * weight[index]
-    return z if bias is None else z + bias[index]
+    z = z if weight is None else z * weight.reshape(*weight.shape, *[1] * trailing)
+    return z if bias is None else z + bias.reshape(*bias.shape, *[1] * trailing)
 
 
 def _layer_norm(named: Keywords) -> Tensor:
-    if not in_forward_mode():
-        return NotImplemented
     x, shape = named["input"], named["normalized_shape"]
+    if not (in_forward_mode() or (x.is_cpu and x.dtype in HALF and batched(x))):
+        return NotImplemented
     z = _standardised(x, range(-len(shape) if isinstance(shape, Sequence) else -1, 0), named["eps"])
-    found = _affine(z, named.get("weight"), named.get("bias"), 0)
-    return found if x.is_cuda and autocasts(x) else found.to(x.dtype)
+    return _as_normalised(_affine(z, named.get("weight"), named.get("bias"), 0), x)
+
+
+def _as_normalised(found: Tensor, x: Tensor) -> Tensor:
+    """In the dtype that a layer or group norm of `x` has. CUDA's autocast runs those in float32."""
+    return found.to(wide_dtype(x) if x.is_cuda and autocasts(x) else x.dtype)
 
 
 def _batch_norm(first_axes: list[int], flag: str, named: Keywords) -> Tensor:
@@ -45,16 +49,19 @@ def _batch_norm(first_axes: list[int], flag: str, named: Keywords) -> Tensor:
     x, axes = named["input"], [*first_axes, *range(2, named["input"].ndim)]
     running: Arguments = named.get("running_var"), named.get("running_mean")
     is_tracking, is_lone = running[0] is not None, math.prod(x.shape[axis] for axis in axes) == 1
+    fails_under_vmap = batched(x) and (bool(first_axes) or x.dtype in HALF)
     if not named.get(flag, not first_axes):
         if not (is_tracking and batched(x)):
             return NotImplemented
         gain = (widen(running[0]) + named["eps"]).rsqrt()
         z = _affine(widen(x), gain, -running[1] * gain, x.ndim - 2)
-    elif not is_lone and (in_forward_mode() or (is_tracking and in_transform()) or (first_axes and batched(x))):
+    elif not is_lone and (in_forward_mode() or (is_tracking and in_transform()) or fails_under_vmap):
         z = _standardised(x, axes, named["eps"])
         if is_tracking:
             for old, new in zip(running, torch.var_mean(widen(x.detach()), axes, keepdim=True), strict=True):
-                _overwrite(old, old.detach().lerp(new.mean(0).flatten().to(old.dtype), named["momentum"] or 0.0))
+                _overwrite(
+                    old, old.detach().lerp(new.mean(0).flatten().to(old.dtype), named["momentum"] or 0.0)
+                )
     else:
         return NotImplemented
     return _affine(z, named.get("weight"), named.get("bias"), x.ndim - 2).to(x.dtype)
@@ -73,7 +80,9 @@ def _by_name(norm: Callable[[Keywords], Tensor], names: str, *args: Argument, **
 
 def _group_norm(input: Tensor, *args: Argument, **kwargs: Argument) -> Tensor:
     """Inside `torch.func` it fails on a channels-last input."""
-    return F.group_norm(input.contiguous(), *args, **kwargs) if in_transform() else NotImplemented
+    if not in_transform():
+        return NotImplemented
+    return _as_normalised(F.group_norm(input.contiguous(), *args, **kwargs), input)
 
 
 def _max_pool(
@@ -83,6 +92,7 @@ def _max_pool(
     if not batched(input) or input.ndim != axes + 2:
         return NotImplemented
     kwargs.pop("return_indices", None)
+    input = autocast_to_float32(input) if axes == 3 and input.is_cpu else input
     return winners(axes, input, with_indices(input.detach(), *args, **kwargs)[1])
 
 

@@ -237,6 +237,20 @@ TAKE_THE_ORDER = {*attention.REPLACEMENTS, *multi_head.REPLACEMENTS}
 """The ops whose replacement is told how many times the pass will be differentiated."""
 
 
+def _shown_to_autocast(
+    replacement: Function | None, func: Function, *args: Argument, **kwargs: Argument
+) -> Argument:
+    """`vmap` takes `func` apart before autocast has seen it, unless `torch.func.grad` comes between them."""
+
+    def call() -> Argument:
+        result = replacement(*args, **kwargs) if replacement else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+    if private.in_transform() and private.is_any_autocast_enabled() and kwargs.get("out") is None:
+        return private.within_grad(call)
+    return replacement(*args, **kwargs) if replacement else NotImplemented
+
+
 class _Known(dict[Function, Op]):
     """It is filled as ops are met."""
 
@@ -253,7 +267,10 @@ class _Known(dict[Function, Op]):
             before, instead = before_kernel, _custom_op
         elif _BLANK.fullmatch(name):
             before = _allocating
-        return self.setdefault(func, Op(before, _REPLACEMENTS.get(func), instead))
+        replacement = _REPLACEMENTS.get(func)
+        if name in private.hidden_from_autocast_by_vmap() and func not in TAKE_THE_ORDER:
+            replacement = functools.partial(_shown_to_autocast, replacement, func)
+        return self.setdefault(func, Op(before, replacement, instead))
 
 
 KNOWN = _Known()

@@ -18,7 +18,11 @@ from purepen._torch.settings import autocast_off
 
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result = torch.einsum("...oj,...j->...o", torch.einsum("...i,oij->...oj", input1, weight), input2)
+    """Autocast does not lower it, and on a GPU gives it the widest dtype of its operands."""
+    if autocasts(weight) and len({t.dtype for t in (input1, input2, weight, bias) if t is not None}) > 1:
+        input1, input2, weight = map(widen, (input1, input2, weight))
+    with autocast_off(weight.device):
+        result = torch.einsum("...oj,...j->...o", torch.einsum("...i,oij->...oj", input1, weight), input2)
     return result if bias is None else result + bias
 
 
@@ -54,7 +58,7 @@ def grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str) -> Tensor:
-    """`vmap` takes the native op apart before autocast has seen it."""
+    """Under `vmap`, autocast would lower the matrix product inside the native op."""
     x1, x2 = autocast_to_float32(x1), autocast_to_float32(x2)
     with autocast_off(x1.device):
         if private.in_forward_mode():

@@ -15,7 +15,7 @@ def batched(*tensors: Tensor | None) -> bool:
 
 
 def layout_of(x: Tensor) -> torch.memory_format:
-    """Channels-last if `x` is so, and is not contiguous as well. The rules keep it through their derivatives."""
+    """Channels-last if `x` is so, and is not contiguous as well. The rules' derivatives keep it."""
     if (layout := _CHANNELS_LAST.get(x.ndim)) is None or x.is_contiguous() or private.in_transform():
         return torch.contiguous_format
     return layout if x.is_contiguous(memory_format=layout) else torch.contiguous_format

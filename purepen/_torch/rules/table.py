@@ -8,7 +8,15 @@ from purepen._torch.compat.private import Node
 from purepen._torch.rules import convolution, piecewise, smooth
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.normalisation import batch, group, layer
-from purepen._torch.rules.rewrites import determinants, elementwise, losses, norms, recurrent, sampling, segments
+from purepen._torch.rules.rewrites import (
+    determinants,
+    elementwise,
+    losses,
+    norms,
+    recurrent,
+    sampling,
+    segments,
+)
 from purepen._torch.rules.rule import Rule, has_large_output, is_eager
 
 _FAMILIES = (
@@ -37,12 +45,23 @@ def rules_for(*, is_last: bool, prunes: bool, is_large: bool = False) -> Mapping
 
 @functools.cache
 def _chosen(eager: bool, is_last: bool, prunes: bool, is_large: bool) -> Mapping[type, Rule]:
-    left_out = {"zeros": not prunes, "third": is_last and not eager}
-    only_if_it_pays = {"speed": not is_large, "third": is_last and not is_large}
-    return {
-        private.NODE_TYPES[name]: rule._replace(applies=rule.pays)
-        if rule.pays and only_if_it_pays[rule.reason]
-        else rule
-        for name, rule in RULES.items()
-        if name in private.NODE_TYPES and not left_out.get(rule.reason) and (eager or not rule.is_eager)
-    }
+    found = {}
+    for name, rule in RULES.items():
+        if (
+            name not in private.NODE_TYPES
+            or (rule.is_eager and not eager)
+            or (rule.reason == "zeros" and not prunes)
+        ):
+            continue
+        is_for_speed = rule.reason == "speed" or (rule.reason == "third" and is_last)
+        if rule.reason == "third" and is_last and not eager:
+            rule = rule._replace(applies=_differentiates_weight)
+        elif is_for_speed and rule.pays and not is_large:
+            rule = rule._replace(applies=rule.pays)
+        found[private.NODE_TYPES[name]] = rule
+    return found
+
+
+def _differentiates_weight(norm: Node) -> bool:
+    """`vmap` spells out that gradient with the saved statistics as constants, so its derivative is wrong."""
+    return norm.next_functions[1][0] is not None

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 
 import purepen
 from tests.torch.autograd import cuda_nodes
-from tests.torch.rules.compare import assert_same_to_second_order, randn
+from tests.torch.rules.compare import EAGER, WAYS, assert_same_to_second_order, derivatives, randn
 
 BLOCKED = torch.rand(5, 5, generator=torch.Generator(torch.get_default_device()).manual_seed(0)) < 0.3
 
@@ -25,7 +25,16 @@ BLOCKED = torch.rand(5, 5, generator=torch.Generator(torch.get_default_device())
         {"attn_mask": torch.ones(5, 5).tril(-1).double().log().nan_to_num()},
         {"enable_gqa": True},
     ],
-    ids=["plain", "causal", "scale", "mask", "an empty row", "additive mask", "a row of the lowest float", "grouped heads"],
+    ids=[
+        "plain",
+        "causal",
+        "scale",
+        "mask",
+        "an empty row",
+        "additive mask",
+        "a row of the lowest float",
+        "grouped heads",
+    ],
 )
 def test_attention(options):
     def fn(x, weight):
@@ -87,5 +96,11 @@ def test_a_mask_aligned_to_the_lower_right(kernel, explicit_devices, monkeypatch
 
     with cuda_nodes.on_the_cpu():
         ours, theirs = map(attending, [bias.causal_lower_right(3, 7), torch.ones(3, 7).tril(4).bool()])
-        rule = {"flash": "FlashAttentionBackward", "efficient": "^EfficientAttention"}.get(kernel, "Attention")
-        assert_same_to_second_order(ours, randn(2, 2, 7, 8), randn(8, 8), rule=rule, reference=theirs)
+        rule = {"flash": "FlashAttentionBackward", "efficient": "^EfficientAttention"}.get(
+            kernel, "Attention"
+        )
+        operands, ways = (randn(2, 2, 7, 8), randn(8, 8)), EAGER if kernel == "efficient" else WAYS
+        assert_same_to_second_order(ours, *operands, rule=rule, ways=ways, reference=theirs)
+        if kernel == "efficient":  # for which `vmap` has no rule
+            with pytest.raises(purepen.UnsupportedCritic, match='method="batch"'):
+                derivatives("vmap", ours, *operands)

@@ -96,7 +96,9 @@ def assert_same_to_second_order(fn, x, *weights, rule, ways=WAYS, reference=None
         for ours, theirs in zip(actual, expected, strict=True):
             if ours is not None:
                 scale = max(theirs.detach().abs().max().item(), 1)
-                torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-11 * scale, msg=f"{way}: {{}}".format)
+                torch.testing.assert_close(
+                    ours, theirs, rtol=0, atol=1e-11 * scale, msg=f"{way}: {{}}".format
+                )
         if way == "vmap":
             under_vmap = reached
         elif rule:

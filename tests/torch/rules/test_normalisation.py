@@ -15,6 +15,10 @@ NORMS = {
     "group, channels last": (lambda x, w, b: F.group_norm(x.movedim(-1, 1), 2, w, b), (4,)),
     "group, weight from the input": (lambda x, w, b: F.group_norm(x, 2, w * x.mean(), b * x.std()), (6,)),
     "instance": (lambda x, w, b: F.instance_norm(x, weight=w, bias=b), (6,)),
+    "instance, weight from the input": (
+        lambda x, w, b: F.instance_norm(x, weight=w * x.mean(), bias=b),
+        (6,),
+    ),
     "instance, plain": (lambda x, w, b: F.instance_norm(x).relu_(), (6,)),
     "layer": (lambda x, w, b: F.layer_norm(x, (4,), w, b), (4,)),
     "layer, two axes": (lambda x, w, b: F.layer_norm(x.transpose(1, 2), [6, 4], w), (6, 4)),

@@ -65,7 +65,9 @@ def test_matches_torch_on_and_off_the_kinks(name):
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_on_few_elements(name):
-    assert_same_to_second_order(SPELLINGS[name], with_kinks(), rule=RECTIFIER, ways=["penalty"], is_large=False)
+    assert_same_to_second_order(
+        SPELLINGS[name], with_kinks(), rule=RECTIFIER, ways=["penalty"], is_large=False
+    )
 
 
 def test_in_place_on_a_view():

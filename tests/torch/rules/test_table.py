@@ -1,6 +1,7 @@
 """Every entry of the table of rules is reached, on the real type of its node."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.torch.rules.compare import as_if_large, randn, rules_reached
 from tests.torch.rules.rewrites import test_cuda_nodes as rewritten_on_cuda
 from tests.torch.rules.rewrites.cases import CASES, KERNELS
 from tests.torch.rules.rewrites.harness import on_nodes
+from tests.torch.rules.test_piecewise import SPELLINGS, WINDOWS
 
 aten, grad = torch.ops.aten, purepen.autograd.grad
 
@@ -55,6 +57,10 @@ OTHER_DEVICES = {
     "_cudnn_attention_forward": lambda q, k, v, *_, **__: cuda_nodes.cudnn(q, k, v, None, True),
     "_cudnn_attention_backward": lambda g, *_, **__: (g, g, g),
     **rewritten_on_cuda.STAND_INS,
+    **dict.fromkeys(
+        ("_cudnn_ctc_loss.Tensor", "miopen_ctc_loss", "miopen_ctc_loss.Tensor"),
+        rewritten_on_cuda.STAND_INS["_cudnn_ctc_loss"],
+    ),
 }
 
 
@@ -62,7 +68,7 @@ OTHER_DEVICES = {
 def _kernels(explicit_devices):
     with cuda_nodes.on_the_cpu(), torch.library._scoped_library("aten", "IMPL") as library, as_if_large():
         for name, kernel in OTHER_DEVICES.items():
-            if hasattr(aten, name):
+            if hasattr(aten, name.partition(".")[0]):
                 library.impl(name, kernel, "CPU")
         yield
 
@@ -79,15 +85,27 @@ def through_miopen(x, w, b):
 # The nodes that no other test meets. Each function takes data of shape (3, 4, 4), a weight and a bias.
 RARE = {
     "MiopenBatchNorm": lambda x, w, b: torch.miopen_batch_norm(x, w, b, None, None, True, 0.1, 0.01)[0],
-    "NativeBatchNormLegit": lambda x, w, b: aten._native_batch_norm_legit(x, w, b, *statistics(x), True, 0.1, 0.01)[0],
-    "NativeBatchNormLegitNoTraining": lambda x, w, b: aten._native_batch_norm_legit_no_training(x, w, b, *statistics(x), 0.1, 0.01)[0],
-    "BatchNormWithUpdate": lambda x, w, b: aten._batch_norm_with_update(x, w, b, *statistics(x), 0.1, 0.01)[0],
+    "NativeBatchNormLegit": lambda x, w, b: aten._native_batch_norm_legit(
+        x, w, b, *statistics(x), True, 0.1, 0.01
+    )[0],
+    "NativeBatchNormLegitNoTraining": lambda x, w, b: aten._native_batch_norm_legit_no_training(
+        x, w, b, *statistics(x), 0.1, 0.01
+    )[0],
+    "BatchNormWithUpdate": lambda x, w, b: aten._batch_norm_with_update(x, w, b, *statistics(x), 0.1, 0.01)[
+        0
+    ],
     "BatchNormNoUpdate": lambda x, w, b: aten._batch_norm_no_update(x, w, b, *statistics(x), 0.1, 0.01)[0],
     "MiopenRnn": through_miopen,
-    "ScaledDotProductFusedAttentionOverrideable": lambda x, w, b: aten._scaled_dot_product_fused_attention_overrideable((x * w)[None], x[None], (x + b)[None], None, 0.0, True)[0],
+    "ScaledDotProductFusedAttentionOverrideable": lambda x, w, b: (
+        aten._scaled_dot_product_fused_attention_overrideable(
+            (x * w)[None], x[None], (x + b)[None], None, 0.0, True
+        )[0]
+    ),
 }
 REFUSED = {
-    "FlashAttention": lambda x: aten._flash_attention_forward(x, x, x, None, None, 2, 2, 0.0, False, False)[0],
+    "FlashAttention": lambda x: aten._flash_attention_forward(x, x, x, None, None, 2, 2, 0.0, False, False)[
+        0
+    ],
     "CudnnAttention": lambda x: aten._cudnn_attention_forward(x, x, x, None, None, None, 2, 2, True)[0],
 }
 
@@ -119,27 +137,51 @@ def calls():
         yield case.fn, case.inputs()
     for fn in (*NORMS.values(), *OTHERS.values(), *on_cuda.NORMS.values(), *RARE.values()):
         if "rms" not in str(fn.__code__.co_names):
-            yield fn, [randn(3, 4, 4), randn(4), randn(4)]
+            yield lambda x, fn=fn: fn(x, randn(4), randn(4)), [randn(3, 4, 4)]
     for kernel in (on_cuda.flash, on_cuda.efficient, on_cuda.cudnn, on_cuda.lower_right):
         yield lambda x, kernel=kernel: kernel(x, x, x, None, False, None), [randn(1, 2, 3, 4)]
-    yield torch.cudnn_grid_sampler, [randn(1, 2, 3, 2), randn(1, 2, 3, 2)]
+    for fn in (
+        *SPELLINGS.values(),
+        lambda x: F.prelu(x, randn(1)),
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+    ):
+        yield lambda x, fn=fn: fn(x * 1), [randn(3, 4, 5)]
+    for fn, axes in itertools.product(WINDOWS.values(), (1, 2, 3)):
+        yield lambda x, fn=fn, axes=axes: fn(x, axes), [randn(2, 3, *(7, 5, 4)[:axes])]
+    yield lambda x: torch.cudnn_grid_sampler(x, randn(1, 2, 3, 2)), [randn(1, 2, 3, 2)]
     yield F.hardsigmoid, [randn(3)]
     for axis in ([], [0]):
-        op = torch._fake_quantize_learnable_per_channel_affine if axis else torch._fake_quantize_learnable_per_tensor_affine
-        yield lambda *xs, op=op, axis=axis: op(*xs, *axis, -3, 4), [torch.randn(1, 3), torch.ones(1), torch.zeros(1)]
+        op = (
+            torch._fake_quantize_learnable_per_channel_affine
+            if axis
+            else torch._fake_quantize_learnable_per_tensor_affine
+        )
+        yield (
+            lambda *xs, op=op, axis=axis: op(*xs, *axis, -3, 4),
+            [torch.randn(1, 3), torch.ones(1), torch.zeros(1)],
+        )
     for name, fn in REFUSED.items():
         if f"{name}Backward0" in NODE_TYPES:
             yield fn, [randn(1, 2, 2, 4)]
-    yield lambda x: torch._cudnn_ctc_loss(x, torch.tensor([1]).int(), [3], [1], 0, True, False)[0], [randn(3, 1, 2)]
+    for library, spell in itertools.product(("_cudnn", "miopen"), (list, torch.tensor)):
+        if op := getattr(torch, f"{library}_ctc_loss", None):
+            settings = torch.tensor([1]).int(), spell([3]), spell([1]), 0, True, False
+            yield lambda x, op=op, settings=settings: op(x, *settings)[0], [randn(3, 1, 2)]
 
 
 def test_every_rule_has_a_case():
-    """Those for speed are left to `tests/properties/test_rules.py`."""
     with rules_reached() as reached:
         for fn, inputs in calls():
             with contextlib.suppress(purepen.UnsupportedCritic):
                 on_nodes(fn, inputs)
-        for fn in (NORMS["layer"], NORMS["batch"], on_cuda.NORMS["batch"], RARE["MiopenBatchNorm"], RARE["BatchNormWithUpdate"]):
-            on_nodes(lambda *xs, fn=fn: on_nodes(fn, xs, torch.autograd.grad), [randn(3, 4, 4), randn(4), randn(4)])
-    wanted = {name for name, rule in RULES.items() if name in NODE_TYPES and rule.reason not in ("speed", "zeros")}
-    assert wanted - reached == set()
+        for fn in (
+            NORMS["layer"],
+            NORMS["batch"],
+            on_cuda.NORMS["batch"],
+            RARE["MiopenBatchNorm"],
+            RARE["BatchNormWithUpdate"],
+        ):
+            on_nodes(
+                lambda *xs, fn=fn: on_nodes(fn, xs, torch.autograd.grad), [randn(3, 4, 4), randn(4), randn(4)]
+            )
+    assert (RULES.keys() & NODE_TYPES.keys()) - reached == set()

@@ -74,7 +74,9 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
             return None
         attention = (Traced if private.is_tracing() else Attention)(blocks, None, learns_mask=learns_mask)
         if is_right and not private.in_transform():
-            known = [torch.zeros_like(t) if r is None else r.detach() for t, r in zip(likes, results, strict=False)]
+            known = [
+                torch.zeros_like(t) if r is None else r.detach() for t, r in zip(likes, results, strict=False)
+            ]
             attention.known = list(map(by_group, [*map(heads_first, known[:3]), *known[3:]]))
         found = PurepenAttention.apply(attention, 1, *map(by_group, (q, k, v, mask, heads_first(given[0]))))
         found = [t.flatten(1, 2) for t in found]

@@ -8,7 +8,7 @@ from torch.func import grad, vmap
 from torch.overrides import TorchFunctionMode
 
 import purepen
-from purepen._torch.forward.table import REPLACEMENTS
+from purepen._torch.forward.ops import KNOWN, TAKE_THE_ORDER
 from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.table import rules_for
 
@@ -22,7 +22,8 @@ class Replacing(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        result = REPLACEMENTS[func](*args, **kwargs) if func in REPLACEMENTS else NotImplemented
+        replacement, order = KNOWN[func].replacement, {"order": 2} if func in TAKE_THE_ORDER else {}
+        result = replacement(*args, **kwargs, **order) if replacement else NotImplemented
         if result is NotImplemented:
             return func(*args, **kwargs)
         self.used.add(func)

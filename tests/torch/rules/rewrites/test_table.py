@@ -56,7 +56,12 @@ def test_every_replacement_has_a_case():
     with Replacing() as mode:
         for case in CASES.values():
             vmap(case.fn)(*case.inputs(1))
-        for fn in (CASES["grid-fixed"].fn, torch.det, torch.linalg.det, torch.Tensor.det):
+        for fn in (
+            CASES["grid-fixed"].fn,
+            torch.det,
+            torch.linalg.det,
+            torch.Tensor.det,
+        ):
             jvp(fn, *[(torch.randn(2, 2, 3, 3),)] * 2)
     assert set(REPLACEMENTS) - mode.used == TESTED_APART
 
