@@ -78,8 +78,8 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
                 torch.zeros_like(t) if r is None else r.detach() for t, r in zip(likes, results, strict=False)
             ]
             attention.known = list(map(by_group, [*map(heads_first, known[:3]), *known[3:]]))
-        found = PurepenAttention.apply(attention, 1, *map(by_group, (q, k, v, mask, heads_first(given[0]))))
-        found = [t.flatten(1, 2) for t in found]
+        operands = map(by_group, (q, k, v, mask, heads_first(given[0])))
+        found = [t.flatten(1, 2) for t in private.apply(PurepenAttention, attention, 1, *operands)]
         found[:3] = map(heads_first, found[:3])
         return tuple(None if r is None else found[n].reshape(r.shape) for n, r in enumerate(results))
 
