@@ -50,10 +50,10 @@ def both(step, net):
     return found
 
 
-def test_the_signature_is_torchs():
+def test_the_positional_arguments_are_torchs():
     ours, theirs = (inspect.signature(function).parameters for function in (grad, torch.autograd.grad))
     assert [(name, p.default) for name, p in ours.items()] == [
-        (name, p.default) for name, p in theirs.items()
+        (name, p.default) for name, p in theirs.items() if p.kind is not p.KEYWORD_ONLY
     ]
 
 

@@ -85,6 +85,7 @@ def test_autocast_makes_a_low_mask_infinite_so_a_padded_row_is_zero(dtype, low, 
         assert (ours - theirs).norm() <= torch.finfo(dtype).eps * theirs.norm()
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop.*flash_attention_backward")
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "neither"])
 def test_a_mask_aligned_to_the_lower_right(kernel, explicit_devices, monkeypatch):
     """On a GPU its class calls a fused kernel's op directly."""

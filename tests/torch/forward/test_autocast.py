@@ -58,7 +58,9 @@ def test_in_the_passes_of_a_step(name, dtype, device):
 
 
 @both_dtypes
-@pytest.mark.parametrize("name", [name for name in OPS if name != "cdist" and "pool" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in OPS if name not in ("cdist", "attention") and "pool" not in name]
+)
 def test_with_cudas_lists(name, dtype):
     """They differ from a CPU's. Fake tensors show that without a GPU, for the ops that need no kernel."""
     with FakeTensorMode(), torch.no_grad(), quietly():

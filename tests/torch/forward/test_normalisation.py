@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import purepen
 from purepen._torch.forward.normalisation import REPLACEMENTS
+from tests.platforms.spy import Spy
 from tests.torch.critics.harness import Net, quietly
 from tests.torch.rules.compare import assert_same_to_second_order, randn
 from tests.torch.rules.rewrites.harness import assert_same
@@ -47,6 +48,7 @@ def test_each_member_of_an_ensemble_keeps_its_own_statistics(norm):
     assert_same((found, ours), (torch.stack(expected), theirs))
 
 
+@pytest.mark.filterwarnings("ignore:The critic uses batch norm")
 def test_batch_norm_under_vmap():
     def fn(x, weight, bias):
         return F.batch_norm(x, None, None, weight, bias, training=True)
@@ -77,6 +79,14 @@ def test_linear(shape):
         return F.linear(x, weight, bias).mul_(2)
 
     assert_same_to_second_order(fn, randn(*shape), randn(6, 4), randn(6), rule=None)
+
+
+def test_under_vmap_no_token_gets_its_own_copy_of_a_weight():
+    critic = Net(lambda net, x: net.layer(x.transpose(1, 2)).sin().sum((1, 2, 3)), layer=nn.Linear(16, 16))
+    x = torch.randn(2, 3, 8, 16)
+    with Spy() as spy:
+        purepen.penalty(critic, None, x, kind="r1", method="vmap")
+    assert max(t.numel() for name, args in spy.calls if name.endswith("mm") for t in args) == x.numel()
 
 
 @pytest.mark.parametrize("options", [{}, {"compile": True}, {"second_derivative": "difference"}], ids=str)

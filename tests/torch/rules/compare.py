@@ -10,7 +10,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import purepen
 from purepen._torch import arrays
 from purepen._torch.rules import table
-from tests.torch.critics.harness import quietly
 
 EAGER = ("grad", "gradient_loss", "penalty")
 WAYS = (*EAGER, "vmap")
@@ -91,7 +90,7 @@ def assert_same_to_second_order(fn, x, *weights, rule, ways=WAYS, reference=None
             ]
         columns = list(zip(*rows, strict=True))
         expected = [*map(torch.cat, columns[:3]), *map(sum, columns[3:])]
-        with rules_reached() as reached, as_if_large() if is_large else contextlib.nullcontext(), quietly():
+        with rules_reached() as reached, as_if_large() if is_large else contextlib.nullcontext():
             actual = derivatives(way, fn, x, *weights)
         for ours, theirs in zip(actual, expected, strict=True):
             if ours is not None:

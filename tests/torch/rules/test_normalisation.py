@@ -51,6 +51,7 @@ def test_norm(name):
     assert_same_to_second_order(fn, x, randn(*shape), randn(*shape), rule=rule)
 
 
+@pytest.mark.filterwarnings("ignore:The critic uses batch norm")
 @pytest.mark.parametrize("name", BATCH_NORMS)
 def test_batch_norm(name):
     x = randn(3, 6, 5, 4) + 2

@@ -143,7 +143,7 @@ def calls():
     for fn in (
         *SPELLINGS.values(),
         lambda x: F.prelu(x, randn(1)),
-        lambda x: F.scaled_dot_product_attention(x, x, x),
+        lambda x: aten._safe_softmax(x, 1),
     ):
         yield lambda x, fn=fn: fn(x * 1), [randn(3, 4, 5)]
     for fn, axes in itertools.product(WINDOWS.values(), (1, 2, 3)):

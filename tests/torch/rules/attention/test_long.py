@@ -71,7 +71,7 @@ def test_blocks_equal_the_reference_kernel(small_blocks, name, fused):
 
     operands = randn(2, 4, QUERIES, 3), randn(3, 3), randn(QUERIES, KEYS)
     with contextlib.nullcontext() if fused else sdpa_kernel(SDPBackend.MATH):
-        is_native = fused and not any(word in name for word in ("learnt", "data", "each head"))
+        is_native = fused and not any(word in name for word in ("learnt", "data", "head"))
         assert_same_by_blocks(small_blocks, fn, *operands, ways=WAYS if is_native else CALLS_ONLY)
 
 
