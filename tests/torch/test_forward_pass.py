@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import purepen
 from purepen._torch.compat import private
+from tests.float64 import hardsigmoid
 from tests.torch.by_hand import assert_r1_is_right, attend, data, layers, slope
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import result
@@ -150,3 +151,17 @@ def test_a_cached_spectral_norm_advances_once_for_the_call_and_a_later_pass():
             total = loss(net, real, fake) + net(fake).square().mean()
         found.append([result(total, net.parameters()), list(net.buffers())])
     assert_same(*found)
+
+
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [(nn.Hardsigmoid(True), hardsigmoid), (nn.Mish(True), lambda h: h * F.softplus(h).tanh())],
+    ids=["hardsigmoid", "mish"],
+)
+def test_an_activation_in_place_on_a_view(activation, formula):
+    def through(activate):
+        return lambda n, x: n[1](activate(n[0](x)).sin()).sum(1)
+
+    net, x = layers((3, 4), (4, 1)).append(activation), data(4, 5, 3)
+    x[0, 0] = 2000  # where the second derivative of torch's Mish overflows
+    assert_r1_is_right(through(activation), through(formula), net, x)

@@ -45,7 +45,14 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return norms.renorm(input, p, dim, maxnorm).to(input.dtype)
 
 
+def out_of_place(op: Function, input: Tensor, inplace: bool = False) -> Tensor:
+    """In place on a view, an op's node is hidden in another, where no rule finds it."""
+    return input.copy_(op(input.clone())) if inplace else NotImplemented
+
+
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    if not private.in_forward_mode():
+        return out_of_place(F.hardsigmoid, input, inplace)
     result = (F.hardtanh(input.clone(), -3.0, 3.0) + 3) / 6
     return input.copy_(result) if inplace else result
 

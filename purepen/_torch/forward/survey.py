@@ -24,7 +24,8 @@ _SUMS = _types("SumBackward1", "MeanBackward1", "VarMeanBackward0", "StdMeanBack
 _CASTS = _types("ToCopyBackward0", "CopyBackwards")
 _IN_MATH_KERNEL, _IN_MULTI_HEAD = _types("SafeSoftmaxBackward0"), _types("SoftmaxBackward0")
 _MASKED_LOGITS, _NO_DERIVATIVE = _types("BaddbmmBackward0"), _types("Error")
-_TELLING = _BATCH_NORMS | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN_MULTI_HEAD | _NO_DERIVATIVE
+_VIEW_WRITES = _types("CopySlices")
+_TELLING = _VIEW_WRITES | _BATCH_NORMS | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN_MULTI_HEAD | _NO_DERIVATIVE
 _BATCH_NORM_CLASS = re.compile(r"batch_?(re)?norm", re.IGNORECASE)
 
 
@@ -65,6 +66,11 @@ def _needs_other_ops(run: Run, part: Part, kinds: set[type], custom: list[Node],
             return True
         if type(node) in matrices and is_long(*(1, 1, *private.output_shapes(node)[0])[-2:]):
             return True
+        is_frozen_norm = type(node) in _BATCH_NORMS and not batch.is_training(node)
+        if is_frozen_norm and run.generators.device.type == "cpu" and private.output_shapes(node)[0][0] == 1:
+            return True
+    if _VIEW_WRITES & kinds and order > 1 and run.modules.class_names & {"Hardsigmoid", "Mish"}:
+        return True  # no rule can reach an op that ran in place on a view
     if has_weights and not kinds.isdisjoint(_MASKED_LOGITS):  # a row that sees no key would be NaN
         return True
     # A Function that no wrapper saw may need its forward pass examined. A loop operator has no derivative.

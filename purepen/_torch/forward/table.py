@@ -54,7 +54,6 @@ _UNDER_VMAP: dict[Function, Function] = {
 
 # These, or the kernels of their gradients, have no forward mode, or one whose gradient is wrong.
 _IN_FORWARD_MODE: dict[Function, Function] = {
-    F.hardsigmoid: spelled_out.hardsigmoid,
     F.grid_sample: spelled_out.grid_sample,
     **dict.fromkeys([torch.det, torch.linalg.det, Tensor.det], determinants.in_forward_mode),
 }
@@ -73,5 +72,7 @@ REPLACEMENTS: dict[Function, Function] = {
     **_only(lambda *_: private.in_forward_mode(), _IN_FORWARD_MODE),
     **_only(lambda *_: not is_eager(), _IN_EITHER),
     **_only(lambda *_: not is_eager() or private.is_tracing(), spelled_out.EAGER_ONLY),
+    F.hardsigmoid: spelled_out.hardsigmoid,
+    F.mish: functools.partial(spelled_out.out_of_place, F.mish),
     **{getattr(torch, kind): functools.partial(recurrent.layers, kind) for kind in KINDS},
 }

@@ -49,9 +49,10 @@ def _refuse_intermediates(node: Node, results: Gradients) -> None:
     and takes more values than a mask does.
     """
     kept = [*getattr(node, "saved_tensors", ()), *pytree.tree_leaves(getattr(node, "__dict__", {}))]
-    constants = {id(t): t for t in kept if xp.is_float(t) and not t.requires_grad and t.numel()}
     operands = sum(parent is None for parent, _ in node.next_functions)
     shapes = [*(result.shape for result in results if result is not None), *private.output_shapes(node)]
+    floats = [t for t in kept if xp.is_float(t) and not t.requires_grad and t.numel()]
+    constants = {id(t) if t.shape in shapes else t.shape: t for t in floats}  # a filter and its flip are one
     suspects = [t for t in constants.values() if any(_has_rows_of(t, shape) for shape in shapes)]
     if len(constants) <= operands:
         return

@@ -120,7 +120,7 @@ def _max_pool(axes: int, node: Node, given: Gradients, results: Gradients) -> Gr
 def winners(axes: int, x: Tensor, indices: Tensor) -> Tensor:
     """The elements that a max pooling over the last `axes` chose, laid out as its `indices` are."""
     if indices.ndim != axes + 2 or layout_of(indices) == torch.contiguous_format:
-        return x.flatten(-axes).gather(-1, indices.flatten(-axes)).view(indices.shape)
+        return x.reshape(*x.shape[:-axes], -1).gather(-1, indices.flatten(-axes)).view(indices.shape)
     x, indices = x.movedim(1, -1), indices.movedim(1, -1)
     return x.flatten(1, -2).gather(1, indices.flatten(1, -2)).view(indices.shape).movedim(-1, 1)
 

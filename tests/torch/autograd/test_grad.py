@@ -319,3 +319,16 @@ def test_under_torch_compile_it_is_a_graph_break():
 
     norms = nn.LayerNorm(4), nn.SiLU(), nn.GroupNorm(1, 2), nn.InstanceNorm1d(2), nn.Tanh()
     assert_same(*both(step, nn.Sequential(nn.Linear(4, 4), *norms).double()))
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize(
+    "layer", [nn.MaxPool2d(2), lambda h: F.scaled_dot_product_attention(h, h, h)], ids=["pool", "attention"]
+)
+def test_a_vectorised_hessian(layer):
+    def step(grad, net):
+        x = data(2, 2, 6, 6).requires_grad_()
+        (slope,) = grad(layer(net(x)).tanh().sum(), x, create_graph=True)
+        return grad(slope, x, data(3, *x.shape), is_grads_batched=True)
+
+    assert_same(*both(step, nn.Conv2d(2, 3, 3).double()))

@@ -12,6 +12,7 @@ from purepen._torch.compat import private
 from purepen._torch.random.generators import Position, rewound
 from purepen._torch.rules.attention import fused, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
+from purepen._torch.rules.rule import vjp
 from purepen._torch.settings import NO_CHANGE, attention_kernels, autocast_off
 
 
@@ -112,6 +113,9 @@ class PurepenAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         attention, tensors = ctx.attention, ctx.saved_tensors
+        if any(map(private.is_batched_cotangent, cotangents)):  # of `is_grads_batched`
+            spelled, wanted = functools.partial(attention.by_autograd, ctx.order), ctx.needs_input_grad[2:]
+            return None, None, *vjp(spelled, tensors, wanted, cotangents)
         if ctx.order < 2:
             found = private.apply(PurepenAttention, attention, ctx.order + 1, *tensors, *cotangents)
         else:
