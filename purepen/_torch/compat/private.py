@@ -1,7 +1,7 @@
 """Every private torch name that the backend uses, each with the reason it has no public substitute.
 
 Where torch lacks one, its fallback gives the same results more slowly or in more memory. The few without a
-fallback are those that torch's own `Function.apply`, `Module` and `torch.func` are written in.
+fallback are those that torch's own `Function.apply`, `Module`, `torch.func` and `autograd.graph` use.
 """
 
 import contextlib
@@ -49,8 +49,8 @@ reset_hooks = vars(Tensor.__base__)["_backward_hooks"].__set__
 # The two ways to set `requires_grad`, as a function mode sees them.
 SETTING_FLAG = (Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__)
 
-# The node whose backward is running, to name it in an error.
-running_node: Callable[[], Node] = find("_C._current_autograd_node", lambda: None)
+# The node whose backward is running. A hook is not given its node, and would form a cycle by holding it.
+running_node: Callable[[], Node] = torch._C._current_autograd_node
 
 # Whether a tensor belongs to a torch.func transform.
 is_wrapped: Callable[[Tensor], bool] = find(
