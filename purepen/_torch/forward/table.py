@@ -55,7 +55,9 @@ _UNDER_VMAP: dict[Function, Function] = {
 # These, or the kernels of their gradients, have no forward mode, or one whose gradient is wrong.
 _IN_FORWARD_MODE: dict[Function, Function] = {
     F.grid_sample: spelled_out.grid_sample,
-    **dict.fromkeys([torch.det, torch.linalg.det, Tensor.det], determinants.in_forward_mode),
+    torch.det: determinants.in_forward_mode,
+    torch.linalg.det: determinants.in_forward_mode,
+    Tensor.det: determinants.in_forward_mode,
 }
 
 # These have no forward mode, and go wrong under `vmap` too.

@@ -23,7 +23,8 @@ class Traced(Attention):
     ) -> Argument:
         state_sizes = [len(state) for state in self._start.states] if self._start and not order else []
         options = *dataclasses.astuple(self.blocks), self.learns_mask, state_sizes
-        found = derivative(order, q, k, v, mask, rest, self._states, *options)
+        # By name, since a second import of this module defines the op anew and frees the old one.
+        found = torch.ops.purepen.attention(order, q, k, v, mask, rest, self._states, *options)
         if not order:
             found, self._states = found[:1], found[1:]
         return found

@@ -70,9 +70,8 @@ def test_an_ordinary_forward_pass_is_torchs(device):
     with Replacing() as mode:
         for case in CASES.values():
             case.fn(*leaves(case.inputs()))
-    assert mode.used <= (
-        {torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm} if device.type == "cuda" else set()
-    )
+    recurrent = {torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm} if device.type == "cuda" else set()
+    assert mode.used <= {F.mish, *recurrent}  # in place, it may be on a view
 
 
 @cases()
