@@ -70,6 +70,7 @@ def test_a_norms_third_derivative_is_right_if_either_pass_is_ours(name, function
 
 
 @pytest.mark.parametrize("name", NORMS | OTHERS)
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by torch's forward mode
 def test_forward_mode_over_the_gradient(name):
     op, (x, t), (w, b) = (NORMS | OTHERS)[name], data(2, 3, 4, 4), data(2, 4)
 
