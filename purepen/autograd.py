@@ -23,11 +23,13 @@ def grad(
     allow_unused: bool | None = None,
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
+    **options: object,
 ) -> "tuple[Tensor, ...]":
     """`torch.autograd.grad`, with the same arguments, results and `None`s.
 
     With `create_graph=True`, the results are faster to differentiate again, and right where torch's own
     second derivative is missing, NaN or wrong. They are ordinary tensors, and the graph is the caller's.
+    Any other `options` go to torch, for the keywords that its later versions add.
 
     Raises:
         UnsupportedCritic: If the forward pass ran an op whose second derivative can no longer be had, such
@@ -51,4 +53,5 @@ def grad(
         only_inputs=only_inputs,
         allow_unused=allow_unused,
         materialize_grads=materialize_grads,
+        **options,
     )

@@ -1,5 +1,6 @@
 """One call for a torch critic: choose its engine, and shape the result."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -11,11 +12,13 @@ from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
-from purepen._torch import definition, delivery, eager
+from purepen._torch import definition, delivery
 from purepen._torch.attempts import perform
 from purepen._torch.backward import merge
+from purepen._torch.backward.second import Backward
 from purepen._torch.compat import private
-from purepen._torch.engine import Engine, Result, block_for, on_leaves
+from purepen._torch.eager import EagerCritic
+from purepen._torch.engine import Engine, Result, block_for, on_leaves, run_objective
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Route
 from purepen._torch.run import Passes, Run
@@ -24,6 +27,15 @@ from purepen._torch.split.interaction import advance_as_whole_batch, refuse_if_u
 from purepen._torch.split.per_sample import Gradients, spread
 from purepen._torch.state import snapshot, stored
 from purepen._torch.state.stand_ins import StandIns
+
+
+def by_autograd(run: Run, problem: Problem, *, differentiates: bool) -> Result:
+    """The default engine: the objective's value, and its gradient by the leaves of the critic's graph."""
+    with block_for(run, problem) as run, torch.set_grad_enabled(differentiates):
+        backward = Backward(run, problem, differentiates=differentiates)
+        value, aux = run_objective(run, problem, functools.partial(EagerCritic, backward))
+        leaves, pullback = backward.of(value)
+    return Result(value if value is None else value.detach(), aux, leaves, pullback)
 
 
 class TorchCall:
@@ -41,12 +53,6 @@ class TorchCall:
     def value(self) -> Outcome:
         return perform(self.objective, self.options, self._value, may_shard=self._is_plain)
 
-    def value_and_grad(self) -> tuple[Array, Tree]:
-        return perform(self.objective, self.options, self._value_and_grad)
-
-    def per_sample_grads(self) -> Tree:
-        return perform(self.objective, self.options, self._per_sample_grads)
-
     def _value(self, run: Run, problem: Problem) -> Outcome:
         tensors = run.parameters.tensors
         if is_transformed():
@@ -60,6 +66,12 @@ class TorchCall:
             return outcome
         stored.close_leaves(run.stand_ins.origins)
         return Outcome(delivery.attached(run, result, is_plain=self._is_plain), *outcome[1:])
+
+    def value_and_grad(self) -> tuple[Array, Tree]:
+        return perform(self.objective, self.options, self._value_and_grad)
+
+    def per_sample_grads(self) -> Tree:
+        return perform(self.objective, self.options, self._per_sample_grads)
 
     def _value_and_grad(self, run: Run, problem: Problem) -> tuple[Array, Tree]:
         value, gradients = self._gradients(run, problem)
@@ -123,7 +135,7 @@ class TorchCall:
         return Route(2, differences=differences, compiles=options.compile, is_deferred=is_deferred)
 
     def engine(self) -> Engine:
-        return eager.solve
+        return by_autograd
 
     def in_transform(self, run: Run, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
         # Only `torch.func.grad` makes zeros of None. Otherwise the caller's autograd must meet them itself.

@@ -1,4 +1,4 @@
-"""The default engine: both derivatives by `autograd.grad`, on a graph that is local to the call.
+"""Input gradients by `autograd.grad` with the rules, on a graph that is local to the call.
 
 For `method="batch"` this is `definition.py`'s gradient of the summed scores by other means. It is faster, and
 takes the critics that `torch.func` refuses.
@@ -13,7 +13,6 @@ from torch import Tensor
 from purepen._core.errors import no_path
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
 from purepen._core.options import Method
-from purepen._core.problem import Problem
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import float16, graph
@@ -22,7 +21,6 @@ from purepen._torch.backward.merge import Merge
 from purepen._torch.backward.second import Backward
 from purepen._torch.compat import messages, private
 from purepen._torch.critics import TorchCritic
-from purepen._torch.engine import Result, block_for, run_objective
 from purepen._torch.forward.survey import survey
 from purepen._torch.functions import checks
 from purepen._torch.graph import Part
@@ -33,14 +31,6 @@ from purepen._torch.run import Run
 from purepen._torch.settings import autocast_off
 
 T = TypeVar("T")
-
-
-def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
-    with block_for(run, problem) as run, torch.set_grad_enabled(differentiates):
-        backward = Backward(run, problem, differentiates=differentiates)
-        value, aux = run_objective(run, problem, functools.partial(EagerCritic, backward))
-        leaves, pullback = backward.of(value)
-    return Result(value if value is None else value.detach(), aux, leaves, pullback)
 
 
 class EagerCritic(TorchCritic):

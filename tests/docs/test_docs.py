@@ -41,6 +41,12 @@ def test_examples_run(page):
         pytest.skip(f"the other examples ran, but {' and '.join(sorted(lacking))} is not installed")
 
 
+def test_the_default_call_is_shown_as_it_is():
+    (shown,) = blocks("contributing.md", "python source")
+    lines = {line.strip() for line in (ROOT / "purepen/_torch/call.py").read_text("utf-8").splitlines()}
+    assert lines >= {line.strip() for line in shown.splitlines()}
+
+
 def test_links_lead_somewhere():
     targets = [
         path.parent / link

@@ -150,8 +150,9 @@ def _backward_pass(original: Function) -> Function:
     """What both `autograd.grad` and `backward()` call, even where the critic holds those by name."""
 
     @functools.wraps(original)
+    @private.hidden_from_dynamo
     def run(starts: Arguments, *args: Argument, **kwargs: Argument) -> Argument:
-        if (mode := listener()) is None:
+        if local.listener is None or (mode := listener()) is None:
             return original(starts, *args, **kwargs)
         cotangents, _, records, ends = args[:4]
         records = records and not any(private.is_batched_cotangent(g) for g in cotangents if g is not None)

@@ -394,9 +394,9 @@ def any_lazy(modules: Sequence[torch.nn.Module]) -> bool:
     return False
 
 
-def after_backward(fn: Callable[[], object]) -> None:
-    """Call `fn` when the running backward pass has accumulated every gradient."""
-    torch.autograd.Variable._execution_engine.queue_callback(fn)  # type: ignore[arg-type]
+def keras_layers(modules: Iterable[Any]) -> list[object]:
+    """A Keras model does not hold its layers as children."""
+    return [layer for module in modules if "built" in vars(module) for layer in module._flatten_layers()]
 
 
 def parametrize_cache() -> dict[object, Tensor]:
@@ -418,6 +418,14 @@ _global_hooks = [find(f"nn.modules.module._global{name}", {}) for name in CALL_H
 def global_pre_hooks() -> Any:
     """What `register_module_forward_pre_hook` adds to. An interrupt there would lose the hook's handle."""
     return _global_hooks[0]
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Like torch's own functions, it is not compiled as a frame of its own. This does not load Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skipped = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skipped)
+    return function
 
 
 def stance() -> Any:

@@ -12,9 +12,8 @@ from purepen._core.frameworks import is_module, owner_of
 from purepen._core.problem import Problem, make_problem
 from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
-from purepen._torch import eager
 from purepen._torch.attempts import perform
-from purepen._torch.call import TorchCall, is_transformed
+from purepen._torch.call import TorchCall, by_autograd, is_transformed
 from purepen._torch.compat import dynamo, messages, private
 from purepen._torch.compiled import refusals
 from purepen._torch.compiled.capture import Script
@@ -77,7 +76,7 @@ class CompiledCall(TorchCall):
     def _solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
         key = _key(run, problem, differentiates)
         if (script := _remember(_scripts, key, _scripts[key] if key in _scripts else Script())) is None:
-            return eager.solve(run, problem, differentiates=differentiates)
+            return by_autograd(run, problem, differentiates=differentiates)
         try:
             result = (step := Step(run, problem, differentiates=differentiates)).result(script)
         except Exception as error:
@@ -90,7 +89,7 @@ class CompiledCall(TorchCall):
             return result
 
         # A critic that is at fault raises its own error here. One that fills a cache can be captured next.
-        result = eager.solve(run, problem, differentiates=differentiates)
+        result = by_autograd(run, problem, differentiates=differentiates)
         try:
             Step(run, problem, differentiates=differentiates, only_captures=True).result(script)
         except Declined:

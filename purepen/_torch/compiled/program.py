@@ -16,8 +16,9 @@ from purepen._core.objectives import OnPacked
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
-from purepen._torch import eager, graph
+from purepen._torch import graph
 from purepen._torch.arrays import HALF, Argument
+from purepen._torch.call import by_autograd
 from purepen._torch.compat import dynamo, messages, private
 from purepen._torch.compiled import tracing
 from purepen._torch.compiled.refusals import refused
@@ -193,7 +194,7 @@ class Program:
 
         def solve() -> list[Argument]:
             settings.change()
-            result = eager.solve(run, replay.problem(self._problem), differentiates=self._differentiates)
+            result = by_autograd(run, replay.problem(self._problem), differentiates=self._differentiates)
             found = zip(result.leaves, result.pullback(cotangent, again=False), strict=False)
             gradients = {leaf: g.to_dense() for leaf, g in found if g is not None}
             if not all(leaf in positions for leaf in gradients):

@@ -16,11 +16,11 @@ from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
 from purepen._core.trees import Packed, packed
 from purepen._torch import arrays as xp
-from purepen._torch import attach, eager, graph
+from purepen._torch import attach, graph
 from purepen._torch.arrays import Argument
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.attempts import report
-from purepen._torch.call import with_buffers
+from purepen._torch.call import by_autograd, with_buffers
 from purepen._torch.compiled.capture import Script, Variant
 from purepen._torch.compiled.program import Program, Solution
 from purepen._torch.compiled.refusals import refused
@@ -59,7 +59,7 @@ class Step:
             if (trees := script.run(self, arguments)) is None:
                 trees = script.capture(self, arguments)
         if trees is None:
-            return eager.solve(outer, problem, differentiates=self._differentiates)
+            return by_autograd(outer, problem, differentiates=self._differentiates)
         solution = self._solution
         return Result(solution.value, _filled(solution.aux, trees, problem), solution.leaves, self._pullback)
 

@@ -45,14 +45,22 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return norms.renorm(input, p, dim, maxnorm).to(input.dtype)
 
 
-def out_of_place(op: Function, input: Tensor, inplace: bool = False) -> Tensor:
+def _out_of_place(op: Function, input: Tensor, inplace: bool = False) -> Tensor:
     """In place on a view, an op's node is hidden in another, where no rule finds it."""
     return input.copy_(op(input.clone())) if inplace else NotImplemented
 
 
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`vmap` runs the kernel of its gradient a sample at a time, with a warning."""
+    if not batched(input):
+        return _out_of_place(F.mish, input, inplace)
+    result = elementwise.mish(input.clone() if inplace else input).to(input.dtype)
+    return input.copy_(result) if inplace else result
+
+
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     if not private.in_forward_mode():
-        return out_of_place(F.hardsigmoid, input, inplace)
+        return _out_of_place(F.hardsigmoid, input, inplace)
     result = (F.hardtanh(input.clone(), -3.0, 3.0) + 3) / 6
     return input.copy_(result) if inplace else result
 

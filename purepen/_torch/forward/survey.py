@@ -21,6 +21,7 @@ def _types(*names: str) -> set[type]:
 
 _BATCH_NORMS, _FUSED = _types(*batch.NODES), _types(*attention.KERNELS)
 _SUMS = _types("SumBackward1", "MeanBackward1", "VarMeanBackward0", "StdMeanBackward0")
+_VARIANCES = _types("VarBackward0")
 _CASTS = _types("ToCopyBackward0", "CopyBackwards")
 _IN_MATH_KERNEL, _IN_MULTI_HEAD = _types("SafeSoftmaxBackward0"), _types("SoftmaxBackward0")
 _MASKED_LOGITS, _NO_DERIVATIVE = _types("BaddbmmBackward0"), _types("Error")
@@ -36,7 +37,9 @@ def survey(run: Run, part: Part, order: int) -> list[Node]:
     """
     nodes, seen = part.parents, run.seen
     kinds, custom = set(map(type, nodes)), checks.custom_nodes(nodes)
-    if any(map(_BATCH_NORM_CLASS.search, run.modules.class_names)) or not kinds.isdisjoint(_BATCH_NORMS):
+    layers = () if kinds.isdisjoint(_VARIANCES) else private.keras_layers(run.modules.all.values())
+    names = [*run.modules.class_names, *(type(layer).__name__ for layer in layers)]
+    if any(map(_BATCH_NORM_CLASS.search, names)) or not kinds.isdisjoint(_BATCH_NORMS):
         seen.batch_norm = seen.batch_norm or _normalises_the_batch(run, part)
     if not custom and kinds.isdisjoint(_TELLING):
         return custom

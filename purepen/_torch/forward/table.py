@@ -75,6 +75,6 @@ REPLACEMENTS: dict[Function, Function] = {
     **_only(lambda *_: not is_eager(), _IN_EITHER),
     **_only(lambda *_: not is_eager() or private.is_tracing(), spelled_out.EAGER_ONLY),
     F.hardsigmoid: spelled_out.hardsigmoid,
-    F.mish: functools.partial(spelled_out.out_of_place, F.mish),
+    F.mish: spelled_out.mish,
     **{getattr(torch, kind): functools.partial(recurrent.layers, kind) for kind in KINDS},
 }

@@ -90,8 +90,7 @@ def test_an_nnx_models_state_comes_back_under_jit():
         @nnx.jit
         def step(model):
             options = {"kind": "r1", "args": (jnp.array([0, 1]),), "backend": backend}
-            total, stats = purepen.critic_loss(model, None, real, fake, **options)
-            purepen.update_state(stats)
+            total, _ = purepen.critic_loss(model, None, real, fake, **options)
             return total
 
         model = models.of_nnx()[0]

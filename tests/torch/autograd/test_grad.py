@@ -52,7 +52,7 @@ def both(step, net):
 
 def test_the_positional_arguments_are_torchs():
     ours, theirs = (inspect.signature(function).parameters for function in (grad, torch.autograd.grad))
-    assert [(name, p.default) for name, p in ours.items()] == [
+    assert [(name, p.default) for name, p in ours.items() if p.kind is not p.VAR_KEYWORD] == [
         (name, p.default) for name, p in theirs.items() if p.kind is not p.KEYWORD_ONLY
     ]
 

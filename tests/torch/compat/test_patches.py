@@ -36,6 +36,14 @@ def test_torch_compile_still_makes_one_graph():
     assert (module.count, module.calls) == (1, 1)
 
 
+def test_a_gradient_in_compiled_code_is_still_a_graph_break():
+    def slope(x):
+        return torch.autograd.grad(x.sin().sum(), x)[0]
+
+    x = torch.randn(3, requires_grad=True)
+    torch.testing.assert_close(torch.compile(slope, backend="eager")(x), x.cos())
+
+
 def test_export_still_sees_an_assigned_buffer():
     module = Busy()
     exported = torch.export.export(module, (torch.randn(2, 3),)).module()

@@ -32,7 +32,7 @@ WITHOUT_FALLBACK = re.compile(
 )
 NAMES = sorted(
     {name for name in re.findall(r'find\(\s*"([\w.]+)"', SOURCE) if not WITHOUT_FALLBACK.match(name)}
-    | {*re.findall(r'"(\w+_backward)"', SOURCE), "avg_pool2d_backward", "reflection_pad2d_backward"}
+    | {*re.findall(r'"(\w+_backward)"', SOURCE)}
 )
 
 
@@ -121,6 +121,7 @@ def run_without(missing, device):
 
 @pytest.fixture(scope="module")
 def with_every_name(device):
+    importlib.import_module("torch._dynamo")  # which the first run would load, and so differ from the others
     return run_without("no name", device)
 
 

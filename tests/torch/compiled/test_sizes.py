@@ -15,7 +15,7 @@ SIZES = [(4, 6), (5, 7), (9, 12), (3, 10), (7, 7)]
 
 def encoded(net, x):
     padding = torch.arange(x.shape[1]) >= x.shape[1] - 1
-    return net.layer(x, src_key_padding_mask=padding.expand(len(x), -1)).mean((1, 2))
+    return net.layer(x, src_key_padding_mask=padding.expand(len(x), -1)).sin().mean((1, 2))
 
 
 SEQUENCES = {

@@ -23,7 +23,7 @@ def _hardsigmoid(node: Node, given: Gradients, results: Gradients) -> Gradients:
     return [torch.ops.aten.hardtanh_backward(given[0], node._saved_self, -3, 3) * _SIXTH]
 
 
-def _mish(x: Tensor) -> Tensor:
+def mish(x: Tensor) -> Tensor:
     """The native second derivative is NaN once `exp(x)` overflows: from 11 in float16, 89 in float32."""
     x = widen(x)
     return x * F.softplus(x).tanh()
@@ -111,7 +111,7 @@ def fake_quantize(
 _QUANTIZE = "self scale zero_point quant_min quant_max grad_factor"
 RULES = {
     "HardsigmoidBackward0": Rule(_hardsigmoid, "missing"),
-    "MishBackward0": rewrite(_mish, "nan", "self"),
+    "MishBackward0": rewrite(mish, "nan", "self"),
     "LogaddexpBackward0": rewrite(_logaddexp, "nan", "self other", lambda a, b: is_real(a) and is_real(b)),
     "Logaddexp2Backward0": rewrite(_logaddexp2, "nan", "self other"),
     "LogcumsumexpBackward0": rewrite(_logcumsumexp, "nan", "self dim", is_real),

@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional as F
 
+from tests import float64
 from tests.bridge.torch_to_jax.cases.common import INDEX, INF, KINKS, aten, case, rows
 
 
@@ -69,7 +70,7 @@ def kinked_activations(x):
     )
 
 
-@case(KINKS, reference=lambda x: F.hardtanh(x, -3, 3) / 6 + 0.5)
+@case(KINKS, reference=float64.hardsigmoid)
 def hardsigmoid(x):
     return F.hardsigmoid(x)
 
