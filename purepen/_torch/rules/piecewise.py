@@ -5,7 +5,7 @@ the input detached there is nothing to send it to, and the forward graph can be 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import layout_of
-from purepen._torch.rules.rule import Gradients, Rule, closed_form, is_eager, rewritten
+from purepen._torch.rules.rule import Gradients, Rule, is_eager, linear_map, rewritten
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ def _elementwise(
     """The map is `kernel(g, x, *numbers)`, and its own transpose. On few elements, running it is cheapest."""
     if not _is_worth_a_function(x):
         return [kernel(g, x.detach(), *numbers)]
-    return closed_form(results, lambda _, t, g, x: (kernel(t, x, *numbers), None), None, g, x.detach())
+    return linear_map(results[0], lambda t, x: kernel(t, x, *numbers), g, x.detach())
 
 
 def _is_worth_a_function(x: Tensor) -> bool:
@@ -64,17 +64,17 @@ def _leaky_relu(node: Node, given: Gradients, results: Gradients) -> Gradients:
     if not _is_worth_a_function(x):
         return [aten.leaky_relu_backward.default(given[0], x, slope, False)]
 
-    def second(needs: Sequence[bool], t: Tensor, g: Tensor, is_positive: Tensor) -> Gradients:
+    def transpose(t: Tensor, is_positive: Tensor) -> Tensor:
         signs = is_positive.to(t.dtype)
         if torch.is_grad_enabled() or private.in_transform() or private.is_batched_cotangent(t):
-            return aten.leaky_relu_backward.default(t, signs, slope, False), None
-        return aten.leaky_relu_backward.grad_input(t, signs, slope, False, grad_input=signs), None
+            return aten.leaky_relu_backward.default(t, signs, slope, False)
+        return aten.leaky_relu_backward.grad_input(t, signs, slope, False, grad_input=signs)
 
     # As bytes, which are widened several times faster than bools.
     is_positive = x.gt(0).view(torch.uint8)
     if private.keeps_graph():
         private.save_instead(node._raw_saved_self, is_positive, x.dtype)
-    return closed_form(results, second, None, given[0], is_positive)
+    return linear_map(results[0], transpose, given[0], is_positive)
 
 
 def source_of(node: Node) -> Tensor:
@@ -94,9 +94,7 @@ def _linear(
 ) -> Gradients:
     """For a node whose op, with its choices fixed, is `op(x, *kept)`."""
     if is_eager():
-        return closed_form(
-            results, lambda _, t, g, *kept: (op(t, *kept), *[None] * len(kept)), None, given[0], *kept
-        )
+        return linear_map(results[0], op, given[0], *kept)
     return rewritten(op, [node._saved_self.detach(), *kept], given, [*results, *[None] * len(kept)])[:1]
 
 

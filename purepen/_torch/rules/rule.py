@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from purepen._torch import arrays as xp
-from purepen._torch.arrays import Context
+from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.settings import autocast_off
@@ -117,14 +117,25 @@ def closed_form(
     `needs` says which of `tensors` require a gradient, and there is a tangent for each result. Where `second`
     cannot itself be differentiated, `first(*tensors)` computes the results in ops that can.
     """
-    return _apply((second, first), results, *tensors)
+    return _apply((second, first, 0), results, *tensors)
+
+
+def linear_map(
+    result: Tensor | None, transpose: Callable[..., Tensor], g: Tensor | None, *constants: Tensor
+) -> Gradients:
+    """`result`, linear in `g`, whose vjp is `transpose(tangent, *constants)`. No `g` is kept."""
+
+    def second(needs: Sequence[bool], tangent: Tensor, *constants: Tensor) -> Gradients:
+        return transpose(tangent, *constants), *[None] * len(constants)
+
+    return _apply((second, None, 1), [result], g, *constants)
 
 
 class PurepenClosedForm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, forms: object, results: Gradients, *tensors: Tensor | None) -> Gradients:
-        ctx.forms = forms
-        ctx.save_for_backward(*tensors)
+    def forward(ctx: Context, forms: Argument, results: Gradients, *tensors: Tensor | None) -> Gradients:
+        *ctx.forms, unsaved = forms
+        ctx.save_for_backward(*tensors[unsaved:])
         ctx.set_materialize_grads(False)
         return tuple([result if result is None else result.detach() for result in results])
 
@@ -135,7 +146,7 @@ class PurepenClosedForm(torch.autograd.Function):
             if tangent is not None:
                 break
         else:
-            return (None,) * (2 + len(tensors))
+            return (None,) * (2 + len(needs))
         if first and (
             torch.is_grad_enabled() or private.in_transform() or private.is_batched_cotangent(tangent)
         ):
