@@ -5,18 +5,21 @@ takes the critics that `torch.func` refuses.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
+from purepen._core.arrays import Array
 from purepen._core.errors import no_path
 from purepen._core.evaluation import Cotangent, Evaluation, Output, Term, each
 from purepen._core.options import Method
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import float16, graph
-from purepen._torch.backward import merge, pruning, zeros
+from purepen._torch.backward import merge, narrow, pruning, zeros
 from purepen._torch.backward.merge import Merge
 from purepen._torch.backward.second import Backward
 from purepen._torch.compat import messages, private
@@ -130,7 +133,12 @@ class EagerCritic(TorchCritic):
             with Hooks(rules) as hooks:
                 hooks.special = merged.rules if merged else {}
                 hooks.put_on(part.parents)
-                gradients = _gradients(scores, x, weights, keep=keep, record=True)
+                if is_large and not self.run.seen.hook and (first := narrow.first_layer(part, x)):
+                    (g,) = _gradients(scores, [GradientEdge(first, 0)], weights, keep=keep, record=True)
+                    rule = hooks.special.get(first) or rules[type(first)]
+                    gradients = [narrow.input_gradient(first, rule, g, x[0])]
+                else:
+                    gradients = _gradients(scores, x, weights, keep=keep, record=True)
         finally:
             if merged:
                 merged.forget_graph()
@@ -157,7 +165,7 @@ class EagerCritic(TorchCritic):
 
 
 def _gradients(
-    scores: list[Tensor], x: list[Tensor], weights: list[Tensor], *, keep: bool, record: bool
+    scores: list[Tensor], x: Sequence[Array], weights: list[Tensor], *, keep: bool, record: bool
 ) -> list[Tensor]:
     try:
         found = private.gradients(scores, x, weights, keep=keep, record=record)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from purepen._torch.compat import features, patches
 from tests.properties.modules import Attention
@@ -111,6 +112,9 @@ def outcomes(library, device):
     found.append(torch.func.grad(lambda x: library.penalty(linear, None, x, kind="r1", detach=False))(real))
     with pytest.raises(ValueError, match=r"Accumulating|Function"):
         library.penalty(lambda _, x: Accumulating.apply(x, linear), None, real, kind="r1")
+    found.append(
+        library.value_and_grad(lambda D, x: checkpoint(D, x, use_reentrant=False), linear, real, kind="r1")
+    )
     return found
 
 

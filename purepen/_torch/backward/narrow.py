@@ -1,0 +1,74 @@
+"""The input gradient of a strided first convolution on a CPU, where torch's kernel is up to ten times slower.
+
+That kernel fills its vector lanes with input channels, of which an image has one or three. A rule runs only
+after its node, so the backward pass stops short of this one.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from purepen._torch import arrays as xp
+from purepen._torch.compat import private
+from purepen._torch.compat.private import NODE_TYPES, Node
+from purepen._torch.graph import Part
+from purepen._torch.rules.common import layout_of
+from purepen._torch.rules.convolution import convolution_of
+from purepen._torch.rules.rule import Rule
+
+_CONVOLUTION, _COPY = NODE_TYPES["ConvolutionBackward0"], NODE_TYPES["CloneBackward0"]
+_MOST_CHANNELS = 8
+
+
+def first_layer(part: Part, x: Sequence[Tensor]) -> Node | None:
+    """The node of such a convolution, if nothing else in the graph uses `x`."""
+    if len(x) > 1 or not x[0].is_cpu or x[0].ndim < 3 or x[0].shape[1] > _MOST_CHANNELS:
+        return None
+    (node,) = part.edges(x)
+    while type(node) is not _CONVOLUTION:
+        users = [user for user, parents in part.parents.items() for parent in parents if parent is node]
+        is_input = len(users) == 1 and users[0].next_functions[0][0] is node
+        if not is_input or type(node := users[0]) not in (_COPY, _CONVOLUTION):
+            return None
+    layer = convolution_of(node)
+    is_plain = not layer.transposed and layer.groups == 1 and max(layer.dilation) == 1
+    is_large = math.prod(private.output_shapes(node)[0]) >= xp.SMALL // 4
+    is_strided = max(layer.stride) > 1 and len(layer.stride) == x[0].ndim - 2
+    return node if is_plain and is_large and is_strided else None
+
+
+def input_gradient(node: Node, rule: Rule, g: Tensor, x: Tensor) -> Tensor:
+    """From the cotangent of the `first_layer`'s output, with the graph that the node's `rule` gives it."""
+    with torch.no_grad():
+        by_x = _by_phase(node, g, x)
+    with torch.enable_grad():
+        found, *_ = rule.gradients(node, [g], [by_x, None, None]) or [None]
+    assert found is not None
+    return found
+
+
+def _by_phase(node: Node, g: Tensor, x: Tensor) -> Tensor:
+    """Each phase of the stride as a channel of one unstrided convolution, interleaved afterwards."""
+    (stride, padding, *_), weight = convolution_of(node), node._saved_weight
+    axes, channels = len(stride), x.shape[1]
+    taps = [math.ceil(size / step) for size, step in zip(weight.shape[2:], stride, strict=True)]
+    extra = [tap * step - size for tap, step, size in zip(taps, stride, weight.shape[2:], strict=True)]
+    weight = F.pad(weight, [side for amount in reversed(extra) for side in (0, amount)])
+    weight = weight.reshape(*weight.shape[:2], *(n for pair in zip(taps, stride, strict=True) for n in pair))
+    tap_axes = range(2, 2 + 2 * axes, 2)
+    weight = weight.flip(tuple(tap_axes)).permute(1, *(axis + 1 for axis in tap_axes), 0, *tap_axes)
+    ones, zeros, reach = [1] * axes, [0] * axes, [tap - 1 for tap in taps]
+    phases = torch.convolution(g, weight.flatten(0, axes), None, ones, reach, ones, False, zeros, 1)
+
+    sizes = [size * step for size, step in zip(phases.shape[2:], stride, strict=True)]
+    order = [axis for index in range(axes) for axis in (2 + axes + index, 2 + index)]
+    phases = phases.unflatten(1, (channels, *stride))
+    if layout_of(g) == torch.contiguous_format:
+        padded = phases.permute(0, 1, *order).reshape(-1, channels, *sizes)
+    else:
+        padded = phases.permute(0, *order, 1).reshape(-1, *sizes, channels).movedim(-1, 1)
+    crop = [(-pad, pad + size - full) for pad, size, full in zip(padding, x.shape[2:], sizes, strict=True)]
+    return F.pad(padded, [side for pair in reversed(crop) for side in pair])
