@@ -56,7 +56,7 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     if node.name() == _CUDNN:
         _keep_layout(node, g, node._saved_output)
     learns_mask = len(results) > 3 and mask is not None and mask.requires_grad
-    is_right = mask is None or not _has_lost_rows(node)
+    is_right = mask is None or not _may_have_lost_rows(node, mask)
 
     def heads_first(tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2) if kernel.has_tokens_first else tensor
@@ -88,12 +88,15 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     return gradients(results, given)
 
 
-def _has_lost_rows(node: Node) -> bool:
+def _may_have_lost_rows(node: Node, mask: Tensor) -> bool:
     """Whether a finite mask hides a whole row, so that the kernel's own gradient is wrong in every pass.
 
     The log of the row's sum is then rounded away beside the mask. Only a CPU can be asked without waiting.
+    Elsewhere, any mask that differs between the rows may.
     """
-    if node.name() != _ON_CPU or private.is_tracing() or batched(sums := node._saved_logsumexp):
+    if node.name() != _ON_CPU:
+        return mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
+    if private.is_tracing() or batched(sums := node._saved_logsumexp):
         return False
     return bool((sums < -1e3).any())
 
