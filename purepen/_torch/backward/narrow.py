@@ -25,7 +25,7 @@ _MOST_CHANNELS = 8
 
 def first_layer(part: Part, x: Sequence[Tensor]) -> Node | None:
     """The node of such a convolution, if nothing else in the graph uses `x`."""
-    if len(x) > 1 or not x[0].is_cpu or x[0].ndim < 3 or x[0].shape[1] > _MOST_CHANNELS:
+    if len(x) > 1 or not x[0].is_cpu or x[0].ndim < 3:
         return None
     (node,) = part.edges(x)
     while type(node) is not _CONVOLUTION:
@@ -35,9 +35,9 @@ def first_layer(part: Part, x: Sequence[Tensor]) -> Node | None:
             return None
     layer = convolution_of(node)
     is_plain = not layer.transposed and layer.groups == 1 and max(layer.dilation) == 1
-    is_large = math.prod(private.output_shapes(node)[0]) >= xp.SMALL // 4
+    is_large = private.is_tracing() or math.prod(private.output_shapes(node)[0]) >= xp.SMALL // 4
     is_strided = max(layer.stride) > 1 and len(layer.stride) == x[0].ndim - 2
-    return node if is_plain and is_large and is_strided else None
+    return node if is_plain and is_large and is_strided and x[0].shape[1] <= _MOST_CHANNELS else None
 
 
 def input_gradient(node: Node, rule: Rule, g: Tensor, x: Tensor) -> Tensor:

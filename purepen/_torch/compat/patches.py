@@ -130,20 +130,20 @@ def _reentrant_checkpoint(original: Function) -> object:
 
 def _checkpoint(original: Function) -> Function:
     """The other sort would keep what it computes again, for the second derivative."""
-    is_own = inspect.signature(torch.utils.checkpoint.checkpoint).parameters.__contains__
+    options = {*inspect.signature(torch.utils.checkpoint.checkpoint).parameters, "preserve_rng_state"}
+    takes_tuple = bool(find("utils.checkpoint._checkpoint_impl"))  # of the block's arguments
 
     def checkpoint(*args: Argument, **kwargs: Argument) -> Argument:
         if (mode := listener()) is None or not args or kwargs.get("use_reentrant") is not False:
             return original(*args, **kwargs)
         if by_torch := mode.by_torch(original):
             return unheard(by_torch, *args, **kwargs)
-        given = {name: value for name, value in kwargs.items() if not (is_own(name) or name in _OPTIONS)}
+        if takes_tuple:
+            return mode.checkpointed(args[0])(*args[1], **args[2])
+        given = {name: value for name, value in kwargs.items() if name not in options}
         return mode.checkpointed(args[0])(*args[1:], **given)
 
     return checkpoint
-
-
-_OPTIONS = ("preserve_rng_state",)
 
 
 def _backward_pass(original: Function) -> Function:

@@ -80,7 +80,9 @@ def noting_steps():
 
 
 def sampled(net, x):
-    grid = x[:, :2].tanh().movedim(1, -1)
+    with torch.no_grad():
+        scale = x.abs().amax((1, 2, 3), keepdim=True)
+    grid = (x / scale)[:, :2].tanh().movedim(1, -1)
     flat = F.grid_sample(net.norm(x), grid, align_corners=True)
     deep = F.grid_sample(x[:, None], torch.cat([grid, grid[..., :1]], -1)[:, None], align_corners=True)
     long = x.repeat(1, 1, 12, 1).view(len(x), 1, -1, 8)

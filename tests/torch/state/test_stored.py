@@ -143,6 +143,10 @@ def test_one_from_a_checkpoint_is_right_or_raises(place, options):
     critic = Net(run, first=nn.Linear(3, 4), last=nn.Linear(4, 1)).double()
     twin = copy.deepcopy(critic)
     torch.manual_seed(0)
+    if options.get("compile") and torch.__version__ < "2.9":  # whose Dynamo refuses the assignment
+        with pytest.raises(purepen.UnsupportedCritic, match="cannot follow"):
+            CALLS["critic_loss"](critic, **options)
+        return
     total = CALLS["critic_loss"](critic, **options)
     torch.manual_seed(0)
     expected = by_hand("critic_loss", twin) + getattr(twin, place).square().mean()
