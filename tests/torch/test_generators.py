@@ -216,3 +216,13 @@ def test_approx_r1_takes_a_python_number_that_comes_from_the_data():
         for noise in (lambda x: x.max().item(), lambda x: x.max().detach())
     )
     torch.testing.assert_close(on_the_host, in_torch)
+
+
+def test_both_sweeps_over_the_chunks_draw_the_same_from_the_critics_own_generator():
+    def critic(w, x):
+        return (x * (1 + torch.rand(x.shape, generator=own, dtype=x.dtype))) @ w
+
+    own = torch.Generator(torch.get_default_device()).manual_seed(0)
+    w, x = torch.ones(1, dtype=torch.float64), torch.zeros(6, 1, dtype=torch.float64)
+    value, gradient = purepen.value_and_grad(critic, w, x, x, kind="max-gp", chunk_size=2)
+    torch.testing.assert_close(gradient, 2 * value / w)  # the penalty is (w * its largest draw) squared

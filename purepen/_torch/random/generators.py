@@ -80,6 +80,7 @@ class Generators:
         self._start = None if is_captured else Position(device)
         self._host = HostPosition() if with_host else None
         self._forks: list[dict[torch.Generator, Tensor]] = []
+        self._own: set[torch.Generator] = set()
         self.device, self.drew = device, False
         self.is_unread = self._key is not None and is_on_device(self._key)
 
@@ -122,6 +123,7 @@ class Generators:
         return self.drew or not (self._start is None or self._start.is_current())
 
     def before_draw_from(self, own: torch.Generator) -> None:
+        self._own.add(own)
         for states in self._forks:
             states.setdefault(own, own.get_state())
 
@@ -130,10 +132,10 @@ class Generators:
         """What the critic draws in the block, it will draw again after it.
 
         Where it can be told whether it `drew` from torch, other threads' draws are not rewound for nothing.
-        A generator of the critic's own is rewound if this block `watches` for it, or a mode within it does.
+        A generator of the critic's own is rewound if this block `watches` for it, or any mode has seen it.
         """
         start, modes = (Position if drew else FullPosition)(self.device), private.function_modes()
-        states: dict[torch.Generator, Tensor] = {}
+        states = {own: own.get_state() for own in self._own}
         try:
             self._forks.append(states)
             private.set_function_modes([*modes, OwnGenerators(self)] if watches else modes)
