@@ -83,7 +83,7 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
         found[:3] = map(heads_first, found[:3])
         return tuple(None if r is None else found[n].reshape(r.shape) for n, r in enumerate(results))
 
-    if not is_right and _is_first_visit(node):
+    if not is_right and _is_first_visit(node, "rows"):
         node.register_hook(gradients)
     return gradients(results, given)
 
@@ -101,8 +101,8 @@ def _may_have_lost_rows(node: Node, mask: Tensor) -> bool:
     return bool((sums < -1e3).any())
 
 
-def _is_first_visit(node: Node) -> bool:
-    return node.metadata.setdefault("purepen.hooked", mark := object()) is mark
+def _is_first_visit(node: Node, purpose: str) -> bool:
+    return node.metadata.setdefault(f"purepen.{purpose}", mark := object()) is mark
 
 
 def _by_group(groups: int, tensor: Tensor | None) -> Tensor | None:
@@ -148,7 +148,7 @@ def _keep_layout(node: Node, g: Tensor, output: Tensor) -> None:
     torch caches cuDNN's plan without the cotangent's strides, and the plan silently misreads any others. A
     cotangent whose last axis is not dense is first given the output's layout.
     """
-    if private.in_transform() or not _is_first_visit(node):
+    if private.in_transform() or not _is_first_visit(node, "layout"):
         return
     strides = (g if g.stride(-1) == 1 else output).stride()
     is_broadcast = any(size > 1 and not step for size, step in zip(g.shape, strides, strict=True))
