@@ -8,7 +8,7 @@ from types import CodeType
 
 from purepen._core.errors import warn
 
-_NAME = re.compile(r"batch_?(re)?norm", re.IGNORECASE)
+NAME = re.compile(r"batch_?(re)?norm", re.IGNORECASE)
 _OURS = str(Path(__file__).parents[1] / "_")
 
 
@@ -16,7 +16,7 @@ def is_on_stack(stack: Iterable[CodeType]) -> bool:
     """Innermost first. Only the critic's own part of it counts, which lies between two parts of ours."""
     rest = itertools.dropwhile(_is_ours, stack)
     own = itertools.takewhile(lambda code: not _is_ours(code), rest)
-    return any(_NAME.search(code.co_qualname.rpartition("<locals>")[2]) for code in own)
+    return any(NAME.search(code.co_qualname.rpartition("<locals>")[2]) for code in own)
 
 
 def _is_ours(code: CodeType) -> bool:

@@ -33,8 +33,8 @@ Root = tuple[Tensor | GradientEdge, Tensor]
 """Where a backward pass starts, and with what."""
 _CURVED, _MIXES = "is not piecewise linear", "takes samples out of their rows, or mixes them"
 _SPARSE = "has a sparse gradient"
-_CONVOLUTION, _ADDMM, _MM, _ADD, _MUL = (
-    NODE_TYPES[f"{name}Backward0"] for name in ("Convolution", "Addmm", "Mm", "Add", "Mul")
+_CONVOLUTION, _ADDMM, _MM, _MUL = (
+    NODE_TYPES[f"{name}Backward0"] for name in ("Convolution", "Addmm", "Mm", "Mul")
 )
 _LAYERS = {_CONVOLUTION: (0, 1, 2), _ADDMM: (1, 2, 0), _MM: (0, 1, None)}
 """The positions of a layer's input, weight and bias among its node's operands."""

@@ -1,4 +1,4 @@
-"""The input gradient of a strided first convolution on a CPU, where torch's kernel is up to ten times slower.
+"""The input gradient of a strided first convolution on a CPU, where torch's kernel is slow.
 
 That kernel fills its vector lanes with input channels, of which an image has one or three. A rule runs only
 after its node, so the backward pass stops short of this one.

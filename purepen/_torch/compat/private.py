@@ -211,11 +211,10 @@ def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until it or `tensor` is written to, where torch can make one."""
-    is_ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not is_tracing()
     # A storage that NumPy also points to cannot be resized, and must not move either.
     if (
         _lazy_clone
-        and is_ordinary
+        and _is_ordinary(tensor)
         and (tensor.is_cpu or tensor.is_cuda)
         and tensor.untyped_storage().resizable()
     ):
@@ -224,10 +223,13 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not is_tracing()
+
+
 def is_still_shared(tensor: Tensor, copy: Tensor) -> bool:
     """Whether neither has been written to since `copy_on_write`."""
-    is_ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not is_tracing()
-    return is_ordinary and _data_address(tensor) == _data_address(copy)
+    return _is_ordinary(tensor) and _data_address(tensor) == _data_address(copy)
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor]]:

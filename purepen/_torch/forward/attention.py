@@ -15,6 +15,7 @@ from purepen._torch.compat import private
 from purepen._torch.rules.attention import long, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.rules.attention.traced import Traced
+from purepen._torch.rules.common import autocast_to_lower
 from purepen._torch.rules.rule import is_eager
 from purepen._torch.settings import autocast_off
 
@@ -32,7 +33,7 @@ def attention(
     fast: bool = True,
 ) -> Tensor:
     """If not `fast`, by plain ops alone, which have a forward mode and any number of derivatives."""
-    query, key, value, attn_mask = autocast_operands(query, key, value, attn_mask)
+    query, key, value, attn_mask = map(autocast_to_lower, (query, key, value, attn_mask))
     if query.is_nested or not query.dtype == key.dtype == value.dtype:
         return NotImplemented
     if enable_gqa:
@@ -82,21 +83,12 @@ def is_needed(
     if not is_eager() or (order > 1 and (private.is_tracing() or xp.given(args, kwargs, 1, "dropout_p"))):
         return True
     long = is_long(query.shape[-2], key.shape[-2])
-    return long and not private.has_fused_attention(*autocast_operands(query, key, value), *args, **kwargs)
+    operands = map(autocast_to_lower, (query, key, value))
+    return long and not private.has_fused_attention(*operands, *args, **kwargs)
 
 
 def _replacement(*args: Argument, order: int, **kwargs: Argument) -> Tensor:
     return attention(*args, **kwargs) if is_needed(order, *args, **kwargs) else NotImplemented
-
-
-def autocast_operands(*operands: Tensor | None) -> list[Argument]:
-    """The operands of a matrix product, cast as autocast would."""
-    first = operands[0]
-    if first is None or (dtype := xp.autocast_dtype(first.device.type)) is None:
-        return list(operands)
-    return [
-        t.to(dtype) if t is not None and xp.is_float(t) and t.dtype != torch.float64 else t for t in operands
-    ]
 
 
 REPLACEMENTS: dict[Function, Function] = dict.fromkeys(

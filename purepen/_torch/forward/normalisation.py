@@ -51,8 +51,7 @@ def _batch_norm(first_axes: list[int], flag: str, named: Keywords) -> Tensor:
     is_tracking, is_lone = running[0] is not None, math.prod(x.shape[axis] for axis in axes) == 1
     fails_under_vmap = batched(x) and (bool(first_axes) or x.dtype in HALF)
     if not named.get(flag, not first_axes):
-        # The CPU's kernel may misread the layout of a lone sample's cotangent.
-        if not (is_tracking and (batched(x) or (x.is_cpu and x.shape[0] == 1))):
+        if not (is_tracking and batched(x)):
             return NotImplemented
         gain = (widen(running[0]) + named["eps"]).rsqrt()
         z = _affine(widen(x), gain, -running[1] * gain, x.ndim - 2)

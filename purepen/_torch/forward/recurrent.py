@@ -2,6 +2,7 @@
 
 The CPU's add in place where `vmap` cannot, and the fused ones can be neither transformed nor compiled. cuDNN
 has a backward pass only in training mode, and draws its dropout from a state that cannot be repeated.
+Under `vmap` a bias is added apart from its product, where autocast would not lower it, so that is done here.
 """
 
 import warnings
@@ -13,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purepen._core.options import Function
-from purepen._torch.arrays import Argument, autocasts
+from purepen._torch.arrays import Argument
 from purepen._torch.compat.private import is_tracing
 from purepen._torch.forward.rearranging import host_counts
+from purepen._torch.rules.common import autocast_to_lower
 from purepen._torch.rules.rewrites.recurrent import stepwise
 from purepen._torch.rules.rule import is_eager
 
@@ -23,16 +25,11 @@ State = Tensor | Sequence[Tensor]
 """`h`, or `(h, c)` for an LSTM."""
 
 
-def _lowered(x: Tensor | None) -> Argument:
-    """Under `vmap` a bias is added apart from its product, where autocast would not lower it."""
-    if x is None or x.dtype == torch.float64 or not autocasts(x):
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type))
-
-
 def _parts(hx: State) -> list[Tensor]:
     """Autocast lowers an accelerator's recurrent ops whole, but only the matrix products of the CPU's."""
-    return [part if part.is_cpu else _lowered(part) for part in ([hx] if isinstance(hx, Tensor) else hx)]
+    return [
+        part if part.is_cpu else autocast_to_lower(part) for part in ([hx] if isinstance(hx, Tensor) else hx)
+    ]
 
 
 def cell(
@@ -44,7 +41,10 @@ def cell(
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
 ) -> State:
-    state, weights = [part[None] for part in _parts(hx)], [w_ih, w_hh, _lowered(b_ih), _lowered(b_hh)]
+    state, weights = (
+        [part[None] for part in _parts(hx)],
+        [w_ih, w_hh, autocast_to_lower(b_ih), autocast_to_lower(b_hh)],
+    )
     h, *final = stepwise(kind, input, input.shape[:1], state, weights, True, 1, False)
     return (h, final[1][0]) if kind == "lstm" else h
 
@@ -58,7 +58,9 @@ def _split(args: Sequence[Argument]) -> tuple[Sequence[Tensor], Sequence[Argumen
 def _stepwise(kind: str, x: Tensor, *args: Argument) -> tuple[Tensor, ...]:
     packing, (hx, weights, has_biases, count, _, _, *layout) = _split(args)
     sizes = host_counts(*packing) if packing else []
-    return stepwise(kind, x, sizes, _parts(hx), list(map(_lowered, weights)), has_biases, count, *layout)
+    return stepwise(
+        kind, x, sizes, _parts(hx), list(map(autocast_to_lower, weights)), has_biases, count, *layout
+    )
 
 
 def layer_by_layer(op: Function, dropout: float, x: Tensor, *args: Argument) -> tuple[Tensor, ...]:

@@ -1,10 +1,9 @@
 """What the graph of a forward pass shows of the critic."""
 
-import re
-
 import torch
 
 from purepen._core.attention import is_long
+from purepen._core.batch_norm import NAME
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import NODE_TYPES, Node
 from purepen._torch.functions import checks
@@ -27,7 +26,6 @@ _IN_MATH_KERNEL, _IN_MULTI_HEAD = _types("SafeSoftmaxBackward0"), _types("Softma
 _MASKED_LOGITS, _NO_DERIVATIVE = _types("BaddbmmBackward0"), _types("Error")
 _VIEW_WRITES = _types("CopySlices")
 _TELLING = _VIEW_WRITES | _BATCH_NORMS | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN_MULTI_HEAD | _NO_DERIVATIVE
-_BATCH_NORM_CLASS = re.compile(r"batch_?(re)?norm", re.IGNORECASE)
 
 
 def survey(run: Run, part: Part, order: int) -> list[Node]:
@@ -39,7 +37,7 @@ def survey(run: Run, part: Part, order: int) -> list[Node]:
     kinds, custom = set(map(type, nodes)), checks.custom_nodes(nodes)
     layers = () if kinds.isdisjoint(_VARIANCES) else private.keras_layers(run.modules.all.values())
     names = [*run.modules.class_names, *(type(layer).__name__ for layer in layers)]
-    if any(map(_BATCH_NORM_CLASS.search, names)) or not kinds.isdisjoint(_BATCH_NORMS):
+    if any(map(NAME.search, names)) or not kinds.isdisjoint(_BATCH_NORMS):
         seen.batch_norm = seen.batch_norm or _normalises_the_batch(run, part)
     if not custom and kinds.isdisjoint(_TELLING):
         return custom
@@ -71,7 +69,7 @@ def _needs_other_ops(run: Run, part: Part, kinds: set[type], custom: list[Node],
             return True
         is_frozen_norm = type(node) in _BATCH_NORMS and not batch.is_training(node)
         if is_frozen_norm and run.generators.device.type == "cpu" and private.output_shapes(node)[0][0] == 1:
-            return True
+            return True  # for `statistics.prepared` to mend its layout
     if _VIEW_WRITES & kinds and order > 1 and run.modules.class_names & {"Hardsigmoid", "Mish"}:
         return True  # no rule can reach an op that ran in place on a view
     if has_weights and not kinds.isdisjoint(_MASKED_LOGITS):  # a row that sees no key would be NaN

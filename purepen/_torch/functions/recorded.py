@@ -53,9 +53,9 @@ def _refuse_intermediates(node: Node, results: Gradients) -> None:
     shapes = [*(result.shape for result in results if result is not None), *private.output_shapes(node)]
     floats = [t for t in kept if xp.is_float(t) and not t.requires_grad and t.numel()]
     constants = {id(t) if t.shape in shapes else t.shape: t for t in floats}  # a filter and its flip are one
-    suspects = [t for t in constants.values() if any(_has_rows_of(t, shape) for shape in shapes)]
     if len(constants) <= operands:
         return
+    suspects = [t for t in constants.values() if any(_has_rows_of(t, shape) for shape in shapes)]
     masks = sum(not _is_graded(suspect) for suspect in suspects)
     if len(constants) - masks > operands and len(suspects) > masks:
         raise UnsupportedCritic(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from purepen._torch.arrays import autocasts, widen
+from purepen._torch.arrays import Argument, autocast_dtype, autocasts, widen
 from purepen._torch.compat import private
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -24,6 +24,20 @@ def layout_of(x: Tensor) -> torch.memory_format:
 def autocast_to_float32(x: Tensor) -> Tensor:
     """`x` as an op on autocast's float32 list receives it."""
     return widen(x) if autocasts(x) else x
+
+
+def autocast_to_lower(x: Tensor | None) -> Argument:
+    """`x` as an operand of a matrix product under autocast."""
+    if x is None or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    return x if (dtype := autocast_dtype(x.device.type)) is None else x.to(dtype)
+
+
+def in_front(size: int, tensor: Tensor | None, axis: int | None) -> Argument:
+    """In a Function's `vmap` rule: with the mapped axis, of that `size`, first."""
+    if tensor is None:
+        return None
+    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
 def with_derivatives_of(surrogate: Tensor, value: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from purepen._torch import arrays as xp
 from purepen._torch.arrays import Context
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
-from purepen._torch.rules.common import batched
+from purepen._torch.rules.common import batched, in_front
 from purepen._torch.rules.rule import Gradients, Rule, closed_form
 
 _backward = torch.ops.aten.convolution_backward.default
@@ -99,13 +99,9 @@ class PurepenFolded(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Context, in_dims: Sequence[int | None], *inputs: Tensor) -> tuple[Tensor, int]:
-        known, g = map(functools.partial(_in_front, info.batch_size), inputs[:2], in_dims)
+        known, g = map(functools.partial(in_front, info.batch_size), inputs[:2], in_dims)
         folded = PurepenFolded.apply(known.flatten(0, 1), g.flatten(0, 1), *inputs[2:])
         return folded.unflatten(0, known.shape[:2]), 0
-
-
-def _in_front(size: int, tensor: Tensor, axis: int | None) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
 RULES = {"ConvolutionBackward0": Rule(_convolution, "speed", pays=_is_much_work)}

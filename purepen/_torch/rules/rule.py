@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from purepen._torch import arrays as xp
+from purepen._torch import graph
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
@@ -96,8 +97,7 @@ def vjp(
             gradients = iter(torch.func.vjp(of_chosen, *[t.view_as(t) for t in chosen])[1](given))
         else:
             with torch.enable_grad():
-                views = [t.view_as(t) for t in chosen]
-                ends = [t if t.requires_grad else t.detach().requires_grad_() for t in views]
+                ends = [graph.tracked(t.view_as(t)) for t in chosen]
                 live = [(y, g) for y, g in zip(of_chosen(*ends), given, strict=True) if y.requires_grad]
             if not live:
                 return [None] * len(operands)

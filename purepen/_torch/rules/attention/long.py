@@ -12,6 +12,7 @@ from purepen._torch.compat import private
 from purepen._torch.random.generators import Position, rewound
 from purepen._torch.rules.attention import fused, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
+from purepen._torch.rules.common import in_front
 from purepen._torch.rules.rule import vjp
 from purepen._torch.settings import NO_CHANGE, attention_kernels, autocast_off
 
@@ -125,13 +126,8 @@ class PurepenAttention(torch.autograd.Function):
     @staticmethod
     def vmap(info: Argument, in_dims: tuple[Argument, ...], *inputs: Argument) -> tuple[Argument, int]:
         """The mapped axis is one more batch axis."""
-
-        def in_front(tensor: Tensor | None, axis: int | None) -> Tensor | None:
-            if tensor is None or axis is not None:
-                return None if tensor is None else tensor.movedim(axis or 0, 0)
-            return tensor.expand(info.batch_size, *tensor.shape)
-
-        return PurepenAttention.apply(*inputs[:2], *map(in_front, inputs[2:], in_dims[2:])), 0
+        mapped = map(functools.partial(in_front, info.batch_size), inputs[2:], in_dims[2:])
+        return PurepenAttention.apply(*inputs[:2], *mapped), 0
 
 
 def _may_learn(mask: Tensor) -> bool:
