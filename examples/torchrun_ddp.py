@@ -7,6 +7,9 @@ import copy
 
 import torch
 import torch.distributed as dist
+
+# An optimiser would load this later, and it would then keep gloo's threads alive, which can abort the exit.
+import torch.distributed.nn
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector

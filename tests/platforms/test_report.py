@@ -63,10 +63,12 @@ def test_a_part_that_is_killed_keeps_its_tracebacks(run, monkeypatch, tmp_path):
 
 
 CRASHING = """
-import os, pytest
+import os, time, pytest
 @pytest.mark.parametrize("number", range(30))
 def test_it(number):
-    if number in (5, 6): os._exit(1)
+    if number in (5, 6):
+        time.sleep(2)  # xdist itself fails if a worker dies while it is being sent its next tests
+        os._exit(1)
 """
 
 
