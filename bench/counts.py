@@ -1,6 +1,7 @@
 """Python calls and kernels in one step. Unlike times, these do not vary between runs."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,20 +14,32 @@ from purepen._cli.measure import Step
 
 
 class _Kernels(TorchDispatchMode):
-    """ATen ops, but for views."""
-
-    total = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts = Counter[str]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        self.total += not func.is_view
+        self.counts[func.overloadpacket.__name__] += not func.is_view
         return func(*args, **(kwargs or {}))
 
 
-def kernels(step: Step) -> int:
+def kernels_by_name(step: Step) -> Counter[str]:
+    """ATen ops, but for views."""
     counter = _Kernels()
     with counter:
         step()
-    return counter.total
+    return counter.counts
+
+
+def kernels(step: Step) -> int:
+    return kernels_by_name(step).total()
+
+
+def attention_kernels(step: Step) -> tuple[int, int]:
+    """How often one of torch's fused kernels runs forward, and backward."""
+    fused = {name: n for name, n in kernels_by_name(step).items() if name.startswith("_scaled_dot_product")}
+    backward = sum(n for name, n in fused.items() if name.endswith("backward"))
+    return sum(fused.values()) - backward, backward
 
 
 def python_calls(step: Step) -> int:

@@ -7,18 +7,19 @@ import torch
 from torch import Tensor, nn
 
 import purepen
+from bench.counts import attention_kernels
 from bench.critics import Transformer
 from bench.harness import Ratio, Settings, Workload, check_agreement, distance, print_table
 from purepen._cli.measure import interleaved, peak_bytes, textbook_penalty
 
-TOKENS = (512, 1024, 2048, 4096)
+TOKENS, DEPTH = (512, 1024, 2048, 4096), 8
 
 
 def _steps(tokens: int, device: torch.device) -> dict[str, Callable[[], list[Tensor]]]:
     def step(loss: Callable[[nn.Module, Tensor], Tensor], checkpoints: bool) -> Callable[[], list[Tensor]]:
         torch.manual_seed(0)
         critic, x = (
-            Transformer(16, 128, 2, 8, checkpoints=checkpoints).to(device),
+            Transformer(16, 128, 2, DEPTH, checkpoints=checkpoints).to(device),
             torch.randn(1, tokens, 16, device=device),
         )
         return Workload(critic, x, x, x, ()).step(lambda: loss(critic, x))
@@ -52,6 +53,14 @@ def run(settings: Settings) -> dict[str, list[float]]:
         (
             {"tokens": f"{n:,}"} | {name: f"{mib[i]:,.0f}" for name, mib in peaks.items()}
             for i, n in enumerate(TOKENS)
+        ),
+    )
+    counts = {name: attention_kernels(step) for name, step in _steps(TOKENS[0], settings.device).items()}
+    print_table(
+        "Runs of torch's fused attention kernel, for each layer",
+        (
+            {"contender": name, "forward": f"{forward / DEPTH:g}", "backward": f"{backward / DEPTH:g}"}
+            for name, (forward, backward) in list(counts.items())[1:]
         ),
     )
     times = interleaved(

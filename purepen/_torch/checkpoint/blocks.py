@@ -70,7 +70,7 @@ def _is_state(held: Callable[[], Mapping[int, Tensor]], tensor: Tensor) -> bool:
     A larger one is read in place. If the block overwrites that, it keeps its graph. If later code does,
     autograd raises.
     """
-    own = None if tensor.requires_grad else held().get(xp.address(tensor))
+    own = held().get(xp.address(tensor))
     return own is not None and not isinstance(own, nn.Parameter) and xp.is_small(own, _COPIED)
 
 

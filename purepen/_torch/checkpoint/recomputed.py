@@ -71,7 +71,7 @@ def _wanted(tensors: Sequence[Tensor], nodes: Sequence[private.Node]) -> list[bo
     """Which need a gradient. torch is slow to say so of a parameter, so one that does answers for all."""
     found, trains = [], False
     for tensor, node in zip(tensors, nodes, strict=True):
-        is_parameter = node is not None and isinstance(tensor, nn.Parameter)
+        is_parameter = node is not None and type(tensor) is nn.Parameter
         found.append((is_parameter and trains) or private.will_run(node))
         trains |= is_parameter and found[-1]
     return found

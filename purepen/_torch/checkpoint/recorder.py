@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,17 +18,9 @@ from purepen._torch.forward import statistics
 from purepen._torch.random.draws import may_draw
 
 _ARRAY = Tensor | np.ndarray
-
-
-class Input(NamedTuple):
-    """A tensor that a span read and did not make, and its version at the time."""
-
-    tensor: Tensor
-    version: int
-
-    @property
-    def has_changed(self) -> bool:
-        return private.version(self.tensor) != self.version
+_Known = tuple[Callable[[], Tensor | None], int, int]
+"""A weak reference to a tensor, its slot, and the number of the step that made it."""
+_UNKNOWN: _Known = (lambda: None, -1, -1)
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,26 +29,23 @@ class Span:
 
     Attributes:
         transforms: How deep in `torch.func` it began.
+        inputs: By slot, each tensor that it read and did not make, with its version at the time.
         fault: What the critic did there that a tape cannot repeat, if anything.
         is_doubtful: Whether code that we cannot see may have written to a tensor there.
+        keeps: Whether one of its steps keeps its results.
     """
 
     first_step: int
     first_node: int
     transforms: int
-    inputs: dict[int, Input] = dataclasses.field(default_factory=dict)
+    inputs: dict[int, tuple[Tensor, int]] = dataclasses.field(default_factory=dict)
     fault: str | None = None
     is_doubtful: bool = False
+    keeps: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [given.tensor for given in self.inputs.values()]
-
-
-class _Known(NamedTuple):
-    reference: weakref.ref[Tensor]
-    slot: int
-    made_at: int
+        return [tensor for tensor, _ in self.inputs.values()]
 
 
 class Recorder:
@@ -70,7 +58,7 @@ class Recorder:
 
     def __init__(self, device: torch.device, is_state: Callable[[Tensor], bool]) -> None:
         self.is_on = self.is_inside = False
-        self.device, self._is_state = device, is_state
+        self.device, self._kind, self._is_state = device, device.type, is_state
         self._spans: list[Span] = []
         self._steps: list[Step] = []
         self._known: dict[int, _Known] = {}
@@ -87,8 +75,8 @@ class Recorder:
 
     def close(self, span: Span, outputs: Sequence[Tensor]) -> Tape:
         """The span as a function of its inputs. It must have `made` all of `outputs`."""
-        slots = [self._known[id(tensor)].slot for tensor in outputs]
-        tape = Tape(self._steps[span.first_step :], list(span.inputs), slots, self.device.type)
+        slots = [self._known[id(tensor)][1] for tensor in outputs]
+        tape = Tape(self._steps[span.first_step :], list(span.inputs), slots, self._kind)
         del self._spans[self._spans.index(span) :]
         if not self._spans:
             self.is_on, self._steps, self._known = False, [], {}
@@ -97,11 +85,11 @@ class Recorder:
     def erase(self, span: Span) -> None:
         """Take a closed span's steps out of those around it, for one step to stand in their place."""
         del self._steps[span.first_step :]
-        self._known = {key: known for key, known in self._known.items() if known.made_at < span.first_step}
+        self._known = {key: known for key, known in self._known.items() if known[2] < span.first_step}
 
     def made(self, span: Span, tensor: Tensor) -> bool:
-        known = self._find(tensor)
-        return known is not None and known.made_at >= span.first_step
+        reference, _, made_at = self._known.get(id(tensor), _UNKNOWN)
+        return reference() is tensor and made_at >= span.first_step
 
     def spoil(self, fault: str) -> None:
         for span in self._spans:
@@ -111,9 +99,15 @@ class Recorder:
         for span in self._spans:
             span.is_doubtful = True
 
-    def call(self, fn: Function, *tensors: Tensor) -> Argument:
+    def call(self, fn: Function, *args: Argument, **kwargs: Argument) -> Argument:
         """One of our own functions, as a step if a span is open."""
-        return self._run([fn], tensors, {}, None, draws=False) if self.is_on else fn(*tensors)
+        return self._run([fn], args, kwargs, None, draws=False) if self.is_on else fn(*args, **kwargs)
+
+    def may_keep(self) -> bool:
+        """True once in each block. With more, a call would take over three ordinary steps' memory."""
+        span = self._spans[-1]
+        is_first, span.keeps = not span.keeps, True
+        return is_first
 
     def run(
         self, ways: Sequence[Function], args: Arguments, kwargs: Keywords, name: str | None = None
@@ -130,33 +124,46 @@ class Recorder:
         if private.count_transforms() != self._spans[-1].transforms:
             self.doubt()  # what leaves the critic's own transform is an input, as from an extension
             return first_of(ways, args, kwargs)[0]
-        reads: list[int] = []
+        operands, plain, nested, reads = [*args, *kwargs.values()], [], [], list[int]()
 
         def noted(operand: Tensor | np.ndarray) -> object:
             if not isinstance(operand, Tensor):
                 return operand.copy()
-            slot = self._read(operand, is_state=operand in running or self._is_state(operand))
-            reads.append(slot.number)
-            return slot
+            is_state = operand in running or (not operand.requires_grad and self._is_state(operand))
+            reads.append(slot := self._read(operand.clone() if is_state else operand))
+            return Slot(slot, scratch=is_state)
 
         with private.function_modes_off():
             # A norm overwrites its running statistics, and their version does not show it.
             running = set(statistics.updated(ways[-1], args, kwargs) if ways[-1] in statistics.NORMS else ())
-            operands = trees.mapped(_ARRAY, noted, (tuple(args), kwargs))
+            for position, operand in enumerate(operands):
+                if isinstance(operand, Tensor) and operand.requires_grad:
+                    reads.append(slot := self._read(operand))
+                    plain.append((position, slot))
+                    operands[position] = None
+                elif type(operand) not in trees.ATOMS:
+                    count, operands[position] = len(reads), trees.mapped(_ARRAY, noted, [operand])[0]
+                    nested += [position] * (len(reads) > count)
             start = self._before_draws(kwargs.get("generator"), is_python=bool(name)) if draws else None
-        settings = torch.is_grad_enabled(), xp.autocast_dtype(self.device.type)
+        settings = torch.is_grad_enabled(), xp.autocast_dtype(self._kind)
         try:
             self.is_on, self.is_inside = False, True
             result, ways = first_of(ways, args, kwargs)
         finally:
             self.is_on, self.is_inside = True, False
         with private.function_modes_off():
-            results = [self._wrote(leaf) for leaf in trees.leaves(result)]
+            results = (
+                [self._wrote(result)]
+                if type(result) is Tensor
+                else list(map(self._wrote, trees.leaves(result)))
+            )
             check = Check.of(name, result) if name else None
         if (result is None and reads) or results.count(None) < len(results):
             if start and "generator" not in kwargs and start.position.is_current():
                 start = None  # so that other threads' draws are not rewound for nothing
-            self._steps.append(Step(ways, operands, reads, results, settings, start, check))
+            self._steps.append(
+                Step(ways, operands, tuple(kwargs), plain, nested, reads, results, settings, start, check)
+            )
         return result
 
     def _before_draws(self, own: torch.Generator | None, *, is_python: bool) -> Draws | None:
@@ -166,34 +173,28 @@ class Recorder:
         with private.unobserved():
             return Draws(self.device, own, is_python=is_python)
 
-    def _read(self, tensor: Tensor, *, is_state: bool) -> Slot:
-        if is_state:
-            tensor = tensor.clone()
-        known = self._find(tensor) or self._add(tensor, made_at=-1)
+    def _read(self, tensor: Tensor) -> int:
+        """The tensor's slot. It becomes an input of each span that did not make it."""
+        reference, slot, made_at = self._known.get(id(tensor), _UNKNOWN)
+        if reference() is not tensor:
+            self._known[id(tensor)] = _, slot, made_at = weakref.ref(tensor), next(self._numbers), -1
         for span in self._spans:
-            if known.made_at < span.first_step and known.slot not in span.inputs:
-                span.inputs[known.slot] = Input(tensor, private.version(tensor))
-        return Slot(known.slot, scratch=is_state)
+            if made_at < span.first_step and slot not in span.inputs:
+                span.inputs[slot] = tensor, private.version(tensor)
+        return slot
 
     def _wrote(self, leaf: object) -> int | None:
         if not isinstance(leaf, Tensor):
             return None
-        return self._add(leaf, made_at=len(self._steps)).slot
-
-    def _find(self, tensor: Tensor) -> _Known | None:
-        known = self._known.get(id(tensor))
-        return known if known is not None and known.reference() is tensor else None
-
-    def _add(self, tensor: Tensor, *, made_at: int) -> _Known:
-        self._known[id(tensor)] = known = _Known(weakref.ref(tensor), next(self._numbers), made_at)
-        return known
+        self._known[id(leaf)] = weakref.ref(leaf), (slot := next(self._numbers)), len(self._steps)
+        return slot
 
 
 def fault_of(span: Span, tape: Tape, outputs: Sequence[Tensor]) -> str | None:
     """Why the tape cannot stand for the span that gave `outputs`, if it cannot."""
     if span.fault is not None:
         return span.fault
-    if any(given.has_changed for given in span.inputs.values()):
+    if any(private.version(tensor) != version for tensor, version in span.inputs.values()):
         return "changes a tensor in place that it did not make"
     if not span.is_doubtful or private.is_tracing():
         return None

@@ -27,6 +27,9 @@ class Slot:
     number: int
     scratch: bool = False
 
+    def filled(self, values: dict[int | None, Tensor]) -> Tensor:
+        return values[self.number].clone() if self.scratch else values[self.number]
+
 
 class Draws:
     """What decides an op's random numbers: the generators, and which attention kernels are allowed."""
@@ -86,56 +89,74 @@ class Step(NamedTuple):
 
     Attributes:
         ways: Its replacement, if it took one, and then the op itself.
-        operands: `(args, kwargs)`, with a `Slot` for each tensor.
-        reads: The numbers of those slots.
+        operands: Its arguments and then its keywords' values, without their tensors.
+        keywords: The names of those keywords.
+        plain: The position and slot of each operand that requires a gradient, as most do.
+        nested: The positions of the other operands that hold tensors, each of which has a `Slot` in its place.
+        reads: All of the slots.
         results: The slot of each leaf of its result, or None for one that is no tensor.
         settings: Whether autograd was recording, and autocast's dtype.
     """
 
     ways: Sequence[Function]
-    operands: tuple[Arguments, Keywords]
+    operands: list[Argument]
+    keywords: tuple[str, ...]
+    plain: list[tuple[int, int]]
+    nested: list[int]
     reads: list[int]
     results: list[int | None]
     settings: tuple[bool, torch.dtype | None]
     draws: Draws | None
     check: Check | None
 
-    def run(self, values: dict[int, Tensor], *, checks: bool) -> None:
-        def filled(slot: Slot) -> Tensor:
-            return values[slot.number].clone() if slot.scratch else values[slot.number]
-
-        args, kwargs = trees.mapped(Slot, filled, self.operands)
-        with self.draws.repeated(kwargs) if self.draws else NO_CHANGE:
-            result, _ = first_of(self.ways, args, kwargs)
-        if self.check and checks:
-            self.check.confirm(result)
-        for slot, leaf in zip(self.results, trees.leaves(result), strict=True):
-            if slot is not None:
-                values[slot] = leaf
-
 
 class Tape:
     """`steps` as a function from the tensors in the slots `inputs` to those in `outputs`."""
 
     def __init__(self, steps: list[Step], inputs: list[int], outputs: list[int], kind: str) -> None:
-        self._steps, self._inputs, self._outputs, self._kind = steps, inputs, outputs, kind
+        self._inputs, self._outputs, self._kind = inputs, outputs, kind
         self.draws = any(step.draws for step in steps)
-        last = {slot: index for index, step in enumerate(steps) for slot in (*step.results, *step.reads)}
-        self._spent: list[list[int]] = [[] for _ in steps]
-        for slot, index in last.items():
-            if slot is not None and slot not in outputs:
-                self._spent[index].append(slot)
+        needed: set[int | None] = {*outputs, None}
+        spent = []
+        for step in reversed(steps):
+            spent.append(last_used := {*step.results, *step.reads} - needed)
+            needed |= last_used
+        stretches = itertools.groupby(zip(steps, reversed(spent), strict=True), lambda at: at[0].settings)
+        self._stretches = [(settings, list(stretch)) for settings, stretch in stretches]
 
     def __call__(self, *tensors: Tensor, checks: bool = True) -> list[Tensor]:
         """With `checks`, the tensors must have the values that were recorded."""
-        values = dict(zip(self._inputs, tensors, strict=True))
-        for (records, dtype), steps in itertools.groupby(enumerate(self._steps), lambda at: at[1].settings):
+        values: dict[int | None, Tensor] = dict(zip(self._inputs, tensors, strict=True))
+        for (records, dtype), stretch in self._stretches:
             with torch.set_grad_enabled(records), _autocast(self._kind, dtype):
-                for index, step in steps:
-                    step.run(values, checks=checks)
-                    for slot in self._spent[index]:
+                for step, spent in stretch:
+                    _replay(step, values, checks=checks)
+                    for slot in spent:
                         del values[slot]
         return [values[slot] for slot in self._outputs]
+
+
+def _replay(step: Step, values: dict[int | None, Tensor], *, checks: bool) -> None:
+    ways, args, keywords, plain, nested, _, results, _, draws, check = step
+    args, kwargs = args.copy(), {}
+    for position, slot in plain:
+        args[position] = values[slot]
+    for position in nested:
+        args[position] = trees.mapped(Slot, lambda slot: slot.filled(values), args[position])
+    if keywords:
+        args, kwargs = args[: -len(keywords)], dict(zip(keywords, args[-len(keywords) :], strict=True))
+    if draws or len(ways) > 1:
+        with draws.repeated(kwargs) if draws else NO_CHANGE:
+            result, _ = first_of(ways, args, kwargs)
+    else:
+        result = ways[0](*args, **kwargs)
+    if check and checks:
+        check.confirm(result)
+    if type(result) is Tensor:
+        values[results[0]] = result
+    else:
+        values.update(zip(results, trees.leaves(result), strict=True))
+        values.pop(None, None)
 
 
 def first_of(

@@ -24,11 +24,12 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch._ops import HigherOrderOperator  # an op that takes functions, such as flex attention
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode  # it sees the kernels, beneath autograd
 
 from purepen._core.options import Function
 from purepen._torch.compat.features import find
 
-__all__ = ["HigherOrderOperator", "pytree", "temporarily_clear_interpreter_stack"]
+__all__ = ["HigherOrderOperator", "TorchDispatchMode", "pytree", "temporarily_clear_interpreter_stack"]
 
 T = TypeVar("T")
 Node: TypeAlias = Any
@@ -301,6 +302,10 @@ def within_grad(fn: Callable[[], Any]) -> Any:
         return pytree.tree_map_only(Tensor, lambda t: torch._C._functorch._unwrap_for_grad(t, level), fn())
     finally:
         torch._C._functorch._grad_decrement_nesting()
+
+
+# How the names of the fused attention kernels begin.
+FUSED_ATTENTION = tuple(f"_scaled_dot_product_{kernel}" for kernel in ("flash", "efficient", "cudnn"))
 
 
 def has_fused_attention(*args: object, **kwargs: object) -> bool:

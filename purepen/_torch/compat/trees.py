@@ -9,7 +9,7 @@ from purepen._core.options import Function
 from purepen._torch.arrays import Argument
 from purepen._torch.compat.private import pytree
 
-_ATOMS = frozenset((int, float, bool, str, NoneType, slice, torch.dtype, torch.device, torch.Size))
+ATOMS = frozenset((int, float, bool, str, NoneType, slice, torch.dtype, torch.device, torch.Size))
 
 
 def mapped(kind: type | UnionType, fn: Function, tree: Argument) -> Argument:
@@ -18,14 +18,14 @@ def mapped(kind: type | UnionType, fn: Function, tree: Argument) -> Argument:
         return dict(zip(tree, mapped(kind, fn, list(tree.values())), strict=True)) if tree else {}
     if type(tree) is not tuple and type(tree) is not list:
         return pytree.tree_map(lambda leaf: fn(leaf) if isinstance(leaf, kind) else leaf, tree)
-    items = [v if type(v) in _ATOMS else fn(v) if isinstance(v, kind) else mapped(kind, fn, v) for v in tree]
+    items = [v if type(v) in ATOMS else fn(v) if isinstance(v, kind) else mapped(kind, fn, v) for v in tree]
     return items if type(tree) is list else tuple(items)
 
 
 def leaves(tree: Argument) -> list[Argument]:
     if type(tree) is not tuple and type(tree) is not list and type(tree) is not dict:
-        return [tree] if isinstance(tree, Tensor) or type(tree) in _ATOMS else pytree.tree_leaves(tree)
+        return [tree] if isinstance(tree, Tensor) or type(tree) in ATOMS else pytree.tree_leaves(tree)
     found: list[Argument] = []
     for item in tree.values() if type(tree) is dict else tree:
-        found += (item,) if type(item) in _ATOMS or isinstance(item, Tensor) else leaves(item)
+        found += (item,) if type(item) in ATOMS or isinstance(item, Tensor) else leaves(item)
     return found

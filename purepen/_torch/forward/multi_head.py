@@ -13,8 +13,10 @@ from torch.nn import functional as F
 from purepen._core.attention import is_long
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
+from purepen._torch.compat import private
 from purepen._torch.forward.attention import attention
 from purepen._torch.rules.attention.spelled_out import bias_of
+from purepen._torch.rules.rule import is_eager
 
 
 def multi_head(
@@ -52,7 +54,7 @@ def multi_head(
     # Returned weights need torch's own ops, unless a mask may hide a whole row, for which those give NaN.
     long, is_masked = is_long(length, sources), attn_mask is not None or key_padding_mask is not None
     shows_weights = need_weights and bool(dropout_p or not long)
-    if order < 2 and not need_weights:
+    if not need_weights and (order < 2 or (is_eager() and not private.is_tracing())):
         return NotImplemented
     if (shows_weights and not is_masked) or (is_causal and not need_weights):  # torch heeds the causal hint
         return NotImplemented

@@ -14,6 +14,7 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords, given
+from purepen._torch.checkpoint.attention import KeptAttention, is_worth_keeping
 from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.checkpoint.recorder import Recorder
 from purepen._torch.compat import patches, private
@@ -177,6 +178,14 @@ def _flex_attention(mode: Pass, func: Function, args: Arguments, kwargs: Keyword
     return _other_operator(mode, flex.compiled, args, kwargs) if mode.recorder.is_on else flex.compiled(*args)
 
 
+def _keeping_attention(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """In a checkpoint's block, where torch's own op will do. So it has no dropout, and is outside `vmap`."""
+    recorder, query, key = mode.recorder, given(args, kwargs, 0, "query"), given(args, kwargs, 1, "key")
+    if recorder.is_on and mode.route.order > 1 and is_worth_keeping(query, key) and recorder.may_keep():
+        return recorder.call(KeptAttention(func), *args, **kwargs)
+    return NotImplemented
+
+
 def _custom_op(mode: Pass, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
     if (
         mode.route.differences
@@ -227,6 +236,7 @@ _INSTEAD: dict[Function, Handler] = {
     **dict.fromkeys((_DATA, _ATTRIBUTES["grad"].__get__, _ATTRIBUTES["_base"].__get__), _unguarded_alias),
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _differentiating),
     F.multi_head_attention_forward: _entered,
+    F.scaled_dot_product_attention: _keeping_attention,
     private.mask_is_left_aligned: lambda *_: False,
     private.flatten_rnn_weights: lambda *_: None,
 }
