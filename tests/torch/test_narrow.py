@@ -9,6 +9,7 @@ from torch import nn
 import purepen
 from purepen._torch import arrays
 from purepen._torch.backward import narrow
+from purepen._torch.forward import convolution
 from tests.torch.by_hand import data, slope
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net, result
@@ -24,7 +25,7 @@ LAYERS = {
 }
 
 
-def compare(critic, shape):
+def compare(critic, shape, **options):
     """Returns how many input gradients were ours."""
     real, fake = data(2, 3, 2, *shape)
     trainable = [p for p in critic.double().parameters() if p.requires_grad]
@@ -34,14 +35,15 @@ def compare(critic, shape):
         mock.patch.object(arrays, "SMALL", 0),
         mock.patch.object(narrow, "input_gradient", side_effect=narrow.input_gradient) as ours,
     ):
-        total, _ = purepen.critic_loss(critic, None, real, fake, kind="r1")
+        total, _ = purepen.critic_loss(critic, None, real, fake, kind="r1", **options)
     assert_same(result(total, trainable), result(by_hand, trainable))
     return ours.call_count
 
 
+@pytest.mark.parametrize("method", ["batch", "vmap"])
 @pytest.mark.parametrize("activation", [torch.relu, torch.tanh], ids=["merged", "plain"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_it_is_the_hand_written_step(name, activation):
+def test_it_is_the_hand_written_step(name, activation, method):
     make, shape = LAYERS[name]
     with torch.device("cpu"):
         critic = Net(
@@ -49,7 +51,9 @@ def test_it_is_the_hand_written_step(name, activation):
             first=make(),
             last=nn.Linear(4, 1),
         )
-        assert compare(critic, shape) == 1
+        with mock.patch.object(convolution, "_by_phase", side_effect=convolution._by_phase) as unstrided:
+            assert compare(critic, shape, method=method) == (method == "batch")
+        assert unstrided.called == (method == "vmap")
 
 
 def test_an_input_that_is_used_twice_is_left_to_torch():

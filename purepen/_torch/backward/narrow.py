@@ -16,7 +16,7 @@ from purepen._torch.compat import private
 from purepen._torch.compat.private import NODE_TYPES, Node
 from purepen._torch.graph import Part
 from purepen._torch.rules.common import layout_of
-from purepen._torch.rules.convolution import convolution_of
+from purepen._torch.rules.convolution import Convolution, convolution_of
 from purepen._torch.rules.rule import Rule
 
 _CONVOLUTION, _COPY = NODE_TYPES["ConvolutionBackward0"], NODE_TYPES["CloneBackward0"]
@@ -33,11 +33,15 @@ def first_layer(part: Part, x: Sequence[Tensor]) -> Node | None:
         is_input = len(users) == 1 and users[0].next_functions[0][0] is node
         if not is_input or type(node := users[0]) not in (_COPY, _CONVOLUTION):
             return None
-    layer = convolution_of(node)
-    is_plain = not layer.transposed and layer.groups == 1 and max(layer.dilation) == 1
     is_large = private.is_tracing() or math.prod(private.output_shapes(node)[0]) >= xp.SMALL // 4
-    is_strided = max(layer.stride) > 1 and len(layer.stride) == x[0].ndim - 2
-    return node if is_plain and is_large and is_strided and x[0].shape[1] <= _MOST_CHANNELS else None
+    return node if is_large and is_slow(convolution_of(node), x[0]) else None
+
+
+def is_slow(layer: Convolution, x: Tensor) -> bool:
+    """Whether torch's kernel for its input gradient is."""
+    is_plain = not layer.transposed and layer.groups == 1 and max(layer.dilation) == 1
+    is_strided = max(layer.stride) > 1 and len(layer.stride) == x.ndim - 2
+    return x.is_cpu and is_plain and is_strided and x.shape[1] <= _MOST_CHANNELS
 
 
 def input_gradient(node: Node, rule: Rule, g: Tensor, x: Tensor) -> Tensor:

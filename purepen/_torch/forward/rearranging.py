@@ -24,7 +24,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     return (points.flatten(0, -2) @ theta.mT).unflatten(1, tuple(size[2:]))
 
 
-def _per_axis(value: Argument, rank: int) -> Sequence[Argument]:
+def per_axis(value: Argument, rank: int) -> Sequence[Argument]:
     return value if isinstance(value, Sequence) else (value,) * rank
 
 
@@ -32,7 +32,7 @@ def interpolate(input: Tensor, *, size: Argument, scale_factor: Argument, **rest
     """Mode `"nearest-exact"`: the native op resizes each axis's positions, and those are looked up."""
     if rest["mode"] != "nearest-exact":
         return NotImplemented
-    sizes, factors = _per_axis(size, input.ndim - 2), _per_axis(scale_factor, input.ndim - 2)
+    sizes, factors = per_axis(size, input.ndim - 2), per_axis(scale_factor, input.ndim - 2)
     for axis, count, factor in zip(range(2, input.ndim), sizes, factors, strict=True):
         positions = torch.arange(input.shape[axis], device=input.device).view(1, 1, -1)
         dtype = torch.promote_types(input.dtype, torch.float32)
@@ -59,7 +59,7 @@ def max_unpool(
     output_size: Sequence[int] | None,
 ) -> Tensor:
     if output_size is None:
-        settings = (_per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
+        settings = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
         sizes = zip(input.shape[-rank:], *settings, strict=True)
         output_size = [(n - 1) * s + k - 2 * p for n, k, s, p in sizes]
     input = autocast_to_float32(input) if input.is_cpu else input

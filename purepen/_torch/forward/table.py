@@ -15,7 +15,7 @@ from purepen._core.options import Function
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.compat.features import find
-from purepen._torch.forward import rearranging, recurrent, spelled_out
+from purepen._torch.forward import convolution, rearranging, recurrent, spelled_out
 from purepen._torch.rules.common import batched
 from purepen._torch.rules.rewrites import determinants, norms
 from purepen._torch.rules.rewrites.recurrent import KINDS
@@ -35,9 +35,10 @@ def _any_batched(*arguments: Argument) -> bool:
     return batched(*[leaf for leaf in leaves if isinstance(leaf, Tensor)])
 
 
-# `vmap` refuses these, or runs them a sample at a time with a warning.
+# `vmap` refuses these, or runs them a sample at a time with a warning. The convolutions are for speed.
 _UNDER_VMAP: dict[Function, Function] = {
     F.affine_grid: rearranging.affine_grid,
+    **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], convolution.unstrided),
     F.interpolate: rearranging.interpolate,
     Tensor.unfold: rearranging.unfold,
     F.max_unpool1d: functools.partial(rearranging.max_unpool, 1),
