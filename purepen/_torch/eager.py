@@ -143,8 +143,8 @@ class EagerCritic(TorchCritic):
             if merged:
                 merged.forget_graph()
         if hooks.pruned and objective.shows_gradients:  # the user's loss may differentiate them again
-            ends = part.edges(x)
-            found = pruning.with_zeros(gradients, ends, [*part.parents, *part.ends], hooks.pruned, {})
+            order = pruning.parents_first([*part.parents, *part.ends])
+            found = pruning.with_zeros(gradients, part.edges(x), order, hooks.pruned, {})
             return [gradient for gradient in found if gradient is not None]
         self.backward.owe_zeros(hooks.pruned or (), place)
         return gradients

@@ -47,11 +47,12 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     nodes = graph.behind(map(_node_of, starts), stops if len(ends) == 1 else ())
     custom = checks.custom_nodes(nodes) if is_eager() else []
     is_large = is_eager() and pays(nodes)
-    prunes = is_large and pruning.is_safe(nodes) and not pruning.has_computed_bias(nodes, last)
+    order = pruning.parents_first(nodes) if is_large else []
+    prunes = is_large and pruning.is_safe(nodes) and not pruning.has_computed_bias(order, last)
     rules = rules_for(is_last=False, prunes=prunes, is_large=is_large)
     with Hooks(rules) as hooks, recorded.checked(custom) if custom else NO_CHANGE:
         found = _run(backward, hooks.put_on(nodes) + custom)
-    return pruning.with_zeros(found, last, nodes, hooks.pruned, stops) if hooks.pruned else found
+    return pruning.with_zeros(found, last, order, hooks.pruned, stops) if hooks.pruned else found
 
 
 def of_the_critics_own(backward: Callable[[], Gradients], nodes: Sequence[Node]) -> Gradients:

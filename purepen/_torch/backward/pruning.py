@@ -18,6 +18,9 @@ from purepen._torch.compat import private
 from purepen._torch.compat.private import LeafNode, Node
 from purepen._torch.rules.rule import Gradients
 
+Order = list[tuple[Node, list[Node]]]
+"""A graph's nodes, each with its parents, and after them."""
+
 _RESCALES = re.compile(r"Mul|Div|ToCopy|View|Reshape|Unsqueeze|Squeeze|Expand|Slice|Select|TBack")
 
 
@@ -26,13 +29,13 @@ def is_safe(nodes: Collection[Node]) -> bool:
     return not any(map(private.has_sparse_gradient, [n for n in nodes if type(n) in private.EMBEDDINGS]))
 
 
-def has_computed_bias(nodes: Collection[Node], ends: Collection[Node]) -> bool:
+def has_computed_bias(order: Order, ends: Collection[Node]) -> bool:
     """Whether a term that gets only zeros is more than a cast or scaled leaf, as in unrolled descent.
 
     The caller may then ask for that term's own gradient, and `with_zeros` would pass it by.
     """
     live, derived = set(ends), set[Node]()
-    for node, parents in _parents_first(nodes):
+    for node, parents in order:
         if not live.isdisjoint(parents):
             live.add(node)
             if derived and not derived.isdisjoint(set(parents) - live - set(referred_to(node, live))):
@@ -45,19 +48,19 @@ def has_computed_bias(nodes: Collection[Node], ends: Collection[Node]) -> bool:
 def with_zeros(
     results: Gradients,
     ends: Sequence[Node],
-    nodes: Collection[Node],
+    order: Order,
     pruned: Collection[Node],
     stops: Mapping[Node, Tensor],
 ) -> Gradients:
     """`results`, each of which sends zeros wherever the `pruned` nodes on the way to its end would have.
 
-    `nodes` is the graph of the pass, and `stops` are the tensors at its ends.
+    `order` is the graph of the pass, and `stops` are the tensors at its ends.
     """
-    leaves: list[Node] = [node for node in nodes if type(node) is LeafNode]
+    leaves: list[Node] = [node for node, _ in order if type(node) is LeafNode]
     tensors = {node: node.variable for node in leaves} | dict(stops)
     # Sets of those tensors, as bits: the ones behind each node, and the ones that its gradient owes zeros.
     behind, owed = {node: 1 << bit for bit, node in enumerate(tensors)}, dict[Node, int]()
-    order, pruned = _parents_first(nodes), set(pruned)
+    pruned = set(pruned)
     for node, parents in order:
         for parent in parents:
             behind[node] = behind.get(node, 0) | behind.get(parent, 0)
@@ -75,8 +78,8 @@ def with_zeros(
     return list((dict(enumerate(results)) | dict(zip(owing, found, strict=True))).values())
 
 
-def _parents_first(nodes: Collection[Node]) -> list[tuple[Node, list[Node]]]:
-    """Each with its parents. Their numbers would not give the order, since each thread has its own."""
+def parents_first(nodes: Collection[Node]) -> Order:
+    """The nodes' own numbers would not give the order, since each thread has its own."""
     parents = {node: [parent for parent, _ in node.next_functions if parent is not None] for node in nodes}
     waiting = dict.fromkeys(parents, 0)
     for own in parents.values():

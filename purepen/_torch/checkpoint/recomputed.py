@@ -120,7 +120,8 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
             found = private.gradients(outputs, chosen, starts, keep=True, record=True)
     if not hooks.pruned:
         return found
-    return pruning.with_zeros(found, ends, nodes, hooks.pruned, dict(zip(ends, chosen, strict=True)))
+    stops = dict(zip(ends, chosen, strict=True))
+    return pruning.with_zeros(found, ends, pruning.parents_first(nodes), hooks.pruned, stops)
 
 
 def _note_gradients(tensors: Sequence[Tensor], reached: set[int]) -> None:
