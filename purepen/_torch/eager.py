@@ -100,7 +100,7 @@ class EagerCritic(TorchCritic):
             merged = merge.Merge(output.scores, x, part, seen) if may_merge else None
             gradients = self._with_rules(scores, x, weights, part, merged)
             if custom:  # a backward may read a tensor that its forward did not
-                later = checks.custom_nodes(backward.leaves.read(gradients).parents)
+                later = checks.custom_nodes(backward.leaves.read(gradients).nodes)
                 functions.check_second_pass(custom + later)
             backward.keep_rewritten_weights([*self._differentiable(output), *gradients])
             if merged and merged.obstacle:
@@ -132,7 +132,7 @@ class EagerCritic(TorchCritic):
         try:
             with Hooks(rules) as hooks:
                 hooks.special = merged.rules if merged else {}
-                hooks.put_on(part.parents)
+                hooks.put_on(part.nodes)
                 if is_large and not self.run.seen.hook and (first := narrow.first_layer(part, x)):
                     (g,) = _gradients(scores, [GradientEdge(first, 0)], weights, keep=keep, record=True)
                     rule = hooks.special.get(first) or rules[type(first)]
@@ -143,7 +143,7 @@ class EagerCritic(TorchCritic):
             if merged:
                 merged.forget_graph()
         if hooks.pruned and objective.shows_gradients:  # the user's loss may differentiate them again
-            order = pruning.parents_first([*part.parents, *part.ends])
+            order = pruning.parents_first([*part.nodes, *part.ends])
             found = pruning.with_zeros(gradients, part.edges(x), order, hooks.pruned, {})
             return [gradient for gradient in found if gradient is not None]
         self.backward.owe_zeros(hooks.pruned or (), place)

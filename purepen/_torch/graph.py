@@ -1,9 +1,9 @@
 """Walking an autograd graph."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -80,39 +80,33 @@ def copy_saved(nodes: Iterable[Node], addresses: Container[int]) -> None:
     copies.clear()
 
 
-class Part(NamedTuple):
-    """Part of a graph, read once.
+class Part:
+    """The nodes behind `tensors` that have those `numbers`, less those `besides`.
 
     Attributes:
-        nodes: By their numbers, in whose order each follows its parents.
-        parents: Those of each of the nodes.
-        ends: The parents that lie outside it: leaves, and nodes of other numbers.
+        nodes: In no order.
+        ends: Their parents that lie outside the part: leaves, and nodes of other numbers.
     """
 
-    nodes: dict[int, Node]
-    parents: dict[Node, list[Node]]
-    ends: list[Node]
-
-    @staticmethod
-    def behind_tensors(
-        tensors: Iterable[Tensor], numbers: Container[int], besides: Container[Node] = ()
-    ) -> "Part":
-        """The nodes with those `numbers`, less those `besides`. A leaf's number is the largest there is."""
-        nodes, parents, ends = part = Part({}, {}, [])
+    def __init__(self, tensors: Iterable[Tensor], numbers: range, besides: Container[Node] = ()) -> None:
+        self.nodes, self.ends = nodes, ends = list[Node](), list[Node]()
         pending: list[Node] = list({tensor.grad_fn for tensor in tensors} - {None})
-        seen = {None, *pending}
+        seen, first, stop = {None, *pending}, numbers.start, numbers.stop
         for node in pending:
-            if node in besides or (number := private.node_number(node)) not in numbers:
+            if type(node) is LeafNode or node in besides or not first <= private.node_number(node) < stop:
                 ends.append(node)
                 continue
-            nodes[number], parents[node] = node, (own := [])
+            nodes.append(node)
             for parent, _ in node.next_functions:
-                if parent is not None:
-                    own.append(parent)
-                    if parent not in seen:
-                        seen.add(parent)
-                        pending.append(parent)
-        return part
+                if parent not in seen:
+                    seen.add(parent)
+                    pending.append(parent)
+
+    @functools.cached_property
+    def parents(self) -> dict[Node, list[Node]]:
+        """Those of each node, in the order in which the nodes were made. So each follows its parents."""
+        order = sorted(self.nodes, key=private.node_number)
+        return {node: [parent for parent, _ in node.next_functions if parent is not None] for node in order}
 
     def edges(self, tensors: Sequence[Tensor]) -> list[Node]:
         """`edges`, without the op that it takes to find a leaf's."""
@@ -121,22 +115,21 @@ class Part(NamedTuple):
 
     def first_activation(self, rows: int) -> list[GradientEdge]:
         """The edge to the earliest result that has the batch axis, if there is one."""
-        nodes = map(self.nodes.__getitem__, sorted(self.nodes))
-        batched = (node for node in nodes if private.output_shapes(node)[0][:1] == (rows,))
+        batched = (node for node in self.parents if private.output_shapes(node)[0][:1] == (rows,))
         return [GradientEdge(node, 0) for node in itertools.islice(batched, 1)]
 
     def after(self, starts: Iterable[Node]) -> set[Node]:
         """`starts`, and the nodes that were computed from them."""
-        found, parents = set(starts), self.parents
-        for number in sorted(self.nodes):
-            if not found.isdisjoint(parents[node := self.nodes[number]]):
+        found = set(starts)
+        for node, parents in self.parents.items():
+            if not found.isdisjoint(parents):
                 found.add(node)
         return found
 
     def behind(self, starts: Iterable[Node]) -> set[Node]:
         """`starts`, and the nodes that they were computed from."""
-        found, parents = set(starts), self.parents
-        for number in sorted(self.nodes, reverse=True):
-            if (node := self.nodes[number]) in found:
-                found.update(parents[node])
+        found = set(starts)
+        for node, parents in reversed(self.parents.items()):
+            if node in found:
+                found.update(parents)
         return found

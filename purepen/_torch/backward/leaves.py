@@ -25,7 +25,7 @@ class Leaves:
 
     def __init__(self, first_node: int) -> None:
         self._first_node = first_node
-        self.nodes: dict[Node, list[Node]] = {}
+        self.nodes: set[Node] = set()
         self._roots: list[Tensor] = []  # on older torch, a custom Function's node lives no longer than these
         self.own: list[Tensor] = []
         self.found: dict[Node, Tensor] = {}
@@ -37,20 +37,20 @@ class Leaves:
         """What is new of the graph behind `tensors`."""
         self._roots += tensors
         numbers = range(self._first_node, private.next_node_number())
-        part = graph.Part.behind_tensors(tensors, numbers, self.nodes)
+        part = graph.Part(tensors, numbers, self.nodes)
         others = [node for node in part.ends if type(node) is not LeafNode and node not in self.nodes]
         if not self.older.issuperset(others) and graph.reaches(graph.behind(others), self.own):
             # Activations after all, made on a thread that numbers its nodes apart.
-            part, others = graph.Part.behind_tensors(tensors, range(2**64 - 1), self.nodes), []
+            part, others = graph.Part(tensors, range(2**64 - 1), self.nodes), []
             self.is_shared = True
         self.older.update(others)
-        self.nodes.update(part.parents)
+        self.nodes.update(part.nodes)
         self.found.update({node: node.variable for node in part.ends if type(node) is LeafNode})  # type: ignore[attr-defined]
         return part
 
     def forget(self) -> None:
         """The nodes and leaves, which keep their tensors alive."""
-        self.nodes, self._roots, self.own, self.found = {}, [], [], {}
+        self.nodes, self._roots, self.own, self.found = set(), [], [], {}
 
     def owed(self, holders: Sequence[object], *, cuts: bool) -> list[Tensor]:
         """The leaves, and the tensors at which older graphs are entered, sought among the `holders`.

@@ -83,8 +83,8 @@ class Merge:
     def _survey(self, x: Sequence[Tensor], part: graph.Part, *, has_hidden_code: bool) -> None:
         live, region, samples = set(part.edges(x)) - {None}, self._region, self.scores.shape[0]
         can_ask = self.scores.is_cpu and not private.is_tracing()  # elsewhere the host would have to wait
-        for node in map(part.nodes.__getitem__, sorted(part.nodes)):
-            if live.isdisjoint(parents := part.parents[node]):
+        for node, parents in part.parents.items():
+            if live.isdisjoint(parents):
                 continue
             live.add(node)
             if not (is_later := not region.keys().isdisjoint(parents)) and live.issuperset(parents):

@@ -23,7 +23,7 @@ _BIASES = {
 def behind_gradient(part: Part, inputs: Iterable[Node]) -> set[Node]:
     """The nodes that a backward pass from the gradient by `inputs` would reach, were autograd to take it."""
     live = part.after(inputs)
-    return part.behind(p for node in live.intersection(part.parents) for p in referred_to(node, live) if p)
+    return part.behind(p for node in live.intersection(part.nodes) for p in referred_to(node, live) if p)
 
 
 def referred_to(node: Node, live: set[Node]) -> Iterable[Node]:
@@ -41,7 +41,7 @@ def referred_to(node: Node, live: set[Node]) -> Iterable[Node]:
 def stays_out(part: Part, inputs: Iterable[Node]) -> bool:
     """Whether, under the rules, a backward pass from the gradient by `inputs` meets no node on their path."""
     live = part.after(inputs)
-    for node in filter(live.__contains__, part.parents):
+    for node in filter(live.__contains__, part.nodes):
         if not _is_flat(type(node).__name__) and not live.isdisjoint(referred_to(node, live)):
             return False
     return True

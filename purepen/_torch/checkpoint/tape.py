@@ -92,7 +92,7 @@ class Step(NamedTuple):
         operands: Its arguments and then its keywords' values, without their tensors.
         keywords: The names of those keywords.
         plain: The position and slot of each operand that requires a gradient, as most do.
-        nested: The positions of the other operands that hold tensors, each of which has a `Slot` in its place.
+        nested: The positions of the other operands that hold tensors. Each has a `Slot` in its place.
         reads: All of the slots.
         results: The slot of each leaf of its result, or None for one that is no tensor.
         settings: Whether autograd was recording, and autocast's dtype.

@@ -1,4 +1,4 @@
-"""Under `vmap`, where `backward/narrow.py` cannot stop short of it: a narrow convolution without its stride."""
+"""A narrow convolution without its stride, for `vmap`, whose backward pass `narrow.py` cannot stop short."""
 
 import math
 from collections.abc import Sequence

@@ -33,7 +33,7 @@ def survey(run: Run, part: Part, order: int) -> list[Node]:
 
     The pass is to be differentiated `order` times. If it left a graph that cannot be, the call starts again.
     """
-    nodes, seen = part.parents, run.seen
+    nodes, seen = part.nodes, run.seen
     kinds, custom = set(map(type, nodes)), checks.custom_nodes(nodes)
     layers = () if kinds.isdisjoint(_VARIANCES) else private.keras_layers(run.modules.all.values())
     names = [*run.modules.class_names, *(type(layer).__name__ for layer in layers)]
@@ -53,16 +53,16 @@ def survey(run: Run, part: Part, order: int) -> list[Node]:
 
 def _normalises_the_batch(run: Run, part: Part) -> bool:
     """Instance norm is the batch norm of a lone sample. Other libraries write theirs in sums."""
-    native = [node for node in part.parents if type(node) in _BATCH_NORMS]
+    native = [node for node in part.nodes if type(node) in _BATCH_NORMS]
     if native:
         return any(batch.is_training(node) and private.output_shapes(node)[0][0] > 1 for node in native)
-    return any(0 in private.saved(node, "dim") for node in part.parents if type(node) in _SUMS)
+    return any(0 in private.saved(node, "dim") for node in part.nodes if type(node) in _SUMS)
 
 
 def _needs_other_ops(run: Run, part: Part, kinds: set[type], custom: list[Node], order: int) -> bool:
     has_weights = not kinds.isdisjoint(_IN_MULTI_HEAD) and "MultiheadAttention" in run.modules.class_names
     matrices = _IN_MATH_KERNEL | _IN_MULTI_HEAD if has_weights else _IN_MATH_KERNEL
-    for node in part.parents:
+    for node in part.nodes:
         if type(node) in _FUSED and order > 1 and attention.drops_out(node):
             return True
         if type(node) in matrices and is_long(*(1, 1, *private.output_shapes(node)[0])[-2:]):
