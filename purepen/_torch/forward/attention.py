@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`, where torch's own will not do: on the whole matrix, or by blocks."""
+"""`scaled_dot_product_attention`, where torch's own will not do: on the whole matrix, or in parts."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
-from purepen._torch.rules.attention import long, spelled_out
+from purepen._torch.rules.attention import fused, long, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
 from purepen._torch.rules.attention.traced import Traced
 from purepen._torch.rules.common import autocast_to_lower
@@ -39,7 +39,7 @@ def attention(
     if enable_gqa:
         key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
     blocks = Blocks(1 / math.sqrt(query.shape[-1]) if scale is None else scale, is_causal, dropout_p)
-    operands = _aligned(query, key, value, attn_mask)
+    operands = _aligned(blocks, query, key, value, attn_mask)
     # Neither `vmap` nor a CUDA graph lets draws be repeated.
     repeats = not dropout_p or not (private.in_transform() or xp.is_capturing(query.device))
     if operands and fast and repeats and not private.in_forward_mode():
@@ -54,9 +54,13 @@ def attention(
         )
 
 
-def _aligned(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Argument]:
-    """The operands as `Blocks` takes them, or none if the sequences are short or do not fit."""
-    if not is_long(query.shape[-2], key.shape[-2]) or key.shape[-2] != value.shape[-2]:
+def _aligned(
+    blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> list[Argument]:
+    """The operands as `Blocks` takes them, or none if they do not fit or the whole matrix is faster."""
+    can_fuse = mask is None or (mask.dtype == torch.bool and mask.ndim > 1)
+    has_kernels = can_fuse and fused.variant_for(blocks, query, value, mask)
+    if not (has_kernels or is_long(query.shape[-2], key.shape[-2])) or key.shape[-2] != value.shape[-2]:
         return []
     batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
     fits = mask is None or _broadcasts(mask.shape, (*batch, query.shape[-2], key.shape[-2]))

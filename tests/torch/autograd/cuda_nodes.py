@@ -6,6 +6,8 @@ import functools
 import torch
 from torch.nn import functional as F
 
+from purepen._torch.arrays import widen
+
 aten = torch.ops.aten
 
 
@@ -33,8 +35,13 @@ def pulled(g, q, k, v, bias, reach, scale):
         return torch.autograd.grad(attend(*leaves, reach, scale), leaves, g.detach())
 
 
-def sums_of(q, k, *options):
-    return logits_of(q, k, *options).logsumexp(-1)
+def sums_of(q, k, bias, *options, unseeing=-torch.inf):
+    """In float32 at least. The kernels differ in what they give a row that sees no key."""
+    return logits_of(widen(q), widen(k), bias, *options).logsumexp(-1).nan_to_num(neginf=unseeing)
+
+
+def padded_sums_of(q, *others):
+    return F.pad(sums_of(q, *others, unseeing=0.0), (0, -q.shape[2] % 32), value=torch.inf)
 
 
 def seed():
@@ -45,7 +52,7 @@ def flash(q, k, v, dropout_p=0.0, is_causal=False, debug=False, *, scale=None):
     options = None, k.shape[2] - q.shape[2] if is_causal else None, scale
     return (
         attend(q, k, v, *options),
-        sums_of(q, k, *options),
+        sums_of(q, k, *options, unseeing=torch.inf),
         None,
         None,
         q.shape[2],
@@ -62,7 +69,7 @@ def flash_backward(g, q, k, v, o, sums, cum_q, cum_k, rows, keys, dropout_p, is_
 
 def efficient(q, k, v, bias, needs_sums, dropout_p=0.0, is_causal=False, *, scale=None):
     options = bias, 0 if is_causal else None, scale
-    return attend(q, k, v, *options), F.pad(sums_of(q, k, *options), (0, -q.shape[2] % 32)), seed(), seed()
+    return attend(q, k, v, *options), padded_sums_of(q, k, *options), seed(), seed()
 
 
 def efficient_backward(g, q, k, v, bias, o, sums, seed, offset, p, wanted, is_causal=False, *, scale=None):
@@ -74,8 +81,9 @@ def tokens_first(
     q, k, v, bias, cum_q, cum_k, rows, keys, dropout_p, variant, needs_sums=False, *, scale=None
 ):
     reach = [None, 0, k.shape[1] - q.shape[1]][variant]
-    output = attend(*(t.transpose(1, 2) for t in (q, k, v)), bias, reach, scale).transpose(1, 2).contiguous()
-    return output, q.new_zeros(()), seed(), seed(), q.shape[1], k.shape[1]
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    output = attend(q, k, v, bias, reach, scale).transpose(1, 2).contiguous()
+    return output, padded_sums_of(q, k, bias, reach, scale), seed(), seed(), q.shape[2], k.shape[2]
 
 
 def tokens_first_backward(g, q, k, v, bias, o, *others, scale=None):

@@ -85,12 +85,19 @@ class Blocks:
     dropout_p: float
     reach: int = 0
 
-    def output(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    def output(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, lse: Tensor | None = None
+    ) -> Tensor:
+        """`lse` receives the log of each row's sum of exponentials."""
         q, k, v = map(xp.widen, (q, k, v))
         output = q.new_empty((*q.shape[:-1], v.shape[-1]))
-        for block in self._sweep(q, k, mask):
+        for block in self._sweep(q, k, mask, lse):
             block.queries(output).copy_(block.dropped(block.weights) @ block.keys(v))
         return output
+
+    def output_and_lse(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
+        lse = q.new_empty(q.shape[:-1], dtype=xp.wide_dtype(q))
+        return [self.output(q, k, v, mask, lse), lse]
 
     def first(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, g: Tensor, *, learns_mask: bool
@@ -139,7 +146,7 @@ class Blocks:
             factors[index] = self._factors(factors[index], weights.shape[-1])
         return weights * factors
 
-    def _sweep(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[Block]:
+    def _sweep(self, q: Tensor, k: Tensor, mask: Tensor | None, lse: Tensor | None = None) -> Iterator[Block]:
         keys = k.shape[-2]
         for index in indices((*q.shape[:-1], keys), q.device):
             block = Block(index, slice(max(1, index[-1].stop + self.reach) if self.is_causal else None))
@@ -150,6 +157,8 @@ class Blocks:
                 first_query=index[-1].start + self.reach if self.is_causal else None,
             )
             block.weights = (logits if bias is None else logits.add_(bias)).softmax(-1)
+            if lse is not None:
+                block.queries(lse).copy_(logits.logsumexp(-1))
             if unseeing is not None:
                 block.weights.mul_(~unseeing)
             if self.dropout_p:

@@ -1,6 +1,7 @@
 """Long attention as one autograd Function, whose backward is the same Function at the next derivative."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from purepen._torch.compat import private
 from purepen._torch.random.generators import Position, rewound
 from purepen._torch.rules.attention import fused, spelled_out
 from purepen._torch.rules.attention.blocks import Blocks
+from purepen._torch.rules.attention.launch import launch
 from purepen._torch.rules.common import in_front
 from purepen._torch.rules.rule import vjp
 from purepen._torch.settings import NO_CHANGE, attention_kernels, autocast_off
@@ -25,6 +27,8 @@ class Attention:
         self._graph: tuple[Tensor, list[Tensor]] | None = None
         self.known: Argument = None
         """The first derivative, where torch's own node has just computed it."""
+        self.saved: Sequence[Tensor] = ()
+        """That node's output and `lse`. They are here only on their way to autograd's keeping, or back."""
 
     def derivative(
         self, order: int, q: Tensor, k: Tensor, v: Tensor, mask: Argument, *rest: Tensor
@@ -35,7 +39,7 @@ class Attention:
             return [gradient.detach() for gradient in known]
         with autocast_off(q.device), rewound(q.device, self._start) if order and self._start else NO_CHANGE:
             if order == 2:
-                return fused.second(self.blocks, q, k, v, mask, *rest)
+                return self._second(q, k, v, mask, *rest)
             if not self._fuse(q, k, v, mask):
                 if order == 0:
                     return [self.blocks.output(q, k, v, mask).to(q.dtype)]
@@ -63,6 +67,25 @@ class Attention:
     def arity(self, order: int) -> int:
         return (4, 5, 8 + self.learns_mask)[order]
 
+    def _second(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Tensor) -> list[Tensor]:
+        blocks = self.blocks
+        variant = None if self.learns_mask else fused.variant_for(blocks, q, v, mask)
+        # Only `_attention` in `nodes.py` can tell that a finite mask has not rounded away a causal row's sum.
+        may_lack_sums = blocks.is_causal and mask is not None and mask.is_floating_point() and not self.saved
+        if not variant or may_lack_sums or not fused.is_trusted(q.device, variant):
+            return blocks.second(q, k, v, mask, *rest)
+        return launch(variant, blocks, self.saved or self._forward(q, k, v, mask), q, k, v, mask, *rest)
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
+        """The output and `lse`."""
+        if not self._fuse(q, k, v, mask):
+            return self.blocks.output_and_lse(q, k, v, mask)
+        assert self._graph is not None
+        node: private.Node = (output := self._graph[0]).grad_fn
+        while "Attention" not in node.name():  # past views, and the cut of a padded head
+            node = node.next_functions[0][0]
+        return output.detach(), saved_lse(node, q.shape[-2]).reshape(q.shape[:-1])
+
     def _fuse(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         """Run the device's own kernel under autograd, if it has one and that has not been done."""
         if self._graph is not None and self._graph[1][0].shape == q.shape:
@@ -84,7 +107,8 @@ class Attention:
             masks = [] if mask is None or unseeing is None else [mask | unseeing]
             operands: Argument = [_as_heads(tensor, q) for tensor in (*inputs, *masks)]
             options: Argument = {"is_causal": self.blocks.is_causal, "scale": self.blocks.scale}
-            if not private.has_fused_attention(*operands, **options):
+            fits_grid = max(operands[0].shape[:2]) <= 65_535  # CUDA's limit on the batch, and on the heads
+            if not (fits_grid and private.has_fused_attention(*operands, **options)):
                 return False
             output = F.scaled_dot_product_attention(*operands, **options).reshape(*q.shape[:-1], -1)
             self._graph = output if unseeing is None else output.masked_fill(unseeing, 0), inputs
@@ -109,15 +133,18 @@ class PurepenAttention(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Argument, ...], output: object) -> None:
         ctx.attention, ctx.order, *tensors = inputs
-        ctx.save_for_backward(*tensors)
+        saved, ctx.attention.saved, ctx.count = ctx.attention.saved, (), len(tensors)
+        ctx.save_for_backward(*tensors, *saved)
 
     @staticmethod
     def backward(ctx: Context, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        attention, tensors = ctx.attention, ctx.saved_tensors
+        attention, kept = ctx.attention, ctx.saved_tensors
+        tensors = kept[: ctx.count]
         if any(map(private.is_batched_cotangent, cotangents)):  # of `is_grads_batched`
             spelled, wanted = functools.partial(attention.by_autograd, ctx.order), ctx.needs_input_grad[2:]
             return None, None, *vjp(spelled, tensors, wanted, cotangents)
         if ctx.order < 2:
+            attention.saved = kept[ctx.count :]
             found = private.apply(PurepenAttention, attention, ctx.order + 1, *tensors, *cotangents)
         else:
             found = _pulled(functools.partial(attention.by_autograd, 2), attention, tensors, cotangents)
@@ -128,6 +155,17 @@ class PurepenAttention(torch.autograd.Function):
         """The mapped axis is one more batch axis."""
         mapped = map(functools.partial(in_front, info.batch_size), inputs[2:], in_dims[2:])
         return PurepenAttention.apply(*inputs[:2], *mapped), 0
+
+
+def saved_lse(node: private.Node, queries: int) -> Tensor:
+    """The log of each row's sum, as (batch, heads, queries), from a fused kernel's node.
+
+    cuDNN's has one more axis. The efficient kernel's has another name, and is padded to a multiple of 32.
+    """
+    lse: Tensor = (
+        node._saved_log_sumexp if hasattr(type(node), "_saved_log_sumexp") else node._saved_logsumexp
+    )
+    return lse.flatten(2)[..., :queries]
 
 
 def _may_learn(mask: Tensor) -> bool:

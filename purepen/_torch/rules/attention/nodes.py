@@ -10,8 +10,9 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
+from purepen._torch.rules.attention import fused
 from purepen._torch.rules.attention.blocks import Blocks
-from purepen._torch.rules.attention.long import Attention, PurepenAttention
+from purepen._torch.rules.attention.long import Attention, PurepenAttention, saved_lse
 from purepen._torch.rules.attention.traced import Traced
 from purepen._torch.rules.common import batched
 from purepen._torch.rules.rule import Gradients, Rule
@@ -56,7 +57,6 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     if node.name() == _CUDNN:
         _keep_layout(node, g, node._saved_output)
     learns_mask = len(results) > 3 and mask is not None and mask.requires_grad
-    is_right = mask is None or not _may_have_lost_rows(node, mask)
 
     def heads_first(tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2) if kernel.has_tokens_first else tensor
@@ -64,20 +64,25 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     likes: list[Argument] = [q, k, v, *[mask] * learns_mask]
     q, k, v = map(heads_first, (q, k, v))
     is_causal, reach = _causality(node, kernel, q.shape[-2], k.shape[-2])
-    if reach < 0 and mask is None:  # the first rows see no key, which is looked for only under a mask
-        mask = q.new_zeros(1, k.shape[-2])
+    is_right = mask is None or not _may_have_lost_rows(node, mask, is_causal=is_causal)
     scale = q.shape[-1] ** -0.5 if node._saved_scale is None else node._saved_scale
     blocks, by_group = Blocks(scale, is_causal, 0.0, reach), functools.partial(_by_group, k.shape[1])
+
+    is_known, saved = is_right and not private.in_transform(), list[Argument]()
+    if is_known and not learns_mask and fused.variant_for(blocks, q, v, by_group(mask)):
+        lse = saved_lse(node, q.shape[-2]).unflatten(1, (k.shape[1], -1))
+        saved = [by_group(heads_first(node._saved_output.detach())), lse]
 
     def gradients(results: Gradients, given: Gradients) -> Gradients | None:
         if given[0] is None:
             return None
         attention = (Traced if private.is_tracing() else Attention)(blocks, None, learns_mask=learns_mask)
-        if is_right and not private.in_transform():
+        if is_known:
             known = [
                 torch.zeros_like(t) if r is None else r.detach() for t, r in zip(likes, results, strict=False)
             ]
             attention.known = list(map(by_group, [*map(heads_first, known[:3]), *known[3:]]))
+            attention.saved = saved
         operands = map(by_group, (q, k, v, mask, heads_first(given[0])))
         found = [t.flatten(1, 2) for t in private.apply(PurepenAttention, attention, 1, *operands)]
         found[:3] = map(heads_first, found[:3])
@@ -88,14 +93,14 @@ def _attention(kernel: Kernel, node: Node, given: Gradients, results: Gradients)
     return gradients(results, given)
 
 
-def _may_have_lost_rows(node: Node, mask: Tensor) -> bool:
+def _may_have_lost_rows(node: Node, mask: Tensor, *, is_causal: bool) -> bool:
     """Whether a finite mask hides a whole row, so that the kernel's own gradient is wrong in every pass.
 
     The log of the row's sum is then rounded away beside the mask. Only a CPU can be asked without waiting.
-    Elsewhere, any mask that differs between the rows may.
+    Elsewhere, any mask may that differs between the rows, or is joined to a causal one.
     """
     if node.name() != _ON_CPU:
-        return mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0
+        return is_causal or (mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0)
     if private.is_tracing() or batched(sums := node._saved_logsumexp):
         return False
     return bool((sums < -1e3).any())

@@ -1,4 +1,4 @@
-"""Attention as plain ops on the whole matrix. It is the fastest way for short sequences."""
+"""Attention as plain ops on the whole matrix. It serves short sequences, and derivatives past the second."""
 
 import math
 from collections.abc import Callable
@@ -38,7 +38,9 @@ def bias_of(
         None if first_query is None else _filled(logits, logits.shape[-2:], -math.inf).triu(1 + first_query)
     )
     if mask is None:
-        return causal, None
+        if first_query is None or first_query >= 0:
+            return causal, None
+        mask = _filled(logits, (), 0)
     bias = (
         torch.where(mask, _filled(logits, (), 0), -math.inf) if mask.dtype == torch.bool else mask.to(logits)
     )

@@ -24,7 +24,7 @@ class Traced(Attention):
         state_sizes = [len(state) for state in self._start.states] if self._start and not order else []
         options = *dataclasses.astuple(self.blocks), self.learns_mask, state_sizes
         # By name, since a second import of this module defines the op anew and frees the old one.
-        found = torch.ops.purepen.attention(order, q, k, v, mask, rest, self._states, *options)
+        found = torch.ops.purepen.attention(order, q, k, v, mask, rest, self.saved, self._states, *options)
         if not order:
             found, self._states = found[:1], found[1:]
         return found
@@ -38,6 +38,7 @@ def derivative(
     v: Tensor,
     mask: Tensor | None,
     rest: list[Tensor],
+    saved: list[Tensor],
     states: list[Tensor],
     scale: float,
     is_causal: bool,
@@ -52,6 +53,7 @@ def derivative(
         start.states = [state.clone() for state in states]  # which must begin their storage
     with private.with_autograd():
         attention = Attention(Blocks(scale, is_causal, dropout_p, reach), start, learns_mask=learns_mask)
+        attention.saved = saved
         found = attention.derivative(order, q, k, v, mask, *rest)
     pairs = zip(found, _like_results(order, q, k, v, mask if learns_mask else None, rest), strict=True)
     results = [result.detach().to(like.dtype).contiguous() for result, like in pairs]

@@ -1,13 +1,16 @@
 """`Blocks.second` as three Triton kernels, in its notation. Importing this needs Triton.
 
-Each sweeps tiles of the matrix, which it makes anew from five products and never stores:
+Each sweeps tiles of the matrix, which it makes anew from the forward pass's `lse` and never stores:
 
-    row_sums    along each row: softmax's peak and total, and the three sums that `[...]` subtracts
-    by_rows     along each row: the results by q and g
-    by_keys     along each column: the results by k and v
+    tangent       by g, and the three sums of each row that `[...]` subtracts       5 products
+    by_keys       by k and by v                                                     8
+    by_queries    by q                                                              7
 
-No two programs write one place, so the results are deterministic. Operands are contiguous, and shaped
-(heads, length, WIDTH). Query `i` sees key `j` if `j <= i + reach`. `bias` is added to each key's logits.
+The sums need no pass of their own: that of `g vᵀ` is `<g, output>`, and the last is `<g, by g>`. No two
+programs write one place, so the results are deterministic. Operands are dense (heads, length, W) tensors.
+If `CAUSAL`, query `i` sees key `j` where `j <= i + reach`. `BIAS` is None, or is added to each key's logits.
+
+The loops were timed with the tiles in `launch.py`. Time any change to either, since small ones have cost 5x.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,13 +21,12 @@ from triton.language import tensor
 
 from purepen._core.options import Function
 
-SUMS = tl.constexpr(5)
-"""How many numbers `row_sums` gives for each row."""
-_FLOAT16_PEAK = tl.constexpr(2.0**14)
+LOG2E = tl.constexpr(1.4426950408889634)
 
 
 def _interpreted_range(start: tensor, stop: tensor, step: int) -> Iterator[tensor]:
     """The interpreter's own fails on NumPy 2.4. A `while` loop would not be pipelined on a GPU."""
+    start = tl.full([], 0, tl.int32) + start
     while start < stop:
         yield start
         start = start + step
@@ -44,167 +46,126 @@ def place(program: tensor, length: tensor, TILE: tl.constexpr) -> tuple[tensor, 
 
 
 @inline
-def _load(operand: tensor, head: tensor, length: tensor, positions: tensor, WIDTH: tl.constexpr) -> tensor:
-    cells = positions[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return tl.load(operand + head * length * WIDTH + cells, positions[:, None] < length, 0.0)
+def _load(X: tensor, head: tensor, length: tensor, at: tensor, W: tl.constexpr) -> tensor:
+    cells = X + head * length * W + (at[:, None] * W + tl.arange(0, W)[None, :])
+    return tl.load(cells, at[:, None] < length, 0.0)
 
 
 @inline
-def _store(
-    result: tensor, head: tensor, length: tensor, positions: tensor, tile: tensor, WIDTH: tl.constexpr
-) -> None:
-    cells = positions[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    tl.store(
-        result + head * length * WIDTH + cells, tile.to(result.dtype.element_ty), positions[:, None] < length
-    )
+def _store(X: tensor, head: tensor, length: tensor, at: tensor, tile: tensor, W: tl.constexpr) -> None:
+    cells = X + head * length * W + (at[:, None] * W + tl.arange(0, W)[None, :])
+    tl.store(cells, tile.to(X.dtype.element_ty), at[:, None] < length)
 
 
 @inline
-def _load_sums(sums: tensor, head: tensor, queries: tensor, rows: tensor) -> tuple[tensor, ...]:
-    first, inside = sums + head * SUMS * queries + rows, rows < queries
-    return (
-        tl.load(first, inside, 0.0),
-        tl.load(first + queries, inside, 0.0),
-        tl.load(first + 2 * queries, inside, 0.0),
-        tl.load(first + 3 * queries, inside, 0.0),
-        tl.load(first + 4 * queries, inside, 0.0),
-    )
+def _load_sums(SUMS: tensor, head: tensor, padded: tensor, rows: tensor) -> tuple[tensor, ...]:
+    """The sums are padded to whole tiles, so that these loads are aligned and need no mask."""
+    at = SUMS + head * 4 * padded + rows
+    return tl.load(at), tl.load(at + padded), tl.load(at + 2 * padded), tl.load(at + 3 * padded)
 
 
 @inline
-def _products(
-    x: tensor, tx: tensor, y: tensor, ty: tensor, scale: tensor, PRECISION: tl.constexpr
-) -> tuple[tensor, tensor]:
-    """The logits, and T before it is centred."""
-    t = tl.dot(tx, tl.trans(y), input_precision=PRECISION)
-    t = tl.dot(x, tl.trans(ty), t, input_precision=PRECISION)
-    return tl.dot(x, tl.trans(y), input_precision=PRECISION) * scale, t * scale
-
-
-@inline
-def _add(
-    total: tensor, unit: tensor, matrix: tensor, operand: tensor, PRECISION: tl.constexpr
-) -> tuple[tensor, tensor]:
-    """`total + matrix @ operand`, where each row of the total is in its own `unit`.
-
-    Weights fall with the length, and would leave float16's range. There the unit follows the largest entry.
-    """
-    if operand.dtype == tl.float16:
-        grown = tl.maximum(unit, tl.max(tl.abs(matrix), 1) / _FLOAT16_PEAK)
-        total, matrix, unit = total * (unit / grown)[:, None], matrix * (1 / grown)[:, None], grown
-    return tl.dot(matrix.to(operand.dtype), operand, total, input_precision=PRECISION), unit
-
-
-@inline
-def _zeros(like: tensor, TILE: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tensor, tensor]:
-    """A total for `_add`, and its unit."""
-    return tl.zeros([TILE, WIDTH], tl.float32), tl.full(
-        [TILE], 2.0**-100 if like.dtype == tl.float16 else 1.0, tl.float32
-    )
+def _weights(
+    logits: tensor, lse: tensor, BIAS: tensor, head: tensor, columns: tensor, keys: tensor, gain: tensor,
+    last: tensor, own: tensor, CAUSAL: tl.constexpr,
+) -> tensor:  # fmt: skip
+    """P, in either orientation. If `CAUSAL`, a query sees a key whose `own` position is up to its `last`."""
+    exponent = logits * (gain * LOG2E) - lse
+    if BIAS is not None:
+        exponent += tl.load(BIAS + head * keys + columns, columns < keys, 0.0) * LOG2E
+    sees = columns < keys
+    if CAUSAL:
+        sees = sees & (own <= last)
+    return tl.where(sees, tl.exp2(exponent), 0.0)
 
 
 @kernel
-def row_sums(
+def tangent(
     Q: tensor, K: tensor, V: tensor, G: tensor, TQ: tensor, TK: tensor, TV: tensor,
-    bias: tensor, sums: tensor,
-    scale: tensor, queries: tensor, keys: tensor, reach: tensor,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    BIAS: tensor, GAINS: tensor, SUMS: tensor, OUTPUT: tensor, LSE: tensor, BY_G: tensor,
+    scale: tensor, queries: tensor, keys: tensor, reach: tensor, padded: tensor,
+    W: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, LIFT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """P is multiplied by `2**LIFT` in all three kernels, and so are the results of the other two."""
     head, first = place(tl.program_id(0), queries, TILE)
-    rows = first + tl.arange(0, TILE)
-    q, tq = _load(Q, head, queries, rows, WIDTH), _load(TQ, head, queries, rows, WIDTH)
-    g = _load(G, head, queries, rows, WIDTH)
-    peak, total = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
-    of_a, of_t, of_s = total, total, total
-    for start in steps(0, tl.minimum(keys, first + TILE + reach), STEP):
+    rows, gain = first + tl.arange(0, TILE), scale if BIAS is None else tl.load(GAINS + head)
+    q, tq = _load(Q, head, queries, rows, W), _load(TQ, head, queries, rows, W)
+    lse = tl.load(LSE + head * queries + rows, rows < queries, float("inf")) * LOG2E
+    if LIFT:
+        lse -= LIFT
+    by_g, of_t, last = tl.zeros([TILE, W], tl.float32), tl.zeros([TILE], tl.float32), rows[:, None] + reach
+    for start in steps(0, tl.minimum(keys, first + TILE + reach) if CAUSAL else keys, STEP):
         columns = start + tl.arange(0, STEP)
-        k, tk = _load(K, head, keys, columns, WIDTH), _load(TK, head, keys, columns, WIDTH)
-        v, tv = _load(V, head, keys, columns, WIDTH), _load(TV, head, keys, columns, WIDTH)
-        logits, t = _products(q, tq, k, tk, scale, PRECISION)
-        logits += tl.load(bias + head * keys + columns, columns < keys, -float("inf"))[None, :]
-        logits = tl.where(columns[None, :] <= rows[:, None] + reach, logits, -float("inf"))
-        a = tl.dot(g, tl.trans(v), input_precision=PRECISION)
-        s = tl.dot(g, tl.trans(tv), input_precision=PRECISION) + t * a
-
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        shift = tl.where(higher == -float("inf"), 0.0, higher)
-        p, kept, peak = tl.exp(logits - shift[:, None]), tl.exp(peak - shift), higher
-        total, of_a = total * kept + tl.sum(p, 1), of_a * kept + tl.sum(p * a, 1)
-        of_t, of_s = of_t * kept + tl.sum(p * t, 1), of_s * kept + tl.sum(p * s, 1)
-
-    # A row that sees no key gets weights of zero. The peak and the total stay apart, for a bias near -3e38.
-    share = 1 / tl.where(total == 0, float("inf"), total)
-    of_a, of_t = of_a * share, of_t * share
-    out, inside = sums + head * SUMS * queries + rows, rows < queries
-    tl.store(out, tl.where(total == 0, 0.0, peak), inside)
-    tl.store(out + queries, share, inside)
-    tl.store(out + 2 * queries, of_a, inside)
-    tl.store(out + 3 * queries, of_t, inside)
-    tl.store(out + 4 * queries, of_s * share - of_a * of_t, inside)
-
-
-@kernel
-def by_rows(
-    Q: tensor, K: tensor, V: tensor, G: tensor, TQ: tensor, TK: tensor, TV: tensor,
-    bias: tensor, sums: tensor, BY_Q: tensor, BY_G: tensor,
-    scale: tensor, queries: tensor, keys: tensor, reach: tensor,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
-    head, first = place(tl.program_id(0), queries, TILE)
-    rows = first + tl.arange(0, TILE)
-    q, tq = _load(Q, head, queries, rows, WIDTH), _load(TQ, head, queries, rows, WIDTH)
-    g = _load(G, head, queries, rows, WIDTH)
-    peak, share, of_a, of_t, of_s = _load_sums(sums, head, queries, rows)
-    by_q, q_unit = _zeros(q, TILE, WIDTH)
-    by_g, g_unit = _zeros(q, TILE, WIDTH)
-    for start in steps(0, tl.minimum(keys, first + TILE + reach), STEP):
-        columns = start + tl.arange(0, STEP)
-        k, tk = _load(K, head, keys, columns, WIDTH), _load(TK, head, keys, columns, WIDTH)
-        v, tv = _load(V, head, keys, columns, WIDTH), _load(TV, head, keys, columns, WIDTH)
-        logits, t = _products(q, tq, k, tk, scale, PRECISION)
-        logits += tl.load(bias + head * keys + columns, columns < keys, -float("inf"))[None, :]
-        logits = tl.where(columns[None, :] <= rows[:, None] + reach, logits, -float("inf"))
-        p, t = tl.exp(logits - peak[:, None]) * share[:, None], t - of_t[:, None]
-        by_g, g_unit = _add(by_g, g_unit, p * t, v, PRECISION)
-        by_g, g_unit = _add(by_g, g_unit, p, tv, PRECISION)
-
-        a = tl.dot(g, tl.trans(v), input_precision=PRECISION) - of_a[:, None]
-        s = tl.dot(g, tl.trans(tv), input_precision=PRECISION) + t * a - of_s[:, None]
-        by_q, q_unit = _add(by_q, q_unit, p * s, k, PRECISION)
-        by_q, q_unit = _add(by_q, q_unit, p * a, tk, PRECISION)
-    _store(BY_Q, head, queries, rows, by_q * (q_unit * scale)[:, None], WIDTH)
-    _store(BY_G, head, queries, rows, by_g * g_unit[:, None], WIDTH)
+        k, tk = _load(K, head, keys, columns, W), _load(TK, head, keys, columns, W)
+        v, tv = _load(V, head, keys, columns, W), _load(TV, head, keys, columns, W)
+        own = columns[None, :]
+        p = _weights(tl.dot(q, k.T), lse[:, None], BIAS, head, own, keys, gain, last, own, CAUSAL)
+        pt = p * (tl.dot(q, tk.T, tl.dot(tq, k.T)) * scale)
+        of_t += tl.sum(pt, 1)
+        by_g = tl.dot(pt.to(v.dtype), v, tl.dot(p.to(v.dtype), tv, by_g))
+    if LIFT:
+        by_g, of_t = by_g / 2**LIFT, of_t / 2**LIFT
+    o, g = _load(OUTPUT, head, queries, rows, W), _load(G, head, queries, rows, W)
+    o, g = o.to(tl.float32), g.to(tl.float32)
+    by_g -= of_t[:, None] * o
+    _store(BY_G, head, queries, rows, by_g, W)
+    at = SUMS + head * 4 * padded + rows
+    tl.store(at, lse)
+    tl.store(at + padded, of_t)
+    tl.store(at + 2 * padded, tl.sum(g * o, 1))
+    tl.store(at + 3 * padded, tl.sum(g * by_g, 1))
 
 
 @kernel
 def by_keys(
     Q: tensor, K: tensor, V: tensor, G: tensor, TQ: tensor, TK: tensor, TV: tensor,
-    bias: tensor, sums: tensor, BY_K: tensor, BY_V: tensor,
-    scale: tensor, queries: tensor, keys: tensor, reach: tensor,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
+    BIAS: tensor, GAINS: tensor, SUMS: tensor, BY_K: tensor, BY_V: tensor,
+    scale: tensor, queries: tensor, keys: tensor, reach: tensor, padded: tensor,
+    W: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Its tiles are transposed, with a row for each key."""
+    """The tiles are transposed here, with a row for each key."""
     head, first = place(tl.program_id(0), keys, TILE)
-    columns = first + tl.arange(0, TILE)
-    k, tk = _load(K, head, keys, columns, WIDTH), _load(TK, head, keys, columns, WIDTH)
-    v, tv = _load(V, head, keys, columns, WIDTH), _load(TV, head, keys, columns, WIDTH)
-    own_bias = tl.load(bias + head * keys + columns, columns < keys, -float("inf"))
-    by_k, k_unit = _zeros(k, TILE, WIDTH)
-    by_v, v_unit = _zeros(k, TILE, WIDTH)
-    for start in steps(tl.maximum(first - reach, 0) // STEP * STEP, queries, STEP):
-        rows = start + tl.arange(0, STEP)
-        q, tq = _load(Q, head, queries, rows, WIDTH), _load(TQ, head, queries, rows, WIDTH)
-        g = _load(G, head, queries, rows, WIDTH)
-        peak, share, of_a, of_t, of_s = _load_sums(sums, head, queries, rows)
-        logits, t = _products(k, tk, q, tq, scale, PRECISION)
-        sees = (columns[:, None] <= rows[None, :] + reach) & (rows[None, :] < queries)
-        logits = tl.where(sees, logits + own_bias[:, None], -float("inf"))
-        p, t = tl.exp(logits - peak[None, :]) * share[None, :], t - of_t[None, :]
-        by_v, v_unit = _add(by_v, v_unit, p * t, g, PRECISION)
+    columns, gain = first + tl.arange(0, TILE), scale if BIAS is None else tl.load(GAINS + head)
+    k, tk = _load(K, head, keys, columns, W), _load(TK, head, keys, columns, W)
+    v, tv = _load(V, head, keys, columns, W), _load(TV, head, keys, columns, W)
+    by_k, by_v = tl.zeros([TILE, W], tl.float32), tl.zeros([TILE, W], tl.float32)
+    key, own = columns[:, None], columns[:, None] - reach
+    for start in steps(tl.maximum(first - reach, 0) // STEP * STEP if CAUSAL else 0, queries, STEP):
+        rows = tl.multiple_of(start, STEP) + tl.arange(0, STEP)
+        q, tq = _load(Q, head, queries, rows, W), _load(TQ, head, queries, rows, W)
+        g = _load(G, head, queries, rows, W)
+        lse, of_t, of_a, of_s = _load_sums(SUMS, head, padded, rows)
+        p = _weights(tl.dot(k, q.T), lse[None, :], BIAS, head, key, keys, gain, rows[None, :], own, CAUSAL)
+        t = tl.dot(tk, q.T, tl.dot(k, tq.T)) * scale - of_t[None, :]
+        by_v = tl.dot((p * t).to(g.dtype), g, by_v)
+        a = tl.dot(v, g.T) - of_a[None, :]
+        s = tl.dot(tv, g.T, t * a - of_s[None, :])
+        by_k = tl.dot((p * s).to(g.dtype), q, tl.dot((p * a).to(g.dtype), tq, by_k))
+    _store(BY_K, head, keys, columns, by_k * scale, W)
+    _store(BY_V, head, keys, columns, by_v, W)
 
-        a = tl.dot(v, tl.trans(g), input_precision=PRECISION) - of_a[None, :]
-        s = tl.dot(tv, tl.trans(g), input_precision=PRECISION) + t * a - of_s[None, :]
-        by_k, k_unit = _add(by_k, k_unit, p * s, q, PRECISION)
-        by_k, k_unit = _add(by_k, k_unit, p * a, tq, PRECISION)
-    _store(BY_K, head, keys, columns, by_k * (k_unit * scale)[:, None], WIDTH)
-    _store(BY_V, head, keys, columns, by_v * v_unit[:, None], WIDTH)
+
+@kernel
+def by_queries(
+    Q: tensor, K: tensor, V: tensor, G: tensor, TQ: tensor, TK: tensor, TV: tensor,
+    BIAS: tensor, GAINS: tensor, SUMS: tensor, BY_Q: tensor,
+    scale: tensor, queries: tensor, keys: tensor, reach: tensor, padded: tensor,
+    W: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    head, first = place(tl.program_id(0), queries, TILE)
+    rows, gain = first + tl.arange(0, TILE), scale if BIAS is None else tl.load(GAINS + head)
+    q, tq = _load(Q, head, queries, rows, W), _load(TQ, head, queries, rows, W)
+    g = _load(G, head, queries, rows, W)
+    lse, of_t, of_a, of_s = _load_sums(SUMS, head, padded, rows)
+    by_q, last = tl.zeros([TILE, W], tl.float32), rows[:, None] + reach
+    for start in steps(0, tl.minimum(keys, first + TILE + reach) if CAUSAL else keys, STEP):
+        columns = start + tl.arange(0, STEP)
+        k, tk = _load(K, head, keys, columns, W), _load(TK, head, keys, columns, W)
+        v, tv = _load(V, head, keys, columns, W), _load(TV, head, keys, columns, W)
+        own = columns[None, :]
+        p = _weights(tl.dot(q, k.T), lse[:, None], BIAS, head, own, keys, gain, last, own, CAUSAL)
+        t = tl.dot(q, tk.T, tl.dot(tq, k.T)) * scale - of_t[:, None]
+        a = tl.dot(g, v.T) - of_a[:, None]
+        s = tl.dot(g, tv.T, t * a - of_s[:, None])
+        by_q = tl.dot((p * s).to(k.dtype), k, tl.dot((p * a).to(k.dtype), tk, by_q))
+    _store(BY_Q, head, queries, rows, by_q * scale, W)
