@@ -12,9 +12,15 @@ from flax import nnx
 
 import purepen
 from purepen._core import attention
+from purepen._jax.jaxprs import equations
 
 pytestmark = pytest.mark.usefixtures("x64")
 KEY = jax.random.key(0)
+
+
+def blocks_of(rows, size=0):
+    """Of at least so many rows, and otherwise of `size` bytes."""
+    return mock.patch.multiple(attention, BLOCK=rows, BYTES=size, BYTES_ON_CPU=size)
 
 
 def heads(w, x):
@@ -89,7 +95,7 @@ def test_blocks_change_no_result(name):
     textbook = jax.value_and_grad(
         lambda w: (jax.grad(lambda x: jnp.sin(attend(w, x)).sum())(x) ** 2).sum() / 2
     )
-    with mock.patch.object(attention, "BLOCK", 2):
+    with blocks_of(2):
         found = jax.jit(jax.value_and_grad(lambda w: r1(attend, w, x)))(w)
     # jax.nn takes its softmax in float32, whatever it is given.
     jax.tree.map(
@@ -99,17 +105,29 @@ def test_blocks_change_no_result(name):
 
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_memory_is_linear_in_the_length(name):
-    short, long = (
-        kept_bytes(functools.partial(r1, ATTENTIONS[name], x=x), w) for w, x in map(data, (512, 2048))
-    )
+    with blocks_of(attention.BLOCK, 2**21):
+        short, long = (
+            kept_bytes(functools.partial(r1, ATTENTIONS[name], x=x), w) for w, x in map(data, (512, 2048))
+        )
     assert long < 4.5 * short
+
+
+@pytest.mark.parametrize("method", ["batch", "vmap"])
+@pytest.mark.parametrize(("size", "count"), [(2**24, None), (2**23, 2), (2**22, 4), (1, 8)])
+def test_blocks_are_sized_by_their_bytes(size, count, method):
+    """The whole batch's matrix has 2**24, and a block has at least 128 rows."""
+    w, x = data(1024)
+    with blocks_of(attention.BLOCK, size):
+        traced = jax.make_jaxpr(lambda w: r1(by_hand, w, x, method=method))(w)
+    counts = {e.params["length"] for e in equations(traced.jaxpr) if e.primitive.name == "scan"}
+    assert counts == {count} - {None}
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "vmap"}, {"chunk_size": 1}], ids=str)
 def test_outside_jit_and_in_forward_mode(options):
     w, x = data(11)
     expected = jax.jvp(lambda w: r1(by_hand, w, x), (w,), (w,))
-    with mock.patch.object(attention, "BLOCK", 2):
+    with blocks_of(2):
         np.testing.assert_allclose(
             jax.jvp(lambda w: r1(by_hand, w, x, **options), (w,), (w,)), expected, 1e-10
         )

@@ -1,6 +1,7 @@
 """Run by `test_meshes.py`, since the number of devices is fixed when JAX starts."""
 
 import functools
+from unittest import mock
 
 import jax
 
@@ -14,6 +15,7 @@ import pytest  # noqa: E402
 from jax.sharding import AxisType, PartitionSpec  # noqa: E402
 
 import purepen  # noqa: E402
+from purepen._core import attention  # noqa: E402
 from tests import compiling  # noqa: E402
 
 SHARED, BY_SAMPLE = PartitionSpec(), PartitionSpec("d")
@@ -82,6 +84,28 @@ def with_a_sharded_batch(axis_type, **options):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12, err_msg=str((axis_type, options)))
 
 
+def with_sharded_queries(**options):
+    """Causal attention, whose blocks take two queries from each device and leave one over."""
+
+    def attending(w, x):
+        whole = jax.sharding.reshard(x, SHARED)
+        sees = jnp.arange(x.shape[1]) <= jax.lax.broadcasted_iota(int, (x.shape[1], 1), 0)
+        return jnp.sin(jax.nn.softmax(jnp.where(sees, x @ w @ (whole @ w).mT, -jnp.inf)) @ whole).sum((1, 2))
+
+    by_hand = jax.grad(lambda w, x: (jax.grad(lambda x: attending(w, x).sum())(x) ** 2).sum() / 2)
+    ours = jax.jit(jax.grad(lambda w, x: purepen.penalty(attending, w, x, kind="r1", **options)))
+    with (
+        jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(AxisType.Explicit,))),
+        mock.patch.multiple(attention, BLOCK=2, BYTES_ON_CPU=0),
+    ):
+        placed = (
+            jax.device_put(w, SHARED),
+            jax.device_put(jnp.stack([real, fake])[:, :10], PartitionSpec(None, "d")),
+        )
+        assert "scan" in str(ours.trace(*placed).jaxpr)
+        check(ours(*placed), jax.jit(by_hand)(*placed), options)
+
+
 def by_torch_on_sharded_arrays():
     mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
     placed = jax.device_put((real, fake, gain), jax.NamedSharding(mesh, BY_SAMPLE))
@@ -95,6 +119,8 @@ def by_torch_on_sharded_arrays():
 
 with compiling.quickly():
     by_torch_on_sharded_arrays()
+    with_sharded_queries()
+    with_sharded_queries(method="vmap")
     for options in ({}, {"method": "vmap"}, {"kind": "dragan"}, {"kind": "max-gp"}, {"kind": "r1+r2"}):
         with_a_sharded_batch(AxisType.Auto, **options)
         with_a_sharded_batch(AxisType.Explicit, **options)

@@ -20,26 +20,35 @@ from purepen._jax.memory.rows import product_axes, sliced
 
 
 class Blocked:
-    """A product with a long softmax, as a function of `inputs`, which are no larger than they must be."""
+    """A product with a long softmax, as a function of `inputs`, which are no larger than they must be.
 
-    def __init__(self, product: Node, axis: int) -> None:
+    Where an explicit mesh shards the queries, each block takes `_size` of them from every shard.
+    """
+
+    def __init__(self, product: Node, axis: int, share: float) -> None:
         self._product, self._axis, self._length = product, axis, product.shape[axis]
         self._steps: dict[tuple[Node, int], list[tuple[Node, int | None]]] = {}
         self._names: set[str] = set()
         self._inputs: dict[Node, None] = {}
+        self._follow(product, axis)
+        parts = {(node, at): node.aval.sharding.shard_shape(node.shape) for node, at in self._steps}
+        self._shards = math.lcm(*(self._length // max(1, shape[at]) for (_, at), shape in parts.items()))
+        largest = max(math.prod(shape) * node.aval.dtype.itemsize for (node, _), shape in parts.items())
+        allowed = share * (sizes.BYTES_ON_CPU if jax.default_backend() == "cpu" else sizes.BYTES)
+        self._size = max(sizes.BLOCK, int(self._length // self._shards * allowed / max(1, largest)))
 
     @staticmethod
-    def at(node: Node) -> "Blocked | None":
+    def at(node: Node, share: float) -> "Blocked | None":
+        """None unless the matrix is larger than a block. Its part of the batch has a `share` of the bytes."""
         if node.equation.primitive.name != "dot_general":
             return None
         shapes = [operand.aval.shape for operand in node.equation.invars]
         keys = math.prod(shapes[0][axis] for axis in node.equation.params["dimension_numbers"][0][0])
         for axis, sources in enumerate(product_axes(node.equation.params, shapes)):
             if None in sources and sizes.is_long(node.shape[axis], keys):
-                blocked = Blocked(node, axis)
-                blocked._follow(node, axis)
+                blocked = Blocked(node, axis, share)
                 if {"exp", "reduce_sum", "dot_general"} <= blocked._names:
-                    return blocked
+                    return blocked if blocked._size * blocked._shards < blocked._length else None
         return None
 
     @property
@@ -64,37 +73,46 @@ class Blocked:
             self._names.add(name)
 
     def __call__(self, *values: Array) -> list[Array]:
-        size, axis = min(sizes.BLOCK, self._length), self._axis
-        count, spare = divmod(self._length, size)
+        size, axis = self._size, self._axis
+        count, spare = divmod(self._length // self._shards, size)
 
         def rows(size: int, start: Array | int) -> Array:
             return checkpointed_twice(functools.partial(self._rows, size))(start, values)
 
         blocks = jax.lax.map(functools.partial(rows, size), jnp.arange(count) * size)
-        whole = jax.lax.collapse(jnp.moveaxis(blocks, 0, axis), axis, axis + 2)
-        return [jnp.concatenate([whole, rows(spare, count * size)], axis) if spare else whole]
+        whole = jax.lax.collapse(jnp.moveaxis(blocks, 0, axis + 1), axis + 1, axis + 3)
+        whole = jnp.concatenate([whole, rows(spare, count * size)], axis + 1) if spare else whole
+        return [jax.lax.collapse(whole, axis, axis + 2)]
 
     def _rows(self, size: int, start: Array, values: Sequence[Array]) -> Array:
+        """One block of the product, with its rows as (shard, row in the shard)."""
         given, made = dict(zip(self._inputs, values, strict=True)), dict[tuple[Node, int | None], Array]()
+
+        def block_of(whole: Array, axis: int) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(self._by_shard(whole, axis), start, size, axis + 1)
+            return jax.lax.collapse(part, axis, axis + 2)
 
         def rows_of(node: Node, axis: int | None) -> Array:
             if (node, axis) in made:
                 return made[node, axis]
-            return (
-                given[node] if axis is None else jax.lax.dynamic_slice_in_dim(given[node], start, size, axis)
-            )
+            return given[node] if axis is None else block_of(given[node], axis)
 
         for (node, axis), operands in self._steps.items():
             equation, how = node.equation, sliced(node.equation, axis)
-            shape = (*node.shape[:axis], size, *node.shape[axis + 1 :])
+            shape = (*node.shape[:axis], self._shards * size, *node.shape[axis + 1 :])
             params = {
                 **equation.params,
                 **({how.shape_parameter: shape} if how and how.shape_parameter else {}),
             }
             result = equation.primitive.bind(*(rows_of(*operand) for operand in operands), **params)
-            counts_rows = equation.primitive.name == "iota" and params["dimension"] == axis
-            made[node, axis] = result + jnp.asarray(start, result.dtype) if counts_rows else result
-        return made[self._product, self._axis]
+            if equation.primitive.name == "iota" and params["dimension"] == axis:
+                skipped = self._length // self._shards - size
+                result += result // size * skipped + jnp.asarray(start, result.dtype)
+            made[node, axis] = result
+        return self._by_shard(made[self._product, self._axis], self._axis)
+
+    def _by_shard(self, array: Array, axis: int) -> Array:
+        return array.reshape(*array.shape[:axis], self._shards, -1, *array.shape[axis + 1 :])
 
 
 def checkpointed_twice(fn: Callable[..., Array]) -> Callable[..., Array]:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import jax
 from jax import Array
 from jax.extend.core import Jaxpr, Literal
 
@@ -19,8 +20,13 @@ class Node:
     results: list[Array] = dataclasses.field(default_factory=list)
 
     @property
+    def aval(self) -> jax.core.ShapedArray:
+        aval: jax.core.ShapedArray = self.equation.outvars[self.number].aval
+        return aval
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return self.equation.outvars[self.number].aval.shape
+        return self.aval.shape
 
     @property
     def value(self) -> Array:
