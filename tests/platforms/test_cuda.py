@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import purepen
+from purepen._torch.rules.attention.blocks import Blocks
 from tests.docs.test_docs import blocks
 from tests.platforms.spy import Spy
 from tests.platforms.test_kernels import attending
@@ -143,6 +145,35 @@ def test_a_whole_step_in_a_cuda_graph(options):
         graph.replay()
         eager()
     assert_close(first.state_dict(), second.state_dict(), rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+@pytest.mark.parametrize("method", ["batch", "vmap"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_triton_kernel_never_waits_and_can_be_captured(dtype, method):
+    def padded(net, x):
+        q, k, v = net.layer(x)[:, None].chunk(3, -1)
+        return F.scaled_dot_product_attention(q, k, v, x[:, None, None, :, 0] < 1).tanh().sum((1, 2, 3))
+
+    critic, (real, _, _) = Net(padded, layer=nn.Linear(16, 192)).cuda(), batch(4, 197, 16)
+
+    @torch.autocast("cuda", dtype, cache_enabled=False)
+    def gradients():
+        return list(purepen.value_and_grad(critic, None, real, kind="r1", method=method)[1].values())
+
+    with mock.patch.object(Blocks, "second", autospec=True, side_effect=Blocks.second) as by_blocks:
+        gradients()  # with the check at first use
+        by_blocks.reset_mock()
+        graph, found = captured(gradients)
+        real.normal_()
+        graph.replay()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            expected = gradients()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert not by_blocks.called
+    assert distance(found, expected) < torch.finfo(dtype).eps
 
 
 def test_the_manuals_recipe_for_a_cuda_graph():

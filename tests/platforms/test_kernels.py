@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import purepen
+from purepen._core import attention
 from purepen._torch.compat import private
 from purepen._torch.forward.recurrent import layer_by_layer
 from purepen._torch.run import Run
@@ -136,6 +137,21 @@ def test_a_batch_longer_than_the_launch_grid(method, device):
     x = torch.randn(7, 2, 5, device=device, dtype=torch.float64)
     repeated = purepen.value_and_grad(critic, None, x.repeat(10_000, 1, 1), kind="r1", method=method)
     assert_close(repeated, purepen.value_and_grad(critic, None, x, kind="r1"))
+
+
+def test_attention_over_more_heads_than_the_launch_grid(device, monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK", 1)
+    critic = Net(
+        lambda net, x: F.scaled_dot_product_attention(net.layer(x), x, x).mean((1, 2, 3)),
+        layer=nn.Linear(8, 8),
+    )
+    x = torch.randn(1, 2, 3, 8, device=device)
+    with Spy() as spy:
+        found = purepen.value_and_grad(
+            critic.to(device), None, x.repeat(1, 2**15, 1, 1), kind="r1", method="vmap"
+        )
+    assert not spy.names("_attention")
+    assert_close(found[0] * 2**15, purepen.penalty(critic, None, x, kind="r1"))
 
 
 def test_cudnn_is_not_offered_attention_that_gets_two_cotangents(device, monkeypatch):

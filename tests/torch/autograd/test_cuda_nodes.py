@@ -99,17 +99,20 @@ def test_cudnn_gets_every_cotangent_in_the_layout_of_an_ordinary_step(head):
     assert_same(fused, derivatives(attend, torch.autograd.grad))
 
 
+@pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("kernel", [efficient, cudnn])
-def test_under_a_mask_that_may_hide_a_row_no_pass_trusts_the_kernels_gradient(kernel, monkeypatch):
-    x, mask, right = data(2, 2, 5, 3).requires_grad_(), data(1, 1, 5, 5), cuda_nodes.pulled
+def test_under_a_mask_that_may_hide_a_row_no_pass_trusts_the_kernels_gradient(kernel, causal, monkeypatch):
+    x, mask, right = data(2, 2, 5, 3).requires_grad_(), data(1, 1, 1 if causal else 5, 5), cuda_nodes.pulled
     monkeypatch.setattr(cuda_nodes, "pulled", lambda g, *rest: right(2 * g, *rest))
 
     def derivatives(attend, grad):
         (gradient,) = grad(attend(x * 1, x.sin(), x.cos(), mask).sin().sum(), x, create_graph=True)
         return gradient, torch.autograd.grad(gradient.sin().sum(), x)
 
-    fused = derivatives(lambda *operands: kernel(*operands, False, None), grad)
-    assert_same(fused, derivatives(attend, torch.autograd.grad))
+    fused = derivatives(lambda *operands: kernel(*operands, causal, None), grad)
+    assert_same(
+        fused, derivatives(lambda *operands: attend(*operands, 0 if causal else None), torch.autograd.grad)
+    )
 
 
 NORMS = {

@@ -73,7 +73,7 @@ def launch(
         ):
             run = kernel[(heads * math.ceil(length / tile),)]  # CUDA's other two axes end at 65,535
             arguments = *operands, bias, gains, sums, *own, *numbers, tile, step, *lift
-            run(*arguments, num_warps=warps, num_stages=stages)
+            run(*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
     for result, unit in zip(results, units, strict=False):
         result.mul_(unit)
     return [r[..., : like.shape[-1]].sum_to_size(like.shape) for r, like in zip(results, likes, strict=True)]

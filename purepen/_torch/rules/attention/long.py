@@ -1,4 +1,4 @@
-"""Long attention as one autograd Function, whose backward is the same Function at the next derivative."""
+"""Attention as one autograd Function, whose backward is the same Function at the next derivative."""
 
 import functools
 from collections.abc import Sequence
@@ -70,7 +70,7 @@ class Attention:
     def _second(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Tensor) -> list[Tensor]:
         blocks = self.blocks
         variant = None if self.learns_mask else fused.variant_for(blocks, q, v, mask)
-        # Only `_attention` in `nodes.py` can tell that a finite mask has not rounded away a causal row's sum.
+        # A finite mask may round away the sums of some causal rows. A node's are `saved` only if it has not.
         may_lack_sums = blocks.is_causal and mask is not None and mask.is_floating_point() and not self.saved
         if not variant or may_lack_sums or not fused.is_trusted(q.device, variant):
             return blocks.second(q, k, v, mask, *rest)
@@ -162,10 +162,8 @@ def saved_lse(node: private.Node, queries: int) -> Tensor:
 
     cuDNN's has one more axis. The efficient kernel's has another name, and is padded to a multiple of 32.
     """
-    lse: Tensor = (
-        node._saved_log_sumexp if hasattr(type(node), "_saved_log_sumexp") else node._saved_logsumexp
-    )
-    return lse.flatten(2)[..., :queries]
+    name = "_saved_log_sumexp" if hasattr(type(node), "_saved_log_sumexp") else "_saved_logsumexp"
+    return torch.flatten(getattr(node, name), 2)[..., :queries]
 
 
 def _may_learn(mask: Tensor) -> bool:

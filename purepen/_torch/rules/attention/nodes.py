@@ -97,7 +97,7 @@ def _may_have_lost_rows(node: Node, mask: Tensor, *, is_causal: bool) -> bool:
     """Whether a finite mask hides a whole row, so that the kernel's own gradient is wrong in every pass.
 
     The log of the row's sum is then rounded away beside the mask. Only a CPU can be asked without waiting.
-    Elsewhere, any mask may that differs between the rows, or is joined to a causal one.
+    Elsewhere, a mask is suspect if it differs between the rows, or is joined to a causal one.
     """
     if node.name() != _ON_CPU:
         return is_causal or (mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2) != 0)

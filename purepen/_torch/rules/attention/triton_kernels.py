@@ -8,7 +8,8 @@ Each sweeps tiles of the matrix, which it makes anew from the forward pass's `ls
 
 The sums need no pass of their own: that of `g vᵀ` is `<g, output>`, and the last is `<g, by g>`. No two
 programs write one place, so the results are deterministic. Operands are dense (heads, length, W) tensors.
-If `CAUSAL`, query `i` sees key `j` where `j <= i + reach`. `BIAS` is None, or is added to each key's logits.
+If `CAUSAL`, query `i` sees key `j` where `j <= i + reach`. `BIAS` is None, or is added to each key's logits,
+and each head's logits are then scaled by its entry in `GAINS`.
 
 The loops were timed with the tiles in `launch.py`. Time any change to either, since small ones have cost 5x.
 """

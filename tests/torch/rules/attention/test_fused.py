@@ -1,9 +1,9 @@
 """The Triton kernels equal the blocks and the oracle: on a GPU, or else under Triton's interpreter."""
 
 import contextlib
+import gc
 import math
 import os
-import re
 import subprocess
 import sys
 from unittest import mock
@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import purepen
+from purepen._torch.compat import private
 from purepen._torch.rules.attention import fused, launch, long
 from purepen._torch.rules.attention.blocks import Blocks
 from tests.properties.checks import examples
@@ -53,20 +54,11 @@ def test_all_of_this_under_the_interpreter(device, pytestconfig):
     if device.type == "cuda" or IS_INTERPRETED:
         pytest.skip("the kernels run in this process")
     profile = pytestconfig.getoption("--hypothesis-profile") or "quick"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        __file__,
-        "--device",
-        "cpu",
-        "--hypothesis-profile",
-        profile,
-    ]
+    options = "--device", "cpu", "--hypothesis-profile", profile, "-k", "not the_real_nodes"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, *options]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert re.search(r" passed, \d+ skipped", done.stdout)
+    assert " passed, 1 skipped" in done.stdout
 
 
 def error(found, expected):
@@ -174,8 +166,9 @@ def test_the_public_call_equals_the_oracle(lengths, width, key_heads, form):
     """The second sample is all padding."""
     x, seen = torch.randn(2, lengths[0], 4), torch.rand(2, lengths[1]) < torch.tensor([[0.8], [0.0]])
     expected = r1(attending(width, key_heads, by_torch(form)), x, seen, backend="jax")
-    # A GPU has no fused kernel for float32 with grouped heads, so the default call spells short ones out.
-    for method in ("vmap",) if x.is_cuda and key_heads == 1 else ("batch", "vmap"):
+    # Grouped heads in float32 have a fused kernel only on a recent CPU build. Without, torch spells them out.
+    q, k = torch.ones(1, 2, 8, width), torch.ones(1, key_heads, 8, width)
+    for method in ("batch", "vmap") if private.has_fused_attention(q, k, k, enable_gqa=True) else ("vmap",):
         with launching():
             found = r1(attending(width, key_heads, by_torch(form)), x, seen, method=method)
         assert error(found, expected) <= BOUNDS[torch.float32]
@@ -262,6 +255,7 @@ def test_a_graph_that_is_kept_gives_the_same_twice_and_one_that_is_not_is_freed(
     with launching():
         found = [torch.autograd.grad(value, x, retain_graph=keeps)[0] for keeps in (True, False)]
     assert torch.equal(*found)
+    gc.collect()  # Triton's interpreter leaves its arguments in a cycle
     assert storage.expired()
 
 

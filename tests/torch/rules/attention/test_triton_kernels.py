@@ -34,9 +34,8 @@ def compiled(kernel, variant, tiles, architecture):
     aligned = [n for n, (name, kind) in enumerate(types.items()) if kind[0] == "*" or name == "padded"]
     hints = {(n,): [["tt.divisibility", 16]] for n in aligned}
     source = triton.compiler.ASTSource(kernel, types, constants, hints)
-    return triton.compile(
-        source, GPUTarget("cuda", architecture, 32), {"num_warps": warps, "num_stages": stages}
-    )
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
 
 
 @pytest.mark.parametrize("architecture", CARDS)
