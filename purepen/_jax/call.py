@@ -91,9 +91,9 @@ class JaxCall:
             and evaluation.place in objective.penalised
         )
         show = self._notice_twice_differentiated if twice and not self._differences else self.notice
-        return JaxCritic(
-            rewritten(forward, show, differences=twice and self._differences), evaluation, self.problem.method
-        )
+        rows = max(rows_of(batch.x) for batch in self.problem.batches)
+        bounded = rewritten(forward, show, rows, differences=twice and self._differences)
+        return JaxCritic(bounded, evaluation, self.problem.method)
 
     def execute(self, fn: Callable[..., Tree], *inputs: Tree) -> Tree:
         return compiled.run(fn, *inputs) if self.options.compile else fn(*inputs)

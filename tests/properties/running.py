@@ -86,5 +86,5 @@ def thresholds(large):
     with contextlib.ExitStack() as patches:
         if large:
             patches.enter_context(mock.patch.object(arrays, "SMALL", 0))
-            patches.enter_context(mock.patch.object(attention, "BLOCK", 2))
+            patches.enter_context(mock.patch.multiple(attention, BLOCK=2, BYTES=0, BYTES_ON_CPU=0))
         yield
