@@ -22,6 +22,7 @@ from purepen._core.objectives import (
 from purepen._core.options import Backend, Function, Key, Method, Options, Reduction, SecondDerivative
 from purepen._core.report import Report
 from purepen._core.stats import Outcome, Stats
+from purepen._core.trees import Packed
 from purepen._core.untraced import untraced
 
 T = TypeVar("T")
@@ -218,6 +219,9 @@ def gradient_loss(
     neither `x` nor the scores need a batch axis unless the batch is split.
     The pass is an ordinary one, which advances the network's state.
 
+    In torch, `loss` may call `autograd.grad` itself, by `x` or by the parameters. `aux` is for logging:
+    `backward()` through it raises. To train on it, use `purepen.autograd.grad` in a loop of your own.
+
     Returns:
         `weight` times the array, and `aux` or None. This is the eikonal loss of a field of slope 5:
 
@@ -231,7 +235,7 @@ def gradient_loss(
     """
     options = Options.of(locals(), data_name="x")
     outcome = _call(GradientLoss(Kind.named("r1"), loss=on_packed("loss", loss)), options).value()
-    return outcome.value, outcome.aux and outcome.aux.unpacked()
+    return outcome.value, outcome.aux and _unpacked(outcome.aux, outcome.value, options)
 
 
 @untraced
@@ -337,7 +341,7 @@ def critic_loss(
         raise ValueError('reduction="none" needs a named loss; got a function. Use reduction="mean".')
     options = Options.of(locals())
     outcome = _call(_critic_loss(loss, kind, reduction, extra, has_fake=fake is not None), options).value()
-    auxes = tuple(aux.unpacked() for aux in outcome.aux.aux if aux is not None)
+    auxes = tuple(_unpacked(aux, outcome.value, options) for aux in outcome.aux.aux if aux is not None)
     aux = auxes if len(auxes) > 1 else next(iter(auxes), None)
     stats = outcome.aux._replace(buffers=outcome.buffers or {}, aux=aux)
     return outcome.value, stats
@@ -450,6 +454,15 @@ def _critic_loss(
         loss = on_packed("loss", loss) if callable(loss) else check_name("loss", loss, LOSSES)
     extra = None if extra is None else on_packed("extra", extra)
     return CriticLoss(None if kind is None else as_kind(kind), reduction, loss, extra, has_fake)
+
+
+def _unpacked(aux: Packed, value: Array, options: Options) -> Tree:
+    """What a loss returned beside its value. JAX differentiates that as usual; torch has freed its graph."""
+    if options.framework == "jax":
+        return aux.unpacked()
+    from purepen._torch.attach import without_graph
+
+    return without_graph(aux, value).unpacked()
 
 
 class Call(Protocol):

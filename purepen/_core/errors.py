@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from importlib.util import find_spec
+from types import FrameType
 
 
 class UnsupportedCritic(ValueError, NotImplementedError):
@@ -13,7 +14,8 @@ def no_path() -> ValueError:
     return ValueError(
         "critic_fn needs a differentiable path from its input to its score, but the score does not depend "
         "on the input, so the gradient would be zero. Look for a stray detach(), .data, no_grad or "
-        "stop_gradient in the critic or in score=."
+        "stop_gradient in the critic or in score=. If zeros are right, as for a batch of lone atoms, take "
+        "the gradient with purepen.autograd.grad(..., materialize_grads=True), or with jax.grad."
     )
 
 
@@ -41,6 +43,20 @@ def scale_lost_in_rounding() -> ValueError:
         'is lost in their rounding. Choose a larger one, as in Kind.named("approx-r1", noise=0.1); or run '
         'this call in float32; or use kind="r1", which is exact.'
     )
+
+
+def one_for_both(name: str) -> TypeError:
+    return TypeError(
+        f"{name} is one for the whole call; got a pair. For one on real and another on fake, add up two "
+        f'calls, each with its own {name}: penalty(critic, None, real, kind="r1") and penalty(critic, None, '
+        'fake, kind="r1"), or likewise with "approx-r1". critic_loss can be one of them, and adds the loss.'
+    )
+
+
+def library_of(frame: FrameType) -> str:
+    """The package whose code a frame runs, even if that is a module which was started with `python -m`."""
+    spec = frame.f_globals.get("__spec__")
+    return (spec.name if spec else frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def install_command(extra: str) -> str:

@@ -181,8 +181,8 @@ class CriticLoss(Penalty):
         loss, penalty = (xp.zeros_like(total) if part is None else part for part in (loss, penalty))
         found = [results[place].norms for place in self.penalised]
         norms = tuple(found) if len(found) > 1 else next(iter(found), None)
-        stats = Stats(loss, penalty, real, fake, norms, None, extra, [of_loss, of_extra])
-        return total, xp.tree_map(xp.reported, stats)
+        *reported, extra = xp.tree_map(xp.reported, [loss, penalty, real, fake, norms, extra])
+        return total, Stats._make([*reported, None, extra, [of_loss, of_extra]])
 
     def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
         if not callable(self.loss) and self.extra is None:
@@ -248,16 +248,18 @@ class InputGradients(Objective):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GradientLoss(InputGradients):
-    """`loss` is `on_packed`."""
+    """`loss` is `on_packed`. If the value `is_detached`, a graph serves only the loss's own derivatives."""
 
     loss: Function
+    is_detached: bool = False
 
     has_gradient = shows_gradients = advances_state = True
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
         found = results["real"]
         value, aux = self.loss(found.output and found.output.whole, found.gradients)
-        return _weighted(xp, value, scalars.weight), aux
+        value = _weighted(xp, value, scalars.weight)
+        return xp.constant(value) if self.is_detached else value, aux
 
     def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
         return dataclasses.replace(self, loss=wrap(self.loss))
@@ -354,9 +356,7 @@ def _checked(xp: Arrays, name: str, found: Tree) -> tuple[Array, Tree]:
         raise ValueError(f"{name} must return a 0-d array; got {describe(value)}. Take the mean.")
     if not (xp.is_own(value) and xp.is_float(value)):
         raise TypeError(f"{name} must return a real array of the critic's framework; got {describe(value)}.")
-    if aux is not None:
-        aux = xp.tree_map(xp.reported, packed(xp, aux, f"{name}'s aux"))
-    return xp.widen(value), aux
+    return xp.widen(value), None if aux is None else packed(xp, aux, f"{name}'s aux")
 
 
 def _weighted(xp: Arrays, penalty: Array, weight: float | Array) -> Array:

@@ -7,9 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from purepen._core.trees import Hole, Packed
 from purepen._core.untraced import untraced
 from purepen._torch import arrays as xp
-from purepen._torch.arrays import SMALL, Argument, Context
+from purepen._torch.arrays import SMALL, Argument, Arguments, Context
 from purepen._torch.compat import private
 from purepen._torch.settings import NO_CHANGE
 
@@ -130,27 +131,53 @@ class PurepenGradient(torch.autograd.Function):
 _attached = private.eager_apply(PurepenGradient)
 
 
+_FINAL = (
+    "A penalty's gradient is stored without a graph, so it cannot be differentiated again. For unrolled "
+    'GANs, nest torch.func.grad around the call, with backend="torch".'
+)
+_ONLY_LOGGED = (
+    "This tensor came back in a purepen call's aux, and the call keeps no graph, so backward() cannot pass "
+    "through it. Detach it if it is only logged. To train on it, add its term to the loss that you pass; or "
+    "run the network yourself, and take its gradient with purepen.autograd.grad."
+)
+
+
 def final(gradients: Sequence[Tensor], *causes: Tensor) -> Sequence[Tensor]:
     """`gradients`, which raise if differentiated with respect to anything behind `causes`."""
-    return PurepenFinal.apply(len(gradients), *gradients, *causes)
+    return PurepenFinal.apply(_FINAL, len(gradients), *gradients, *causes)
+
+
+def without_graph(aux: Packed, value: Tensor) -> Packed:
+    """`aux`, in which each tensor that had a graph raises in a backward pass. `torch.func` keeps its own."""
+    is_transformed = private.in_transform() or private.in_forward_mode()
+    arrays = list(aux.arrays) if is_transformed else [array.detach() for array in aux.arrays]
+    holes = enumerate(aux.skeleton.holes())
+    spent = [n for n, hole in holes if hole is Hole.TRACKED and not arrays[n].requires_grad]
+    if spent and torch.is_grad_enabled():
+        # Through `value` it has an edge to the parameters, without which `autograd.grad` would skip it.
+        cause = value if value.requires_grad or is_transformed else value.detach().requires_grad_()
+        refusing = PurepenFinal.apply(_ONLY_LOGGED, len(spent), *[arrays[n] for n in spent], cause)
+        for n, tensor in zip(spent, refusing, strict=True):
+            arrays[n] = tensor
+    return Packed(arrays, aux.skeleton)
 
 
 class PurepenFinal(torch.autograd.Function):
-    """`once_differentiable` will not do: it has no edge to the parameters, so `autograd.grad` skips it."""
+    """Copies of the first `count` tensors, whose backward raises the `message`.
+
+    `once_differentiable` will not do: it has no edge to the parameters, so `autograd.grad` skips it.
+    """
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(message: str, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(tensor.clone() for tensor in tensors[:count])
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: object, output: object) -> None:
-        pass
+    def setup_context(ctx: Context, inputs: Arguments, output: object) -> None:
+        ctx.message = inputs[0]
 
     @staticmethod
     def backward(ctx: Context, *cotangents: Tensor) -> None:
-        raise RuntimeError(
-            "A penalty's gradient is stored without a graph, so it cannot be differentiated again. For "
-            'unrolled GANs, nest torch.func.grad around the call, with backend="torch".'
-        )
+        raise RuntimeError(ctx.message)

@@ -177,3 +177,11 @@ def test_a_network_that_frees_its_own_graph_is_told_so():
 
     with pytest.raises(ValueError, match=r"own autograd\.grad or backward\(\) has freed the graph"):
         purepen.gradient_loss(with_forces, draw(3), draw(5, 3), score=lambda out: out[0], loss=max)
+
+
+def test_lone_atoms_are_refused_with_a_remedy_that_works():
+    bias, x = draw(5).requires_grad_(), draw(5, 3).requires_grad_()
+    with pytest.raises(ValueError, match=r"purepen\.autograd\.grad\(\.\.\., materialize_grads=True\)"):
+        purepen.gradient_loss(lambda bias, x: 2 * bias, bias, x, loss=max)
+    (forces,) = purepen.autograd.grad((2 * bias).sum(), x, create_graph=True, materialize_grads=True)
+    assert_same(forces.detach(), torch.zeros_like(x))
