@@ -1,16 +1,25 @@
-"""What FSDP2 knows of a module, none of which it makes public."""
+"""What FSDP2 knows of a module, and how it and DDP prepare a forward pass's inputs. None of it is public."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from purepen._core.arrays import Tree
 from purepen._torch.compat.features import find
 
 all_gather = find("distributed.all_gather_single") or find("distributed.all_gather_into_tensor")
 reduce_scatter = find("distributed.reduce_scatter_single") or find("distributed.reduce_scatter_tensor")
+TO_DTENSOR = "_FromTorchTensor"
+"""The autograd Function of `DTensor.from_local`."""
+_OF_THE_REDUCTION = (
+    "_all_reduce_hook",
+    "_all_reduce_comm",
+    "_reduce_scatter_comm",
+    "_prepare_reduce_scatter_inputs",
+)
 
 
 class Group:
@@ -37,8 +46,10 @@ class Group:
 
     @property
     def has_more_to_reduce(self) -> bool:
-        """Whether its next reduction calls a hook, or takes in a gradient that skipped the all-reduce."""
-        return self._group._all_reduce_hook is not None or self._group._partial_reduce_output is not None
+        """Whether its next reduction runs the user's code, or takes in a gradient that skipped a part."""
+        parts = [getattr(self._group, name, None) for name in _OF_THE_REDUCTION]
+        is_custom = any(part is not None and not is_its_own(part) for part in parts)
+        return is_custom or self._group._partial_reduce_output is not None
 
     @property
     def only_averages(self) -> bool:
@@ -49,6 +60,16 @@ class Group:
     def divide_factor(self) -> float | None:
         old = getattr(self._group, "reduce_scatter_divide_factor", None)
         return getattr(self._group, "gradient_divide_factor", old)
+
+    def all_gather(self, every: Tensor, mine: Tensor, ranks: Any) -> None:
+        """Fill `every` with each rank's `mine`, by what `set_custom_all_gather` was given, if anything."""
+        if (custom := getattr(self._group, "_all_gather_comm", None)) is None or is_its_own(custom):
+            all_gather(every, mine, group=ranks)
+            return
+        buffer = custom.allocate(every.shape, dtype=every.dtype, device=every.device)
+        own = buffer.chunk(ranks.size())[ranks.rank()].copy_(mine)
+        custom(output_tensor=buffer, input_tensor=own, group=ranks, async_op=False)
+        every.copy_(buffer)
 
     def prepare_to_hold(self) -> None:
         """Do what a first forward pass would: find the root, and make the parameters' whole twins."""
@@ -100,8 +121,30 @@ def casts(module: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
     return policy.param_dtype if policy.cast_forward_inputs else None, policy.output_dtype
 
 
-def is_hook(hook: object) -> bool:
-    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed.fsdp")
+def input_device(module: Any) -> torch.device | None:
+    """Where the outermost `fully_shard` module moves its inputs."""
+    device = module._get_fsdp_state()._device
+    return None if device.type == "cpu" else device
+
+
+def moved(args: Sequence[Tree], kwargs: dict[str, Tree], device: torch.device | None) -> Tree:
+    """A forward pass's `args` and `kwargs` on the device, as DDP and FSDP2 move them."""
+    if device is None or not (args or kwargs):
+        return args, kwargs
+    (args,), (kwargs,) = sys.modules["torch.distributed.utils"]._to_kwargs(args, kwargs, device, False)
+    return args, kwargs
+
+
+def each_tensor(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    """`tree` with `function` applied to the tensors that FSDP2 finds in it, as in a dataclass."""
+    return sys.modules["torch.distributed.utils"]._apply_to_tensors(function, tree)
+
+
+def is_its_own(code: object) -> bool:
+    """Whether a hook, function or collective is FSDP2's, and not the user's."""
+    return (getattr(getattr(code, "func", code), "__module__", None) or "").startswith(
+        "torch.distributed.fsdp"
+    )
 
 
 def local(parameter: Any) -> Tensor:

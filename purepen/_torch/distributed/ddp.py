@@ -7,13 +7,16 @@ from torch.nn.parallel import DistributedDataParallel
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch import graph
-from purepen._torch.compat import private
+from purepen._torch.compat import fsdp, private
 
-SILENCERS: dict[str, object] = {
-    private.DDP_BEFORE: lambda *args, **kwargs: (args, kwargs),
-    private.DDP_AFTER: lambda out: out,
-}
-"""The attributes with which calling the wrapper starts no communication."""
+
+def silencers(wrapper: DistributedDataParallel) -> dict[str, object]:
+    """The attributes with which calling the wrapper moves its inputs, but starts no communication."""
+    device = torch.device(wrapper.device_type, wrapper.device_ids[0]) if wrapper.device_ids else None
+    return {
+        private.DDP_BEFORE: lambda *args, **kwargs: fsdp.moved(args, kwargs, device),
+        private.DDP_AFTER: lambda out: out,
+    }
 
 
 class Wrappers:
@@ -68,6 +71,16 @@ class Wrappers:
         for wrapper in self.found:
             value = private.announce_to_ddp(wrapper, value)
         return value
+
+
+def refuse_sharded_activations(function: str) -> None:
+    """Given the name of an autograd Function in a pass that is differentiated twice, or that of its node."""
+    if function.removesuffix("Backward") == fsdp.TO_DTENSOR:
+        raise UnsupportedCritic(
+            "The critic makes DTensors of its activations, as under context_parallel, and neither a sample's "
+            "norm nor a second derivative is taken across ranks. Give each rank whole samples for this call, "
+            "outside that context: attention needs only linear memory here, and checkpoints work."
+        )
 
 
 def refused(what: str) -> UnsupportedCritic:

@@ -65,7 +65,7 @@ class PurepenGather(torch.autograd.Function):
         for part, (axis, _, _), place in zip(parts, layout, mine.split(sizes), strict=True):
             place[: part.numel()] = part.movedim(axis, 0).flatten()
         every = mine.new_empty((unit.mesh.size(-1), len(mine)))
-        fsdp.all_gather(every.view(-1), mine, group=unit.mesh.get_group(unit.mesh.ndim - 1))
+        unit.group.all_gather(every.view(-1), mine, unit.mesh.get_group(unit.mesh.ndim - 1))
         wholes = tuple(
             _copied(columns.flatten()[: shape.numel()].view(shape).movedim(0, axis), dtype)
             for columns, (axis, shape, _) in zip(every.split(sizes, 1), layout, strict=True)
@@ -172,7 +172,7 @@ def in_step(pullback: Pullback, units: Sequence[Unit], *, is_averaged: bool) -> 
         if is_averaged and any(unit.group.has_more_to_reduce for unit in units):
             raise ValueError(
                 "Under fully_shard, purepen averaged its gradient over the ranks during the call, but FSDP2 "
-                "has since been given an all-reduce hook, or a gradient under "
+                "has since been given an all-reduce hook, a collective of yours, or a gradient under "
                 "set_requires_all_reduce(False). Make the call after that."
             )
         for unit in units:

@@ -36,13 +36,16 @@ class Units:
             hooks = functools.partial(self._before, units, is_kept), functools.partial(self._after)
             for name, ours in zip(private.FORWARD_HOOKS, hooks, strict=True):
                 for key, hook in list((table := getattr(module, name)).items()):
-                    if fsdp.is_hook(hook) or isinstance(
+                    if fsdp.is_its_own(hook) or isinstance(
                         getattr(getattr(hook, "func", None), "__self__", None), Units
                     ):
                         self._mode.run.snapshot.override(table, key, ours)
 
-    def _before(self, units: Sequence[Unit], is_kept: bool, module: nn.Module, *arguments: Tree) -> Tree:
-        mode, arguments = self._mode, _cast(arguments, fsdp.casts(module)[0])
+    def _before(
+        self, units: Sequence[Unit], is_kept: bool, module: nn.Module, args: Tree, kwargs: Tree
+    ) -> Tree:
+        device = None if any(self._open.values()) else fsdp.input_device(module)
+        mode, arguments = self._mode, _cast(fsdp.moved(args, kwargs, device), fsdp.casts(module)[0])
         span, wholes = None if is_kept else self._checkpoints.begin(mode.route), dict[int, Tensor]()
         for unit in units:
             wholes.update(zip(map(id, unit.parameters), patches.unheard(self._wholes, unit), strict=True))
@@ -68,4 +71,4 @@ class Units:
 def _cast(tree: Tree, dtype: torch.dtype | None) -> Tree:
     if dtype is None:
         return tree
-    return private.pytree.tree_map(lambda leaf: xp.cast(leaf, dtype) if xp.is_float(leaf) else leaf, tree)
+    return fsdp.each_tensor(lambda tensor: xp.cast(tensor, dtype) if xp.is_float(tensor) else tensor, tree)

@@ -1,14 +1,18 @@
 """One of two gloo processes under FSDP2, with critics that stay sharded. Prints its findings as JSON."""
 
+import contextlib
 import copy
+import dataclasses
 import functools
 import sys
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -105,6 +109,84 @@ def hooked(critic):
     return critic
 
 
+class Collective:
+    """One of the user's own, which FSDP2 calls in place of torch's."""
+
+    def __init__(self, call):
+        self.call = call
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, *args, **kwargs):
+        self.call(*args, **kwargs)
+
+
+def reducing_to_twice(output_tensor, input_tensor, group, op, async_op=False):
+    dist.all_reduce(input_tensor, op, group)
+    output_tensor.copy_(2 * input_tensor.chunk(2)[dist.get_rank()])
+
+
+def all_reducing_to_twice(tensor, group, op, async_op=False):
+    dist.all_reduce(tensor, op, group)
+    tensor.mul_(2)
+
+
+def copying_twice(gradients, **options):
+    gradients[:] = [2 * gradient for gradient in gradients]
+    return _fsdp_param_group._default_reduce_scatter_input_fn(gradients, **options)
+
+
+def gathering_halves(output_tensor, input_tensor, group, async_op=False):
+    dist.all_gather(list(output_tensor.chunk(2)), input_tensor / 2, group)
+
+
+def customised(setter, custom, shard=by_block):
+    def with_it(critic):
+        for part in (*shard(critic).blocks, critic):
+            getattr(part, setter)(custom)
+        return critic
+
+    return with_it
+
+
+def custom_gather():
+    """The pass must see the weights that the user's collective gives."""
+    torch.manual_seed(0)
+    single, x = Critic().double(), torch.randn(4, 5, dtype=torch.float64)
+    critic = customised("set_custom_all_gather", Collective(gathering_halves))(copy.deepcopy(single))
+    halves = {name: parameter / 2 for name, parameter in single.named_parameters()}
+    ratio = purepen.penalty(critic, None, x, kind="r1") / purepen.penalty(single, halves, x, kind="r1")
+    return abs(ratio.item() - 1)
+
+
+@dataclasses.dataclass
+class Boxed:
+    h: torch.Tensor
+
+
+class Unboxing(nn.Sequential):
+    def forward(self, boxed):
+        return super().forward(boxed.h)
+
+
+def passing_a_dataclass():
+    critic = Critic(lambda net, h: net.blocks[0](Boxed(h.float())).to(h.dtype))
+    critic.blocks = nn.Sequential(Unboxing(*critic.blocks[0]))
+    return critic
+
+
+def moved_inputs():
+    """The devices on which the critic gets its data, if FSDP2 takes `meta` for its accelerator."""
+    critic = by_block(Critic())
+    critic.forward = mock.Mock(side_effect=LookupError)
+    critic._get_fsdp_state()._device = torch.device("meta")
+    with contextlib.suppress(LookupError):
+        purepen.penalty(critic, None, torch.ones(2, 5), kind="r1", kwargs={"y": torch.ones(2)})
+    (x,), kwargs = critic.forward.call_args
+    return [x.device.type, kwargs["y"].device.type]
+
+
 def ordinary(critic, real, fake, alpha):
     return loss(critic, real, fake)
 
@@ -149,12 +231,25 @@ CASES = {
     "an ordinary loss with no sync, then purepen": case(accumulating(ordinary, penalty)),
     "both with no sync, then both": case(accumulating(both, both)),
 }
+CUSTOM = {
+    "set_custom_reduce_scatter": [Collective(reducing_to_twice)],
+    "set_custom_all_reduce": [Collective(all_reducing_to_twice), hybrid((2, 1))],
+    "set_reduce_scatter_input_fn": [copying_twice],
+}
+CASES |= {
+    setter: case(shard=customised(setter, *given), factor=2)
+    for setter, given in CUSTOM.items()
+    if hasattr(FSDPModule, setter)
+}
+ALONE = {"uneven chunks": lambda: uneven_chunks(dist.get_rank())}
+ALONE |= {"set_custom_all_gather": custom_gather} if hasattr(FSDPModule, "set_custom_all_gather") else {}
 BFLOAT16 = functools.partial(by_block, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 # In float32 FSDP2 itself would ask for an average, for which torch 2.8's gloo gives the sum.
 WIDELY_REDUCED = functools.partial(by_block, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float64))
 DIFFERENCE = functools.partial(penalty, second_derivative="difference")
 NEARLY = {
     "bfloat16": case(penalty, shard=BFLOAT16),
+    "bfloat16, in a dataclass": case(penalty, passing_a_dataclass, BFLOAT16),
     "bfloat16, float32 out": case(penalty, shard=float32_out),
     "bfloat16, vmap": case(functools.partial(penalty, method="vmap"), shard=BFLOAT16),
     "bfloat16, no sync": case(accumulating(both, critic_loss), shard=WIDELY_REDUCED),
@@ -227,7 +322,8 @@ def findings(rank):
     found = {name: error(rank, *parts, torch.float64) for name, parts in CASES.items()}
     found |= {name: error(rank, *parts, torch.float32) for name, parts in NEARLY.items()}
     return found | {
-        "uneven chunks": uneven_chunks(rank),
+        **{name: find() for name, find in ALONE.items()},
+        "moved": moved_inputs(),
         "factors": unequal_factors(rank),
         "late hook": late_hook(),
         "memory": memory(),

@@ -76,7 +76,7 @@ def test_what_cannot_be_kept_right_raises(ranks, reason):
     assert all(reason in results[reason] for results in ranks)
 
 
-@pytest.mark.parametrize("case", [*sharded_ranks.CASES, "uneven chunks"])
+@pytest.mark.parametrize("case", [*sharded_ranks.CASES, *sharded_ranks.ALONE])
 def test_a_critic_that_stays_sharded_equals_one_process(sharded, case):
     assert all(results[case] < 1e-12 for results in sharded)
 
@@ -92,6 +92,15 @@ def test_ranks_that_scale_an_averaged_gradient_differently_are_refused(sharded):
 
 def test_a_hook_that_comes_too_late_for_an_averaged_gradient_is_refused(sharded):
     assert all("all-reduce hook" in results["late hook"] for results in sharded)
+
+
+def test_the_wrappers_move_the_inputs_to_their_device(ranks, sharded):
+    assert all(results["moved"] == ["meta", "meta"] for results in (*ranks, *sharded))
+
+
+@pytest.mark.parametrize("function", ["penalty", "autograd.grad"])
+def test_context_parallel_attention_is_refused(ranks, function):
+    assert all("context_parallel" in results[f"context parallel, {function}"] for results in ranks)
 
 
 def test_one_unit_is_gathered_at_a_time(sharded):

@@ -1,11 +1,13 @@
 """One of two gloo processes. Prints, as JSON, each case's error against one process on the pooled batch."""
 
+import contextlib
 import copy
 import datetime
 import itertools
 import json
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -222,6 +225,31 @@ def difference_findings(rank):
     }
 
 
+def moved_inputs():
+    """The devices on which the critic gets its data, if DDP takes `meta` for its accelerator."""
+    critic = DistributedDataParallel(Critic(False))
+    critic.device_type, critic.device_ids = "meta", [0]
+    critic.module.forward = mock.Mock(side_effect=LookupError)
+    with contextlib.suppress(LookupError):
+        purepen.penalty(critic, None, torch.ones(4, 2, 5), kind="r1", kwargs={"y": torch.ones(4)})
+    (x,), kwargs = critic.module.forward.call_args
+    return [x.device.type, kwargs["y"].device.type]
+
+
+def context_parallel_findings(mesh):
+    def attention(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(2, 2, 8, 4, requires_grad=True)
+    calls = {
+        "penalty": lambda *_: purepen.penalty(attention, None, x, kind="r1"),
+        "autograd.grad": lambda *_: purepen.autograd.grad(attention(x).sum(), x, create_graph=True),
+    }
+    sharding = context_parallel(mesh, buffers=[torch.ones(1, 8)], buffer_seq_dims=[1])
+    with warnings.catch_warnings(action="ignore"), sharding:
+        return {f"context parallel, {name}": refusal(None, call) for name, call in calls.items()}
+
+
 def findings(rank):
     results = {
         f"{wrapper}, {name}": error(wrapper, STEPS[name], rank)
@@ -234,6 +262,7 @@ def findings(rank):
     mesh = init_device_mesh("cpu", (2,))
     results |= {
         "buffers": buffer_error(rank),
+        "moved": moved_inputs(),
         "joined": join_error(rank),
         "broadcast_buffers=False": refusal(
             None, lambda *_: joined(rank, lambda *given: penalty(*given, None))
@@ -243,7 +272,7 @@ def findings(rank):
         "tensor-parallel": refusal(parallelize_module(Critic(False), mesh, {"body.3": ColwiseParallel()})),
         "closed over": refusal(sharded(Critic(False)), closed_over),
     }
-    return results | difference_findings(rank)
+    return results | difference_findings(rank) | context_parallel_findings(mesh)
 
 
 def run_rank(findings, rank, rendezvous):
