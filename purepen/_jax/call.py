@@ -162,6 +162,12 @@ class JaxCall:
 
         results = measure(xp, critics, problem, sweep)
         if shows_state := advances and parameters.is_nnx and objective.functions:
+            if parameters.has_refs and (self.options.compile or self.options.backend == "torch"):
+                raise UnsupportedCritic(
+                    'Your loss sees the model\'s new state, but compile=True and backend="torch" cannot '
+                    "write that to a jax.Ref in the middle of their trace. Leave the option out, and put "
+                    "jax.jit around the call."
+                )
             parameters.update(state)
         value, aux = objective.reduce(xp, results, scalars)
         state = parameters.current_state() if shows_state else state

@@ -34,13 +34,18 @@ class Parameters:
         self.has_models = "flax.nnx" in sys.modules and bool(_models_in(params))
         if self.is_nnx:
             nnx = sys.modules["flax.nnx"]
-            self._graph, params, self._rest = nnx.split(nnx.clone(params), nnx.Param, ...)
+            self._graph, params, self._rest = nnx.split(_copied(params), nnx.Param, ...)
             self._start = _variables(params) | _variables(self._rest)
             self.state = _variables(self._rest)
             self._changed: set[Tree] = set()
             with take_current_trace() as trace:
                 self._trace = trace
         leaves, self._structure = jax.tree.flatten(params)
+        if any(map(_is_ref, leaves)):
+            raise TypeError(
+                "params holds a jax.Ref, which has no gradient and would be written by each of purepen's "
+                "passes. Pass its value, ref[...]; or make it a variable of one nnx.Module, and pass that."
+            )
         self._leaves = [xp.convert("params", leaf, None) if is_array(leaf) else leaf for leaf in leaves]
         # Equinox keeps settings, such as a dropout rate, as Python floats among the leaves.
         numbers = not any(map(_is_equinox, jax.tree.leaves(params, is_leaf=_is_equinox)))
@@ -61,6 +66,11 @@ class Parameters:
     def has_keys(self) -> bool:
         return any(map(is_jax_key, jax.tree.leaves(self.state)))
 
+    @property
+    def has_refs(self) -> bool:
+        """Whether a pass has changed a variable that the caller's own model keeps in a `jax.Ref`."""
+        return any(_holds_ref(own) for path, own in _variables(self._given).items() if path in self._changed)
+
     def folded(self, state: Tree, number: Array) -> Tree:
         """`state`, with `number` folded into its random keys."""
 
@@ -80,7 +90,7 @@ class Parameters:
         if not (self.is_nnx or advances):
             return state
         models = _models_in(tree := self.tree(arrays, state))
-        before = [_variables(sys.modules["flax.nnx"].clone(model)) for model in models]
+        before = [_variables(_copied(model)) for model in models]
         run(tree)
         changes = [_changes(_variables(model), old) for model, old in zip(models, before, strict=True)]
         if self.is_nnx:
@@ -95,7 +105,7 @@ class Parameters:
 
     def current_state(self) -> Tree:
         """That of the caller's own model, to which a `loss` or `extra` may have written."""
-        now = _variables(sys.modules["flax.nnx"].clone(self._given))
+        now = _variables(_copied(self._given))
         self._changed.update(changes := _changes(now, self._start))
         return self.state | changes
 
@@ -157,6 +167,25 @@ def _is_nnx(value: object) -> bool:
     return is_instance(value, "flax.nnx", "Module")
 
 
+def _is_ref(value: object) -> bool:
+    return isinstance(value, jax.Ref)
+
+
+def _holds_ref(variable: Tree) -> bool:
+    return any(map(_is_ref, jax.tree.leaves(variable)))
+
+
+def _copied(model: Tree) -> Tree:
+    """With variables of its own, which hold plain arrays. `nnx.clone` would share each `jax.Ref`."""
+    nnx = sys.modules["flax.nnx"]
+    graph, state = nnx.split(nnx.clone(model))
+
+    def plain(path: Tree, own: Tree) -> Tree:
+        return own.copy(ref=False, hijax=False) if getattr(own, "hijax", False) or _holds_ref(own) else own
+
+    return nnx.merge(graph, nnx.map_state(plain, state))
+
+
 def _variables(model: Tree) -> dict[Tree, Tree]:
     """Of a model or an `nnx.State`, by path."""
     nnx = sys.modules["flax.nnx"]
@@ -172,7 +201,11 @@ def _changes(new: dict[Tree, Tree], old: dict[Tree, Tree]) -> dict[Tree, Tree]:
 
 def _assign(model: Tree, variables: dict[Tree, Tree]) -> None:
     nnx = sys.modules["flax.nnx"]
-    nnx.update(model, nnx.from_flat_state(jax.tree.map(lambda array: array, variables)))
+    refs = {path: own for path, own in _variables(model).items() if path in variables and _holds_ref(own)}
+    for path, own in refs.items():
+        own.get_raw_value()[...] = variables[path].get_raw_value()
+    others = {path: variable for path, variable in variables.items() if path not in refs}
+    nnx.update(model, nnx.from_flat_state(jax.tree.map(lambda array: array, others)))
 
 
 def _models_in(tree: Tree) -> list[Tree]:
