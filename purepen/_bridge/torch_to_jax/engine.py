@@ -123,7 +123,7 @@ class RecordingCritic(TorchCritic):
         if not connected:
             raise no_path()
         if self.objective.shows_gradients:
-            x = _run(input_gradients, self.runs[-1], self.inputs.in_jax(), list(map(to_jax, x)))
+            x = _run(input_gradients(self.runs[-1]), self.inputs.in_jax(), list(map(to_jax, x)))
         return term(x, output)
 
 

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from purepen._bridge.torch_to_jax.float64 import CASTS, dtype_asked_by
 from purepen._core.arrays import Tree
+from purepen._core.errors import library_of
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, is_inexact
 from purepen._torch.compat import private
@@ -166,13 +167,9 @@ def _is_for_user(handler: FrameType | None) -> bool:
     """Whether the op was called by the user's code, directly or through torch's."""
     frame = handler and handler.f_back
     passes_on = NoAccumulation.__torch_function__.__code__, OwnGenerators.__torch_function__.__code__
-    while frame is not None and (_package_of(frame) == "torch" or frame.f_code in passes_on):
+    while frame is not None and (library_of(frame) == "torch" or frame.f_code in passes_on):
         frame = frame.f_back
-    return frame is not None and (_package_of(frame) != "purepen" or frame.f_code is Dtypes.show_to.__code__)
-
-
-def _package_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "").partition(".")[0]
+    return frame is not None and (library_of(frame) != "purepen" or frame.f_code is Dtypes.show_to.__code__)
 
 
 def _by_path(*trees: Tree) -> list[tuple[str, Tensor]]:

@@ -1,6 +1,7 @@
 """A recorded forward pass: which ATen ops ran on which values. It holds no tensor."""
 
 import enum
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ class Slot(enum.Enum):
 
 
 TENSOR = Slot.TENSOR
+_LEAST_TURNS = 8
 
 Spec = tuple[tuple[int, ...], torch.dtype]
 """A tensor's shape and dtype."""
@@ -57,3 +59,10 @@ class Program:
 
     def __hash__(self) -> int:
         return self._hash
+
+    @property
+    def is_unrolled_loop(self) -> bool:
+        """Whether it is mostly a few ops over and over, which keep reading one value, such as a weight."""
+        kinds = {(step.op, step.results) for step in self.steps}
+        reads = Counter(number for step in self.steps for number in step.reads)
+        return len(self.steps) > 4 * len(kinds) and max(reads.values()) >= _LEAST_TURNS

@@ -2,15 +2,17 @@
 
 import inspect
 
-_LIBRARIES = ("torch", "purepen")
+from purepen._core.errors import library_of
+
+_LIBRARIES = ("torch", "purepen", "runpy")
 _REMEDY = 'Write that step with other torch operations, or use backend="torch".'
 
 
 def _user_line() -> str:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame is not None and library_of(frame) in _LIBRARIES:
         frame = frame.f_back
-    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+    return "a layer of torch's" if frame is None else f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
 def untranslated(op: object) -> str:

@@ -1,7 +1,8 @@
 """The JAX half of the oracle: the penalty and its gradient, from recorded forward passes."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -84,9 +85,19 @@ class ReplayedCritic:
         return term(*definition.input_gradient(weighted(self.output, cotangent), x, arrays))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def input_gradients(replayed: Replayed, inputs: Sequence[Array], x: list[Array]) -> list[Array]:
-    return definition.input_gradient(weighted(lambda x, _: replayed(inputs, x), None), x, [])[0]
+def _compiled(function: Function, runs: Iterable[Replayed]) -> Function:
+    """An unrolled loop, such as an RNN, runs op by op: XLA takes minutes to compile its fused derivatives."""
+    return function if any(run.program.is_unrolled_loop for run in runs) else jax.jit(function)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def input_gradients(replayed: Replayed) -> Callable[..., list[Array]]:
+    """From the inputs and the data, the gradients of that pass's summed scores."""
+
+    def gradients(inputs: Sequence[Array], x: list[Array]) -> list[Array]:
+        return definition.input_gradient(weighted(lambda x, _: replayed(inputs, x), None), x, [])[0]
+
+    return _compiled(gradients, [replayed])
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -104,7 +115,7 @@ def solver(recorded: Recorded, *, differentiates: bool) -> Callable[..., tuple[T
         (gradients,) = pullback(jnp.ones_like(value) if cotangent is None else cotangent.astype(value.dtype))
         return (value, aux), [g.conj() for g in gradients]  # torch's convention for complex ones
 
-    return jax.jit(solve)
+    return _compiled(solve, itertools.chain(*recorded.runs))
 
 
 def _evaluate(recorded: Recorded, inputs: list[Array]) -> tuple[Array, Tree]:
