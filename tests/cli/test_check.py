@@ -68,6 +68,16 @@ def test_json_is_alone_on_stdout_whatever_the_critic_prints(tmp_path):
     assert report["cost"]["seconds"].keys() == report["cost"]["peak_bytes"].keys() == {"purepen", "textbook"}
 
 
+def test_the_workers_own_lines_are_not_named_as_the_users(tmp_path, capsys):
+    (tmp_path / "model.py").write_text(
+        "import torch\ncritic = torch.nn.Linear(2, 1)\ncritic.forward = torch.ones_like"
+    )
+    assert main(["check", f"{tmp_path}/model.py:critic", "--shape", "8x2", "--seconds", "900"]) == 1
+    report = " ".join(capsys.readouterr().out.split())
+    assert "raised ValueError: critic_fn needs a differentiable path" in report
+    assert "worker.py" not in report
+
+
 def test_a_crash_is_a_finding(tmp_path, capsys):
     (tmp_path / "model.py").write_text(CRASHING)
     assert main(["check", f"{tmp_path}/model.py:critic", "--shape", "8x2", "--seconds", "900"]) == 1

@@ -48,6 +48,7 @@ def trial(critic, shape=(8, 2), kind="wgan-gp", inputs=(), score=None):
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
     monkeypatch.setattr(stages, "TIMING_SECONDS", 0)
+    monkeypatch.setattr(stages, "FIXED_SECONDS", 1)  # a busy machine must not make a finding
 
 
 @pytest.fixture
@@ -120,6 +121,25 @@ def test_a_failing_textbook_is_reported_but_is_no_finding():
     assert result.status == "ok"
     assert "the textbook penalty fails on this critic: RuntimeError" in result.summary
     assert result.figures["seconds"].keys() == {"purepen"}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "size", "status", "words"),
+    [
+        ((10, 3.1), (1, 1), "finding", "0.31 times its speed"),
+        ((1, 1), (33 * 2**20, 2**20), "finding", "33.00 times its memory"),
+        ((1e-3, 3.1e-4), (33_000, 1000), "ok", "fixed cost"),
+        ((10, 9), (2**30, 2**30), "ok", "0.90 times its speed"),
+    ],
+)
+def test_a_far_higher_cost_is_a_finding_unless_it_is_slight(monkeypatch, seconds, size, status, words):
+    linear, names = trial(Around()), ("purepen", "textbook")
+    costs = linear.critic.costs(linear)._replace(peak_bytes=dict(zip(names, size, strict=True)))
+    monkeypatch.setattr(linear.critic, "costs", lambda _: costs)
+    times = {name: [spent] for name, spent in zip(names, seconds, strict=True)}
+    monkeypatch.setattr(stages.timing, "in_rounds", lambda *_, **__: times)
+    result = stages.cost(linear)
+    assert (result.status, words in result.summary) == (status, True)
 
 
 def test_the_oracle_finds_a_wrong_second_derivative():

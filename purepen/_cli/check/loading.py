@@ -14,6 +14,7 @@ from typing import Any
 
 from purepen._cli.usage import CommandError, first_line
 from purepen._core.arrays import Tree
+from purepen._core.errors import library_of
 from purepen._core.frameworks import framework_of, is_instance
 
 _LIBRARIES = ("torch.nn", "flax.nnx", "flax.linen", "equinox")
@@ -46,7 +47,7 @@ def explain(error: BaseException) -> str:
     places = [
         f" ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries
+        if library_of(frame) not in libraries
     ]
     return f"{type(error).__name__}: {first_line(error).rstrip('.')}{places[-1] if places else ''}."
 

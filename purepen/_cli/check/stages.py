@@ -3,6 +3,7 @@
 import math
 import statistics
 import warnings
+from collections.abc import Mapping
 
 import purepen
 from purepen._cli import timing
@@ -13,6 +14,9 @@ from purepen._core.errors import MissingExtra, UnsupportedCritic, require_extra
 
 TIMING_SECONDS = 2.0
 ORACLE_SAMPLES = 4
+COSTLY = 2.0
+"""This many times the textbook's time or memory is a finding, unless the excess is a call's fixed cost."""
+FIXED_SECONDS, FIXED_BYTES = 5e-3, 2**20
 
 
 def critic(trial: Trial) -> Result:
@@ -92,12 +96,20 @@ def cost(trial: Trial) -> Result:
             "ok", f"{spent['purepen']}; the textbook penalty fails on this critic: {failure}", figures
         )
     speed, memory = seconds["textbook"] / seconds["purepen"], peaks["purepen"] / max(peaks["textbook"], 1)
-    return Result(
-        "ok",
+    summary = (
         f"{spent['purepen']}, against the textbook's {spent['textbook']}: "
-        f"{speed:.2f} times its speed, {memory:.2f} times its memory",
-        figures,
+        f"{speed:.2f} times its speed, {memory:.2f} times its memory"
     )
+    if _is_costly(seconds, FIXED_SECONDS) or _is_costly(peaks, FIXED_BYTES):
+        advice = "For this critic, the hand-written penalty is the cheaper."
+        return Result("finding", f"{summary}. {advice}", figures)
+    if _is_costly(seconds, 0) or _is_costly(peaks, 0):
+        summary += ". At so small a size, that is a call's fixed cost"
+    return Result("ok", summary, figures)
+
+
+def _is_costly(spent: Mapping[str, float], fixed: float) -> bool:
+    return spent["purepen"] > max(COSTLY * spent["textbook"], spent["textbook"] + fixed)
 
 
 def _size(count: int) -> str:
