@@ -151,7 +151,7 @@ def documented(project, net, alpha=ALPHA, **options):
     names["gradient_loss"] = functools.partial(purepen.gradient_loss, **options)
     names["critic_loss"] = functools.partial(purepen.critic_loss, **options)
     names["path_length"] = functools.partial(purepen.path_length, noise=NOISE, **options)
-    exec("".join(blocks("migration.md")), names)
+    exec("".join(block for block in blocks("migration.md") if block.startswith("def ")), names)
     return eval(CALLS[project], names)
 
 
@@ -227,6 +227,13 @@ def forces_and_stress(D):
     return sum(F.mse_loss(found[name], CRYSTALS[name]) for name in found)
 
 
+def soundstream(D):
+    waves = real, fake = REAL.clone().requires_grad_(), FAKE.clone().requires_grad_()
+    loss = (F.relu(1 + D(fake)) + F.relu(1 - D(real))).mean()
+    slopes = torch.autograd.grad(loss, waves, create_graph=True)
+    return loss + sum(10 * (slope.flatten(1).norm(dim=1) ** 2).mean() for slope in slopes)
+
+
 BETWEEN = mix(REAL, FAKE, ALPHA)
 IN_PACKS = mix(REAL, FAKE, ALPHA[:2].repeat_interleave(10))
 JITTERED = (REAL + (REAL - REAL.mean()).square().mean().sqrt() * (UNIFORM - 0.5)).clip(0, 1)
@@ -255,6 +262,7 @@ FORMULAS = {
     "Adversarial Flow Models, R1": weighted_differences,
     "Adversarial Flow Models, continuous": along_velocities,
     "ProtoMotions, AMP": lambda D: squares(D.mlp, D.norm(REAL)).mean(),
+    "audiolm-pytorch, SoundStream": soundstream,
     "MACE": forces_and_stress,
     "skrl, AMP": lambda D: squares(functools.partial(plain, D), REAL).mean(),
 }
