@@ -7,10 +7,10 @@ loss. A derivative across that cut would be taken for zero, so it is refused.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from purepen._core.arrays import Array, Tree
@@ -46,6 +46,24 @@ def allowed_in(problem: Problem, run: Run, options: Options, *, is_detached: boo
                 copies[id(given)] = copy.requires_grad_()
     watched = functools.partial(_Watched, run=run, problem=problem, options=options, copies=copies)
     return problem._replace(objective=objective.with_functions(lambda own: watched(own.name, own.function)))  # type: ignore[attr-defined]
+
+
+def refuse_to_compile(
+    module: fx.GraphModule, stretches: Mapping[str, list[fx.Node]], inputs: Arguments
+) -> None:
+    """Compiled code does not know that a tensor which a loss closes over is the `x` behind its arguments.
+
+    `stretches` holds the nodes of each of the user's functions in Dynamo's graph, which takes the `inputs`.
+    """
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for name in stretches.keys() & {"loss", "extra"}:
+        read = [values.get(operand) for node in stretches[name] for operand in node.all_input_nodes]
+        reads_data = any(xp.is_trainable(value) and not isinstance(value, nn.Parameter) for value in read)
+        if reads_data and any(node.target is torch.autograd.grad for node in stretches[name]):
+            raise UnsupportedCritic(
+                f"{name} takes a derivative and closes over a tensor that requires a gradient, whose link to "
+                "the network compile=True would cut. Have the network return its input, and use only that"
+            )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

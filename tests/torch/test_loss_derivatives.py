@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+import torch._dynamo
 from torch import nn
 from torch.autograd import grad
 
@@ -145,7 +146,37 @@ def test_an_option_that_cuts_the_graph_is_named(name, by, mode):
         purepen.gradient_loss(net, None, x, loss=loss, score=first, **CUTS[name])
 
 
-def test_so_are_detach_float16_and_inference_mode():
+@pytest.mark.parametrize("by", ["x", "returned"])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad])
+@pytest.mark.filterwarnings("ignore:compile=True")
+@inductor.left_out()
+def test_compiled_code_never_drops_the_link_to_the_callers_points(by, mode):
+    net, x = Field(), draw(6, 2).requires_grad_()
+    loss = lambda output, g: residual(output, g, x, x if by == "x" else output[1])  # noqa: E731
+    try:
+        with mode():
+            found = purepen.gradient_loss(net, None, x, loss=loss, score=first, compile=True)[0]
+    except purepen.UnsupportedCritic as refusal:
+        found = str(refusal)
+    if isinstance(found, str):
+        assert "compile=True" in found
+    else:
+        assert_same(found.detach(), by_hand(net, x, loss).detach())
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="Dynamo is too old")
+@inductor.left_out()
+def test_a_loss_that_uses_only_the_returned_input_compiles():
+    net, x = Field(), draw(6, 2).requires_grad_()
+    loss = lambda output, g: residual(output, g, output[1], output[1])  # noqa: E731
+    values = (
+        purepen.gradient_loss(net, None, x, loss=loss, score=first, compile=True)[0],
+        by_hand(net, x, loss),
+    )
+    assert_same(*((value, grad(value, [x, net.inner.weight])) for value in values))
+
+
+def test_detach_float16_and_inference_mode_are_named_too():
     net, x, shift = Field(), draw(6, 2).requires_grad_(), draw(6, 8).requires_grad_()
 
     def call(x, by, **options):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -241,9 +241,10 @@ def context_parallel_findings(mesh):
         return nn.functional.scaled_dot_product_attention(x, x, x)
 
     x = torch.randn(2, 2, 8, 4, requires_grad=True)
+    by_parts = DTensor.from_local(x, mesh, [Shard(2)]).sin().to_local()  # a CPU has no such attention
     calls = {
         "penalty": lambda *_: purepen.penalty(attention, None, x, kind="r1"),
-        "autograd.grad": lambda *_: purepen.autograd.grad(attention(x).sum(), x, create_graph=True),
+        "autograd.grad": lambda *_: purepen.autograd.grad(by_parts.sum(), x, create_graph=True),
     }
     sharding = context_parallel(mesh, buffers=[torch.ones(1, 8)], buffer_seq_dims=[1])
     with warnings.catch_warnings(action="ignore"), sharding:
