@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from purepen._core.arrays import Array, Tree
-from purepen._core.errors import require_extra
+from purepen._core.errors import one_for_both, require_extra
 from purepen._core.frameworks import (
     Framework,
     check_depth,
@@ -215,6 +215,8 @@ _FIELDS = frozenset(field.name for field in dataclasses.fields(Options))
 def _check_scalar(argument: str, value: Array) -> None:
     if isinstance(value, float | Real):
         return
+    if argument == "weight" and isinstance(value, tuple | list) and len(value) == 2:
+        raise one_for_both(argument)
     if not is_array(value):
         raise TypeError(f"{argument} must be a number or a 0-d array; got {describe(value)}.")
     if value.ndim != 0:

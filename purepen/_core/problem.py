@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from purepen._core import inputs, random
 from purepen._core.arrays import Array, Arrays, Device, Tree
+from purepen._core.errors import one_for_both
 from purepen._core.evaluation import Batch, Evaluation, Place, Scalars
 from purepen._core.frameworks import is_array
 from purepen._core.inputs import Data
@@ -192,6 +193,8 @@ def _noise(xp: Arrays, objective: Objective, options: Options, data: Data) -> li
         )
     if kind is not None and kind.term == "difference":
         if noise is not None:
+            if kind.points == "both" and len(xp.flatten(noise)[0]) == 2 * len(data.leaves):
+                raise one_for_both("noise")
             return inputs.checked_noise(xp, noise, data)
         drawn = map(xp.fresh_normal, data.leaves) if options.key is None else ()
         return [array for array in drawn if array is not None]

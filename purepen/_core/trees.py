@@ -11,9 +11,14 @@ from purepen._core.frameworks import check_depth, describe, framework_of, is_arr
 
 
 class Hole(enum.Enum):
-    """Where an array belongs. A `MEAN` is 0-d, and travels as one number a row, so that batches can split."""
+    """Where an array belongs.
+
+    A `TRACKED` one had a graph when it was packed. A `MEAN` is 0-d, and travels as one number a row, so that
+    batches can split.
+    """
 
     ARRAY = enum.auto()
+    TRACKED = enum.auto()
     MEAN = enum.auto()
 
 
@@ -32,7 +37,7 @@ class Skeleton:
     def filled(self, arrays: Iterator[Array], constant: Callable[[Tree], Tree] = lambda leaf: leaf) -> Tree:
         def leaf(item: object) -> Tree:
             if isinstance(item, Hole):
-                return next(arrays) if item is Hole.ARRAY else next(arrays).mean()
+                return next(arrays).mean() if item is Hole.MEAN else next(arrays)
             return item.filled(arrays) if isinstance(item, Skeleton) else constant(item)
 
         tree = self.xp.unflatten(self.structure, list(map(leaf, self.leaves)))
@@ -91,7 +96,7 @@ class _Packer(NamedTuple):
         if xp.is_own(leaf):
             is_mean = self.rows is not None and not leaf.ndim and xp.is_inexact(leaf)
             self.arrays.append(xp.broadcast_to(leaf, (self.rows or 0,)) if is_mean else leaf)
-            return Hole.MEAN if is_mean else Hole.ARRAY
+            return Hole.MEAN if is_mean else Hole.TRACKED if xp.is_trainable(leaf) else Hole.ARRAY
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
             return self.skeleton(
                 {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}, type(leaf)

@@ -12,7 +12,7 @@ from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
-from purepen._torch import definition, delivery
+from purepen._torch import definition, delivery, loss_derivatives
 from purepen._torch.attempts import perform
 from purepen._torch.backward import merge
 from purepen._torch.backward.second import Backward
@@ -56,11 +56,14 @@ class TorchCall:
     def _value(self, run: Run, problem: Problem) -> Outcome:
         tensors = run.parameters.tensors
         if is_transformed():
-            return self.in_transform(run, problem, tensors)
+            return self.in_transform(run, loss_derivatives.allowed_in(problem, run, self.options), tensors)
         tracks = torch.is_grad_enabled() and problem.objective.has_gradient
-        stand_ins = StandIns.as_leaves(run.parameters, None if tracks else [False] * len(tensors))
+        records = tracks or loss_derivatives.needs_graph(run, problem, self.options)
+        stand_ins = StandIns.as_leaves(run.parameters, None if records else [False] * len(tensors))
         run = self.bind(run, problem, stand_ins)
-        result = self.solve(run, problem, differentiates=tracks)
+        if problem.objective.functions:
+            problem = loss_derivatives.allowed_in(problem, run, self.options, is_detached=records != tracks)
+        result = self.solve(run, problem, differentiates=records)
         outcome = outcome_of(run, problem, result)
         if not tracks:
             return outcome

@@ -28,6 +28,10 @@ def is_about_a_freed_graph(error: Exception) -> bool:
     return "through the graph a second time" in str(error)
 
 
+def is_about_saving_an_inference_tensor(error: Exception) -> bool:
+    return "Inference tensors cannot be saved" in str(error)
+
+
 def is_dtype_mismatch(error: Exception) -> bool:
     return bool(_DTYPES.search(str(error)))
 

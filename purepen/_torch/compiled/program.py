@@ -23,6 +23,7 @@ from purepen._torch.compat import dynamo, messages, private
 from purepen._torch.compiled import tracing
 from purepen._torch.compiled.refusals import refused
 from purepen._torch.compiled.replay import Replay, Stretches
+from purepen._torch.loss_derivatives import refuse_to_compile
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again, Plan
 from purepen._torch.random.generators import Generators, rewound
@@ -91,6 +92,7 @@ class Program:
         self, module: GraphModule, inputs: list[Argument], run: Run, problem: Problem, *, differentiates: bool
     ) -> None:
         self._stretches, self._differentiates = Stretches.of(module), differentiates
+        refuse_to_compile(module, self._stretches.by_name, inputs)
         self._route, self._plan, self.device = run.route, Plan(float16=run.plan.float16), problem.data.device
         self._problem = problem._replace(
             objective=problem.objective.with_functions(lambda function: OnPacked(function.name, id)),  # type: ignore[attr-defined]

@@ -19,6 +19,7 @@ from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.backward import gradient
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
+from purepen._torch.distributed.ddp import refuse_sharded_activations
 from purepen._torch.forward import ops
 from purepen._torch.forward.ops import Surroundings
 from purepen._torch.functions import checks, intermediates, kernels
@@ -151,6 +152,8 @@ class ForwardPass(patches.Listener):
         function, order = apply.__self__, self.route.order if torch.is_grad_enabled() else 0  # type: ignore[attr-defined]
         if function.__module__.startswith("torch._higher_order_ops"):
             self.needs_to_replace()
+        if order > 1:
+            refuse_sharded_activations(function.__name__)
         self.seen.functions.add(function.__name__)
         patches.unheard(ops.before_kernel, self, function, args, kwargs)
         self._note_call(function, args)

@@ -13,6 +13,7 @@ from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node, pytree
+from purepen._torch.distributed.ddp import refuse_sharded_activations
 from purepen._torch.functions import checks
 from purepen._torch.rules.rule import Gradients
 
@@ -22,6 +23,7 @@ def checked(nodes: Sequence[Node]) -> Iterator[None]:
     """Check each of these custom Functions as a pass that records a graph runs it."""
     with contextlib.ExitStack() as handles:
         for node in nodes:
+            refuse_sharded_activations(node.name())
             handles.enter_context(node.register_prehook(_tracked))
             handles.enter_context(node.register_hook(_check))
         yield

@@ -69,7 +69,7 @@ class Modules:
 
     def prepare(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:
         """Give those of some kinds the attributes that they need, until the snapshot is restored."""
-        overrides = libraries.overrides(modules) + [(m, ddp.SILENCERS) for m in self.wrappers.found]
+        overrides = libraries.overrides(modules) + [(m, ddp.silencers(m)) for m in self.wrappers.found]
         for module, attributes in overrides:
             for name, value in attributes.items():
                 snapshot.override(vars(module), name, value)
