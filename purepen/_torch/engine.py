@@ -79,7 +79,9 @@ def reduced(
         advance_as_whole_batch(run, problem)
 
     def watched(function: Function) -> Function:
-        function = run.watched(function, guards_scores=not objective.shows_gradients)
+        # Copies of a whole output would hide that one of its tensors was computed from another.
+        takes_scores = getattr(function, "name", "") == "loss" and not objective.shows_gradients
+        function = run.watched(function, guards_scores=takes_scores)
         return function if wrap is None else wrap(function)
 
     return objective.with_functions(watched).reduce(xp, results, problem.scalars)

@@ -227,6 +227,24 @@ def test_extra_may_balance_by_parameter_gradients_but_not_in_chunks():
         purepen.critic_loss(net, None, x, chunk_size=2, **options)
 
 
+def test_extra_may_differentiate_one_output_by_another():
+    net = Field()
+    real, fake = torch.randn(2, 6, 2, dtype=torch.float64)
+
+    def critic(x):
+        features = net.inner(x).tanh()
+        return net.outer(features).sin(), features
+
+    def extra(real_output, fake_output):
+        return forgiving(*real_output).square().sum()
+
+    total, _ = purepen.critic_loss(
+        critic, None, real, fake, loss=None, kind="r1", weight=0.0, score=first, extra=extra
+    )
+    by_hand = extra(critic(real), None)
+    assert_same(*([value, *grad(value, list(net.parameters()))] for value in (total, by_hand)))
+
+
 def test_a_loss_of_scores_whose_passes_merge_is_sent_to_extra_which_may_differentiate():
     net, (real, fake) = (
         nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1)).double(),

@@ -46,6 +46,7 @@ TESTED_APART = {
     F.hardsigmoid,
     torch._fake_quantize_learnable_per_tensor_affine,
     torch._fake_quantize_learnable_per_channel_affine,
+    *(F.conv1d, F.conv2d, F.conv3d),  # and these only on large inputs: see test_narrow.py
 }
 
 # The native kernel shares a tie's gradient out only where it is positive; the rule always does.
