@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from purepen._core.arrays import Array, Tree
 from purepen._core.errors import require_extra
@@ -23,6 +23,7 @@ from purepen._core.frameworks import (
 from purepen._core.kinds import check_choice, check_count
 
 Backend: TypeAlias = Literal["auto", "torch", "jax"]
+Compile: TypeAlias = bool | Literal["reduce-overhead"]
 Method: TypeAlias = Literal["batch", "vmap"]
 Reduction: TypeAlias = Literal["mean", "none"]
 SecondDerivative: TypeAlias = Literal["exact", "difference"]
@@ -53,6 +54,7 @@ class Options:
     Attributes:
         constants: An objective's own numbers, such as a running mean, by their arguments' names.
         data_name: What the public function calls `real`.
+        replays: Whether `compile` was `"reduce-overhead"`. It then becomes True.
         takes_params: Whether `params` precedes the data in the critic's call.
     """
 
@@ -75,6 +77,7 @@ class Options:
     method: Method = "batch"
     chunk_size: int | None = None
     compile: bool = False
+    replays: bool = False
     detach: bool = True
     detach_args: bool = False
     second_derivative: SecondDerivative = "exact"
@@ -153,7 +156,12 @@ class Options:
         check_choice("second_derivative", self.second_derivative, ("exact", "difference"))
         if self.chunk_size is not None:
             check_count("chunk_size", self.chunk_size)
-        for name in ("compile", "detach", "detach_args"):
+        if not isinstance(mode := cast(object, self.compile), bool):
+            if not (isinstance(mode, str) and mode == "reduce-overhead"):
+                error = ValueError if isinstance(mode, str) else TypeError
+                raise error(f'compile must be True or False, or "reduce-overhead"; got {describe(mode)}.')
+            self.compile = self.replays = True
+        for name in ("detach", "detach_args"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False; got {describe(flag)}.")
         if self.segments is not None and (self.chunk_size or self.method == "vmap"):

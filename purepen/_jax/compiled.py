@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from purepen._core.annealing import Annealing, form_of, with_numbers
 from purepen._core.frameworks import is_jax_key
+from purepen._core.objectives import Objective
 from purepen._jax import arrays as xp
 from purepen._jax.jaxprs import plain, without_constants
 
@@ -23,6 +26,17 @@ def run(fn: Callable[..., Any], *args: Any) -> Any:
     jaxpr = without_constants(traced.jaxpr)
     results = _compiled(_Program(jaxpr))(*traced.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def annealed(objective: Objective, critic_fn: object) -> Objective:
+    """With an array for each of the kind's numbers that has changed, since a float is part of the program."""
+    annealing = _annealing(getattr(critic_fn, "__code__", type(critic_fn)), form_of(objective))
+    return with_numbers(objective, annealing.numbers(objective.kind, jnp.asarray))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _annealing(code: object, form: Objective) -> Annealing:
+    return Annealing()
 
 
 class _Program:

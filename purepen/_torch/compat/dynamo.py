@@ -2,67 +2,95 @@
 
 import contextlib
 import functools
+import inspect
+import logging
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 from unittest import mock
 
+import numpy as np
 import torch
 import torch._dynamo
-import torch.utils.checkpoint
-from torch import nn
+from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import trace_rules
-from torch._dynamo.exc import RestartAnalysis as Restart
 from torch._dynamo.exc import TorchDynamoException as Failure
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     AutogradFunctionVariable,
+    ConstantVariable,
+    NumpyVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
     UnspecializedNNModuleVariable,
+    UserDefinedClassVariable,
     VariableTracker,
 )
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import TracingContext
+from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
+from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from purepen._core.options import Function
-from purepen._torch.compat.private import BUFFERS, mask_is_left_aligned
+from purepen._torch.compat.private import BUFFERS, function_modes, pytree
+from purepen._torch.settings import ensuring
 
-__all__ = ["Failure", "Restart"]
+__all__ = ["Failure"]
 
 T = TypeVar("T")
 Variable: TypeAlias = Any
 """What Dynamo has in place of a Python value."""
 
+Changes: TypeAlias = list[tuple[object, str, object]]
+"""Attributes to set for a while: the owner, the name and the value."""
+
 forget: Callable[[types.CodeType], None] = torch._dynamo.eval_frame.remove_from_cache
+memory_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
+_LEVELS = "debug", "info", "warning", "error"
+_SETTINGS: dict[str, object] = {
+    "allow_rnn": True,
+    "trace_autograd_ops": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    "reorderable_logging_functions": {print, warnings.warn},
+    "ignore_logger_methods": {getattr(home, name) for home in (logging, logging.Logger) for name in _LEVELS},
+    # What Dynamo would otherwise miss, or change:
+    "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "use_numpy_random_stream": True,
+    "suppress_errors": False,
+    "optimize_ddp": False,
+    # A whole number that changes becomes an input. A float could only be read back from the device.
+    "allow_unspec_int_on_nn_module": True,
+    "specialize_float": True,
+    "automatic_dynamic_local_pgo": False,
+    **dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 2**31),
+}
 
 
-def cached(function: Callable[..., T], *args: object) -> T:
-    """By the code that Dynamo has for these arguments, or else as plain Python.
+def callback(backend: Function, on_miss: Callable[[str], None]) -> object:
+    """That of `torch.compile(fullgraph=True)`, or False under `TORCHDYNAMO_DISABLE`.
 
-    This is `torch._dynamo.run`, but that obeys the stance, which a call has set to `force_eager`.
+    `on_miss` is told why each earlier capture did not serve.
     """
-    return _under(False, function, args)
-
-
-def captured(
-    function: Callable[..., T], args: Sequence[object], backend: Function, on_miss: Callable[[str], None]
-) -> T:
-    """Likewise `torch.compile(fullgraph=True)`. `on_miss` is told why each earlier capture did not serve."""
-    context: Any = torch._dynamo.optimize(
-        backend, nopython=True, guard_fail_fn=lambda failure: on_miss(failure.reason)
-    )
+    context = torch._dynamo.optimize(backend, nopython=True, guard_fail_fn=lambda miss: on_miss(miss.reason))
     torch._dynamo.eval_frame.TorchPatcher.patch()
-    return _under(context.callback, function, args)
+    return getattr(context, "callback", False)
 
 
-def _under(callback: Any, function: Callable[..., T], args: Sequence[object]) -> T:
+def run(callback: Any, function: Callable[..., T], args: Sequence[object]) -> T:
+    """By the code that Dynamo has or that a `callback` makes, or else as plain Python.
+
+    Dynamo's own wrappers obey the stance, which a call has set to `force_eager`.
+    """
     before = set_eval_frame(callback)
     try:
         return function(*args)
@@ -70,10 +98,58 @@ def _under(callback: Any, function: Callable[..., T], args: Sequence[object]) ->
         set_eval_frame(before)
 
 
-def configured(settings: dict[str, object]) -> contextlib.AbstractContextManager[object]:
-    """With those of the settings that this torch has."""
-    config = torch._dynamo.config
-    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+def patched(changes: Changes, fn: Callable[[], T]) -> T:
+    """`fn()`, with those of the changes that this torch has an attribute for. Ctrl-C leaves none behind."""
+    changes = [change for change in changes if hasattr(*change[:2])]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+
+    def with_changes() -> T:
+        for change in changes:
+            setattr(*change)
+        return fn()
+
+    return ensuring(with_changes, lambda: [setattr(*change) for change in before])
+
+
+def default_device() -> torch.device | None:
+    """That of `torch.set_default_device` or of `with torch.device(...)`, if either is in force."""
+    modes = (mode for mode in reversed(function_modes()) if isinstance(mode, DeviceContext))
+    return next((mode.device for mode in modes), None)
+
+
+def cudnn_settings() -> tuple[object, ...]:
+    """Those that choose a kernel, and that Dynamo does not guard."""
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision if _BY_OP else cudnn.allow_tf32
+
+
+_BY_OP = hasattr(torch.backends.cudnn, "conv")
+
+
+def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Into the first of each pair. On a GPU that is one kernel for each dtype."""
+    for dtype in {target.dtype for target, _ in pairs}:
+        torch._foreach_copy_(*zip(*[pair for pair in pairs if pair[0].dtype is dtype], strict=True))
+
+
+class BeforeWrites(TorchDispatchMode):
+    """Calls `note` with each tensor that an op is about to overwrite, whatever the op's spelling."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, note: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, torch._ops.OpOverload) and torch.Tag.inplace_view not in op.tags:
+            info = torch._C._SchemaInfo(op._schema)  # it knows of batch norm's writes, unlike the schema
+            named = dict(zip((own.name for own in op._schema.arguments), args, strict=False), **kwargs or {})
+            info.add_argument_values({name: flag for name, flag in named.items() if type(flag) is bool})
+            for target in pytree.tree_leaves([named[name] for name in named if info.is_mutable(name)]):
+                if isinstance(target, Tensor):
+                    self._note(target)
+        return op(*args, **kwargs or {})
 
 
 def fake_mode() -> Any:
@@ -113,10 +189,16 @@ def hint(size: Any) -> Any:
 
 def inductor(graph: GraphModule, examples: list[Any], options: dict[str, bool]) -> Function:
     """`torch.compile` would capture the graph again."""
-    from torch._inductor import compile, list_options
+    from torch._inductor import compile, list_options, lowering
+    from torch._inductor.codegen.cpp import CppScheduling
 
     options = {name: value for name, value in options.items() if name in list_options()}
-    return compile(graph, examples, options)
+    # This fusion has no switch, and miscompiles layer norm's second derivative beside a transpose.
+    changes: Changes = [(CppScheduling, "can_fuse_vertical_outer_loop", lambda *_: False)]
+    # From torch 2.13 this op's lowering fixes the image's size, only to call the same kernel.
+    op = torch.ops.aten.convolution_backward.default
+    with mock.patch.dict(lowering.lowerings, {op: lowering.fallback_handler(op, add_to_fallback_set=False)}):
+        return patched(changes, lambda: compile(graph, examples, options))
 
 
 class Translator:
@@ -136,17 +218,6 @@ class Translator:
         source = self.callee.source and AttrSource(self.callee.source, name)
         return VariableTracker.build(self._tx, getattr(self.callee.fn_cls, name), source)
 
-    @staticmethod
-    def objects(args: Sequence[Variable]) -> dict[int, object]:
-        """Those of `args` that cannot be a node's arguments, by position."""
-        found = {}
-        for position, arg in enumerate(args):
-            try:
-                arg.as_proxy()
-            except NotImplementedError:
-                found[position] = arg.value if hasattr(arg, "value") else arg.as_python_constant()
-        return found
-
 
 class Detours(Protocol):
     """Each gives what Dynamo is to take for the call's result, or None to leave the call to Dynamo."""
@@ -158,64 +229,80 @@ class Detours(Protocol):
     ) -> Variable: ...
 
 
-@contextlib.contextmanager
-def detoured(detours: Detours) -> Iterator[None]:
-    """On this thread, Dynamo asks before it follows a custom Function, or a module that it did not make."""
-    thread = threading.get_ident()
-    call, apply = UnspecializedNNModuleVariable.call_function, AutogradFunctionVariable.call_apply
+def for_capturing(detours: Detours, numbers: dict[str, float]) -> Changes:
+    """Our settings, and what this thread's Dynamo is to do otherwise. `numbers` lasts between captures."""
+    thread, device = threading.get_ident(), default_device()
 
-    def call_module(self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
-        is_ours = threading.get_ident() == thread and self.source is not None
-        found = detours.module(Translator(tx, self), self.value, args, kwargs) if is_ours else None
-        return call(self, tx, args, kwargs) if found is None else found
+    def detour(owner: type, name: str, ours: Function) -> tuple[object, str, object]:
+        original: Any = getattr(owner, name, None)
 
-    def call_apply(self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
-        if threading.get_ident() != thread:
-            return apply(self, tx, args, kwargs)
+        def method(*args: Any) -> Variable:
+            found = ours(*args) if threading.get_ident() == thread else None
+            return original(*args) if found is None else found
+
+        return owner, name, method
+
+    def module(self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
+        return self.source and detours.module(Translator(tx, self), self.value, args, kwargs)
+
+    def function(self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
         return detours.function(Translator(tx, self), self.fn_cls, args)
 
-    with (
-        mock.patch.object(UnspecializedNNModuleVariable, "call_function", call_module),
-        mock.patch.object(AutogradFunctionVariable, "call_apply", call_apply),
-        mock.patch.object(trace_rules, "is_torch_inline_allowed", _may_follow),
-        mock.patch.object(GuardBuilder, "SEQUENCE_LENGTH", _guard_length),
-        mock.patch.object(UnspecializedNNModuleVariable, "var_getattr", _attribute, create=True),
-        mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_op),
+    def factory(self: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
+        """Dynamo forgets the default device for some, such as `arange` and `randint`."""
+        if device and self.value in _device_constructors() and "device" not in kwargs:
+            return self.call_function(tx, args, {**kwargs, "device": VariableTracker.build(tx, device)})
+        return None
+
+    def number(builder: Any, value: object) -> Variable:
+        """A NumPy float, such as a gain, would be a tensor on the CPU. Only one that changes need be."""
+        if type(value) is not np.float64 or numbers.setdefault(repr(builder.source), value) != value:
+            return None
+        install_guard(builder.source.make_guard(GuardBuilder.EQUALS_MATCH))
+        return ConstantVariable.create(float(value))
+
+    return [
+        *((torch._dynamo.config, name, value) for name, value in _SETTINGS.items()),
+        detour(UnspecializedNNModuleVariable, "call_function", module),
+        detour(AutogradFunctionVariable, "call_apply", function),
+        detour(AutogradFunctionVariable, "var_getattr", _class_attribute),
+        detour(TorchInGraphFunctionVariable, "call_function", factory),
+        detour(VariableBuilder, "_wrap", number),
+        detour(NumpyVariable, "call_function", _of_constants),
+        detour(UserDefinedClassVariable, "call_function", _warning_filter),
+        (GuardBuilder, "SEQUENCE_LENGTH", _guard_length),
+        # Under a function mode, such as a default device, Dynamo would go into it and stop at its `super()`.
+        (trace_rules, "is_callable_allowed", lambda fn: fn is Tensor.unflatten or _IS_ALLOWED(fn)),
+        # It logs a traceback for each op that it cannot follow, of which our one warning tells.
+        (logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
         # Torch 2.11 fails to write our settings to its metrics, and logs an error at each capture.
-        mock.patch.object(
-            torch._dynamo.utils, "_get_dynamo_config_for_logging", return_value=None, create=True
-        ),
-    ):
-        yield
+        (torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None),
+    ]
 
 
-_MAY_FOLLOW, _GUARD_LENGTH = trace_rules.is_torch_inline_allowed, GuardBuilder.SEQUENCE_LENGTH
-_ATTRIBUTE: Any = getattr(UnspecializedNNModuleVariable, "var_getattr", None)
-_CALL_OP = TorchInGraphFunctionVariable.call_function
+_IS_ALLOWED, _GUARD_LENGTH = trace_rules.is_callable_allowed, GuardBuilder.SEQUENCE_LENGTH
 
 
-def _attribute(module: Variable, tx: Any, name: str) -> Variable:
-    """Torch 2.8 takes a module's `self.op = Kernel.apply`, or `Tensor.abs`, for a method of its own."""
-    held = vars(module.value).get(name)
-    is_apply = isinstance(getattr(held, "__self__", None), torch.autograd.function.FunctionMeta)
-    is_op = is_apply or isinstance(held, types.MethodDescriptorType)
-    if is_op and module.source and not tx.output.side_effects.has_pending_mutation_of_attr(module, name):
-        return VariableTracker.build(tx, held, AttrSource(module.source, name))
-    return _ATTRIBUTE(module, tx, name)
+def _class_attribute(function: Variable, tx: Any, name: str) -> Variable:
+    """Before torch 2.16, Dynamo does not guard what it reads of a custom Function's class."""
+    value = getattr(function.fn_cls, name, _class_attribute)
+    if inspect.isroutine(value) or not function.source:
+        return None
+    return VariableTracker.build(tx, value, AttrSource(function.source, name))
 
 
-def _call_op(op: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
-    """Torch 2.8's `TransformerEncoder` reads its mask before it declines its fast path."""
-    return (
-        VariableTracker.build(tx, False)
-        if op.value is mask_is_left_aligned
-        else _CALL_OP(op, tx, args, kwargs)
-    )
+def _of_constants(function: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
+    """`np.sqrt(2)` is a number too, and not a tensor on the CPU."""
+    if isinstance(function.value, np.ufunc) and not kwargs and all(type(a) is ConstantVariable for a in args):
+        found = function.value(*[arg.value for arg in args])
+        return ConstantVariable.create(float(found)) if type(found) is np.float64 else None
+    return None
 
 
-def _may_follow(filename: str) -> bool:
-    """Into `checkpoint_sequential` too."""
-    return _MAY_FOLLOW(filename) or Path(filename) == Path(torch.utils.checkpoint.__file__)
+def _warning_filter(kind: Variable, tx: Any, args: Any, kwargs: Any) -> Variable:
+    """Dynamo skips `catch_warnings`, but stops at a subclass, such as the one in NVIDIA's StyleGANs."""
+    is_filter = issubclass(kind.value, warnings.catch_warnings) and not (args or kwargs)
+    return Translator(tx, kind).follow(contextlib.nullcontext) if is_filter else None
 
 
 @functools.wraps(_GUARD_LENGTH)

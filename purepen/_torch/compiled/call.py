@@ -1,32 +1,32 @@
-"""One call with `compile=True`: find the critic's script, and run it or say why that cannot be done."""
+"""One call with `compile=True`: find the critic's script, and run it, or else run uncompiled."""
 
 import collections
 from collections.abc import Hashable, Mapping
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from purepen._core.annealing import form_of
 from purepen._core.errors import warn
 from purepen._core.frameworks import is_module, owner_of
 from purepen._core.problem import Problem, make_problem
 from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
 from purepen._torch.attempts import perform
+from purepen._torch.backward import merge
 from purepen._torch.call import TorchCall, by_autograd, is_transformed
-from purepen._torch.compat import dynamo, messages, private
-from purepen._torch.compiled import refusals
+from purepen._torch.compat import dynamo
 from purepen._torch.compiled.capture import Script
-from purepen._torch.compiled.steps import Declined, Repeat, Step
+from purepen._torch.compiled.causes import cause_of
+from purepen._torch.compiled.program import Mode
+from purepen._torch.compiled.steps import Repeat, Step
 from purepen._torch.engine import Engine, Result
 from purepen._torch.run import Run
 from purepen._torch.split import chunks
 from purepen._torch.split.interaction import refuse_if_unsplittable
 
-T = TypeVar("T")
 MOST_SCRIPTS = 32
-_scripts: collections.OrderedDict[Hashable, Script | None] = collections.OrderedDict()
-"""None is for a critic that runs uncompiled."""
+_scripts: collections.OrderedDict[Hashable, Script] = collections.OrderedDict()
 _repeatable: collections.OrderedDict[Hashable, Script] = collections.OrderedDict()
 """Where a `Repeat` is worth trying. Dynamo's guards decide, so a key need only be quick to make."""
 
@@ -42,8 +42,9 @@ class CompiledCall(TorchCall):
         self._quick_key = (
             getattr(critic, "__code__", None) or id(critic),
             id(options.params) if is_module(options.params) else None,
-            objective.with_functions(lambda function: id),
+            form_of(objective),
             options.second_derivative,
+            options.replays,
         )
         first = next(iter(xp.flatten(options.real)[0]), None)
         if (script := _repeatable.get(self._quick_key)) is None or not isinstance(first, Tensor):
@@ -74,68 +75,39 @@ class CompiledCall(TorchCall):
         return is_tracked and objective.has_gradient and not (is_split or has_stand_ins)
 
     def _solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
-        key = _key(run, problem, differentiates)
-        if (script := _remember(_scripts, key, _scripts[key] if key in _scripts else Script())) is None:
-            return by_autograd(run, problem, differentiates=differentiates)
+        critic_fn = getattr(run.parameters.critic_fn, "func", run.parameters.critic_fn)
+        code, modules = getattr(critic_fn, "__code__", type(critic_fn)), run.parameters.modules
+        mode = Mode(differentiates, self.options.replays, dynamo.default_device())
+        # What shapes a program and Dynamo does not see; and enough to tell unlike critics apart.
+        key = (
+            getattr(code, "__qualname__", code),
+            tuple([type(module).__qualname__ for module in modules]),
+            tuple([(tensor.shape, tensor.requires_grad) for tensor in run.stand_ins.tensors]),
+            form_of(problem.objective),
+            *(problem.method, problem.is_split, run.route, mode),
+        )
+        script, critic = _remember(_scripts, key, _scripts.get(key) or Script()), (*modules, code)[0]
+        step = Step(run, problem, mode)
+        _repeatable.pop(self._quick_key, None)
+        cause, may_pass = None, False
         try:
-            result = (step := Step(run, problem, differentiates=differentiates)).result(script)
+            if id(critic) not in script.uncompiled and (result := step.result(script)):
+                if self._quick_key and step.is_repeatable:
+                    _remember(_repeatable, self._quick_key, script)
+                return result
         except Exception as error:
-            if not _is_of_capture(error):
-                raise
-        else:
-            _repeatable.pop(self._quick_key, None)
-            if self._quick_key and step.is_repeatable:
-                _remember(_repeatable, self._quick_key, script)
-            return result
+            cause, may_pass = cause_of(error), isinstance(error, dynamo.Failure)
 
         # A critic that is at fault raises its own error here. One that fills a cache can be captured next.
-        result = by_autograd(run, problem, differentiates=differentiates)
-        try:
-            Step(run, problem, differentiates=differentiates, only_captures=True).result(script)
-        except Declined:
-            pass
-        except Exception as error:
-            if not _is_of_capture(error):
-                raise
-            if not (part := _beyond_dynamo(run)):
-                raise refusals.explained(error) from error
-            _scripts[key] = None
-            warn(
-                f"compile=True: torch cannot capture {part}{refusals.where(error)}, so this runs uncompiled."
-            )
+        route = run.route._replace(compiles=False, is_large=merge.pays(problem.data, run.stand_ins.tensors))
+        result = by_autograd(run.bound(run.stand_ins, route), problem, differentiates=differentiates)
+        if cause := step.obstacle(script) if may_pass else cause:
+            script.uncompiled[id(critic)] = critic
+            warn(f"compile=True: this critic runs uncompiled, because {cause}.")
         return result
 
 
-def _is_of_capture(error: Exception) -> bool:
-    return isinstance(error, dynamo.Failure) or messages.is_about_a_value(error)
-
-
-def _beyond_dynamo(run: Run) -> str | None:
-    """What a critic cannot well be rid of for the sake of compiling."""
-    if run.parameters.units:
-        return "FSDP2's hooks"
-    if run.modules.scripted:
-        return "a TorchScript module"
-    has_hooks = run.seen.hook or any(map(private.has_backward_hooks, run.modules.all.values()))
-    return "a backward hook" if has_hooks else None
-
-
-def _key(run: Run, problem: Problem, differentiates: bool) -> Hashable:
-    """What shapes a program and Dynamo does not see; and enough to tell unlike critics apart."""
-    parameters = run.parameters
-    return (
-        getattr(parameters.critic_fn, "__code__", None) or type(parameters.critic_fn).__qualname__,
-        tuple([type(module).__qualname__ for module in parameters.modules]),
-        tuple([(tensor.shape, tensor.requires_grad) for tensor in run.stand_ins.tensors]),
-        problem.objective.with_functions(lambda function: id),
-        problem.method,
-        problem.is_split,
-        run.route,
-        differentiates,
-    )
-
-
-def _remember(cache: collections.OrderedDict[Hashable, T], key: Hashable, script: T) -> T:
+def _remember(cache: collections.OrderedDict[Hashable, Script], key: Hashable, script: Script) -> Script:
     """The least recently used makes room."""
     cache[key] = script
     cache.move_to_end(key)

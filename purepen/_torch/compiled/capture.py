@@ -1,14 +1,14 @@
 """Run `script.passes` under Dynamo's guards, and capture it again when they fail."""
 
 import collections
+import functools
 import itertools
-import logging
 import re
 import threading
 import types
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 
+from purepen._core.annealing import Annealing
 from purepen._core.arrays import Tree
 from purepen._core.errors import warn
 from purepen._core.options import Function
@@ -25,33 +26,9 @@ from purepen._torch.compat.dynamo import Translator, Variable
 from purepen._torch.compiled import script
 from purepen._torch.compiled.program import Program
 
-MOST_VARIANTS = 32
-_MISSES_BEFORE_WARNING = 3
-_LOGGING = {
-    getattr(home, level)
-    for home in (logging, logging.Logger)
-    for level in ("debug", "info", "warning", "error")
-}
-_SETTINGS: dict[str, object] = {
-    "allow_rnn": True,
-    "trace_autograd_ops": True,
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-    "reorderable_logging_functions": {print, warnings.warn},
-    "ignore_logger_methods": _LOGGING,
-    # What Dynamo would otherwise miss, or change:
-    "skip_nnmodule_hook_guards": False,
-    "skip_guards_on_constant_func_defaults": False,
-    "use_recursive_dict_tags_for_guards": False,
-    "use_numpy_random_stream": True,
-    "suppress_errors": False,
-    "optimize_ddp": False,
-    # A whole number that changes becomes an input. A float could only be read back from the device.
-    "allow_unspec_int_on_nn_module": True,
-    "specialize_float": True,
-    "automatic_dynamic_local_pgo": False,
-    **dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 2**31),
-}
-_numbers = itertools.count()
+Trees = dict[str, Tree] | None
+MOST_VARIANTS, _MISSES_BEFORE_WARNING = 32, 3
+_numbers, _local = itertools.count(), threading.local()
 _capturing = threading.RLock()  # torch's tracers keep global state
 
 
@@ -86,9 +63,6 @@ class Capturer(Caller, Protocol):
         """Whether this module, which is about to run, is one that the call was not given."""
 
 
-_local = threading.local()
-
-
 class Script:
     """A copy of `script.passes`. Dynamo keeps its variants, and notes which sizes change, by the code."""
 
@@ -98,44 +72,31 @@ class Script:
         self._passes = types.FunctionType(code, vars(script))
         weakref.finalize(self, dynamo.forget, code).atexit = False
         self._variants, self._misses, self._has_warned = 0, collections.Counter[str](), False
-        self._reasons: list[str] = []
-        """Each variant that does not serve a capture's call says why here, the latest first."""
-        self._unfollowed: set[type] = set()
-        """The custom Functions whose backward Dynamo cannot follow."""
+        self._reasons: list[str] = []  # why each variant does not serve a capture's call, the latest first
+        self.annealing, self._numpy_floats = Annealing(), dict[str, float]()
+        self.uncompiled = weakref.WeakValueDictionary[int, object]()  # the critics that it could not serve
 
-    def run(self, caller: Caller, arguments: Sequence[object]) -> dict[str, Tree] | None:
-        """None if no variant serves."""
+    def run(self, caller: Caller, arguments: Sequence[object], callback: object = False) -> Trees:
+        """By a variant, or else by the one that Dynamo's `callback` makes. None if there is neither."""
         outer, _local.caller = getattr(_local, "caller", None), caller
         try:
-            return dynamo.cached(self._passes, *arguments)
+            return dynamo.run(callback, self._passes, arguments)
         finally:
             _local.caller = outer
 
-    def capture(self, caller: Capturer, arguments: Sequence[object]) -> dict[str, Tree] | None:
-        """Make a variant, and run it. None if Dynamo stands aside, as it does under a dispatch mode."""
-        outer, _local.caller = getattr(_local, "caller", None), caller
-        try:
-            with _capturing:
-                if self._variants >= MOST_VARIANTS:
-                    dynamo.forget(self._passes.__code__)
-                    self._variants = 0
-                found = self._captured(caller, arguments)
-        finally:
-            _local.caller = outer
+    def capture(self, caller: Capturer, arguments: Sequence[object]) -> Trees:
+        """Make a variant, and run it. None if Dynamo is disabled, or stands aside for a dispatch mode."""
+        with _capturing:
+            if self._variants >= MOST_VARIANTS:
+                dynamo.forget(self._passes.__code__)
+                self._variants = 0
+            self._reasons.clear()
+            run = functools.partial(self.run, caller, arguments)
+            found = _Capture(caller).of(run, self._reasons.append, self._numpy_floats)
         self._variants += 1
         if self._reasons:
             self._note(self._reasons[0])
         return found
-
-    def _captured(self, caller: Capturer, arguments: Sequence[object]) -> dict[str, Tree] | None:
-        while True:
-            self._reasons.clear()
-            known = len(self._unfollowed)
-            try:
-                return _Capture(caller, self._unfollowed).of(self._passes, arguments, self._reasons.append)
-            except dynamo.Failure:
-                if len(self._unfollowed) == known:
-                    raise
 
     def _note(self, miss: str) -> None:
         """Why the latest variant did not serve. One reason that keeps coming back earns a warning."""
@@ -153,17 +114,16 @@ class Script:
 class _Capture:
     """`dynamo.Detours`, and the backend."""
 
-    def __init__(self, caller: Capturer, unfollowed: set[type]) -> None:
-        self._caller, self._unfollowed = caller, unfollowed
-        self._modules: dict[int, nn.Module] = {}
-        self._applying: list[type] = []
+    def __init__(self, caller: Capturer) -> None:
+        self._caller, self._modules, self._applying = caller, dict[int, nn.Module](), list[type]()
         self._error: BaseException | None = None
 
-    def of(self, passes: Function, arguments: Sequence[object], on_miss: Function) -> dict[str, Tree] | None:
+    def of(self, run: Callable[[object], Trees], on_miss: Function, numbers: dict[str, float]) -> Trees:
         try:
-            with dynamo.configured(_SETTINGS), dynamo.detoured(self), warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The .grad attribute")  # which Dynamo itself reads
-                return dynamo.captured(passes, arguments, self._backend, on_miss)
+                changes = dynamo.for_capturing(self, numbers)
+                return dynamo.patched(changes, lambda: run(dynamo.callback(self._backend, on_miss)))
         except dynamo.Failure:
             if self._error is None:
                 raise
@@ -180,24 +140,18 @@ class _Capture:
         return None
 
     def function(self, dynamo: Translator, function: type[torch.autograd.Function], args: Any) -> Variable:
-        objects, nothing = dynamo.objects(args), dynamo.variable(None)
         has_setup = function.setup_context is not torch.autograd.Function.setup_context
-        goes_back = function not in self._applying and function not in self._unfollowed
-        known = len(self._unfollowed)
+        goes_back, nothing = function not in self._applying, dynamo.variable(None)
         try:
             self._applying.append(function)
             return dynamo.follow(
                 script.custom_function,
-                dynamo.variable(script.mark_for(function, objects)),
-                dynamo.variable(tuple(objects)),
+                dynamo.variable(script.mark_for(function)),
                 dynamo.method("forward"),
                 dynamo.method("setup_context") if has_setup else nothing,
                 dynamo.method("backward") if goes_back else nothing,
                 *args,
             )
-        except Exception:
-            self._unfollowed.update([function] if len(self._unfollowed) == known else [])
-            raise
         finally:
             self._applying.pop()
 

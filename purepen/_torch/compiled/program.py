@@ -1,28 +1,28 @@
 """The engine on one of Dynamo's graphs, as a pure function of that graph's inputs: compiled, and checked."""
 
 import dataclasses
-import enum
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from purepen._core.arrays import Tree
-from purepen._core.errors import warn
 from purepen._core.objectives import OnPacked
 from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
 from purepen._torch import graph
-from purepen._torch.arrays import HALF, Argument
+from purepen._torch.arrays import Argument
 from purepen._torch.call import by_autograd
 from purepen._torch.compat import dynamo, messages, private
-from purepen._torch.compiled import tracing
-from purepen._torch.compiled.refusals import refused
+from purepen._torch.compiled import check, tracing
+from purepen._torch.compiled.causes import Uncompilable
+from purepen._torch.compiled.cuda_graphs import Graphed
 from purepen._torch.compiled.replay import Replay, Stretches
+from purepen._torch.functions.precision import in_full_float32
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again, Plan
 from purepen._torch.random.generators import Generators, rewound
@@ -30,15 +30,14 @@ from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, Settings, autocast_off, ensuring
 from purepen._torch.state.modules import Modules
 from purepen._torch.state.stored import spent
-from purepen._torch.state.witness import Witness
 
-# Relative. Another order of summation moves a few activations across their kinks, so it cannot be tight.
-_ALLOWED, _ALLOWED_IN_HALF = 1e-2, 0.2
+GPUS = ("cuda",)
 
 
-class Made(enum.Enum):
-    CONSTANT = enum.auto()
-    DIFFERENTIABLE = enum.auto()
+class Mode(NamedTuple):
+    differentiates: bool
+    replays: bool
+    default_device: torch.device | None
 
 
 class Layout(NamedTuple):
@@ -48,13 +47,13 @@ class Layout(NamedTuple):
         leaves: The inputs that get a gradient.
         result: The objective's value and what comes beside it, with a zero for each tensor.
         written: The inputs that get new values, each with whether autograd would count that write.
-        outputs: For each of the captured graph's own outputs, the input that it is, or else `Made`.
+        outputs: For each of the captured graph's own outputs, the input that it is, or else its sort.
     """
 
     leaves: list[int]
     result: Tree
     written: list[tuple[int, bool]]
-    outputs: list[int | Made]
+    outputs: list[int | Literal["constant", "differentiable"]]
 
 
 class Solution(NamedTuple):
@@ -67,30 +66,18 @@ class Solution(NamedTuple):
     outputs: list[Argument]
 
 
-@dataclasses.dataclass
-class Findings:
-    """What an eager call would have learnt by running the critic.
-
-    Attributes:
-        reached: The inputs behind the critic's outputs.
-    """
-
-    draws: bool = False
-    batch_norm: bool = False
-    statistics: bool = False
-    reached: Sequence[int] = ()
-
-
 class Program:
     """It is made within Dynamo's backend, so that whatever it assumes of a size is guarded.
 
     A gradient that `is_deferred` takes the value's cotangent as a last input. No tensor is kept alive.
+
+    Attributes:
+        draws, batch_norm, statistics: What an eager call would have seen the critic use.
+        reached: The inputs behind the critic's outputs.
     """
 
-    def __init__(
-        self, module: GraphModule, inputs: list[Argument], run: Run, problem: Problem, *, differentiates: bool
-    ) -> None:
-        self._stretches, self._differentiates = Stretches.of(module), differentiates
+    def __init__(self, module: GraphModule, inputs: list[Argument], run: Run, problem: Problem, mode: Mode):
+        self._stretches, self._differentiates = Stretches.of(module), mode.differentiates
         self._route, self._plan, self.device = run.route, Plan(float16=run.plan.float16), problem.data.device
         self._problem = problem._replace(
             objective=problem.objective.with_functions(lambda function: OnPacked(function.name, id)),  # type: ignore[attr-defined]
@@ -99,21 +86,24 @@ class Program:
             scalars=None,  # type: ignore[arg-type]
         )
         self._tracked = list(map(xp.is_trainable, inputs))
-        self.is_deferred = differentiates and problem.objective.reduction == "none"
-        self.findings, self._written = Findings(), set[int]()
+        self.is_deferred = mode.differentiates and problem.objective.reduction == "none"
+        self._written = set[int]()
 
         inputs = list(map(dynamo.hint, inputs))
         inputs += [self.ones(problem)] if self.is_deferred else []
-        self._rehearse(inputs)
-        try:
-            traced = tracing.traced(self._uncompiled, fakes := self._fakes(is_fixed=False), inputs)
-        except RuntimeError as error:
-            if not messages.is_about_a_symbol(error):
-                raise
-            traced = tracing.traced(self._uncompiled, fakes := self._fakes(is_fixed=True), inputs)
-        self._code = tracing.by_inductor(traced, fakes, self.device, draws=self.findings.draws)
-        self._unchecked = 2 if tracing.is_symbolic(fakes) else 1
-        self._checked_at: list[object] = []
+        with mode.default_device or NO_CHANGE:  # which Dynamo hides from its backend
+            self._rehearse(inputs)
+            try:
+                traced = tracing.traced(self._uncompiled, fakes := self._fakes(is_fixed=False))
+            except RuntimeError as error:
+                if not messages.is_about_a_symbol(error):
+                    raise
+                traced = tracing.traced(self._uncompiled, fakes := self._fakes(is_fixed=True))
+        traced = tracing.channels_last(traced, fakes) if self.device.type in GPUS else traced
+        self._code = self._compiled = tracing.by_inductor(traced, fakes, self.device, draws=self.draws)
+        if mode.replays and self.device.type in GPUS:
+            self._code = Graphed(self._compiled, traced, self.device)
+        self._unchecked, self._checked_at = 2 if tracing.is_symbolic(fakes) else 1, list[object]()
 
     def _fakes(self, *, is_fixed: bool) -> list[Argument]:
         fakes = tracing.fakes_for(self._stretches.module, is_fixed=is_fixed)
@@ -130,49 +120,49 @@ class Program:
     def __call__(self, inputs: Sequence[Argument], *, writes: bool = True) -> Solution:
         """If it `writes`, it overwrites the inputs that the critic would."""
         if self._unchecked:
-            self._check(inputs)
+            in_full_float32(functools.partial(self._check, inputs))
         with autocast_off(self.device):
-            results = self._code(*inputs)
+            # TF32 would swamp a difference, and the flags cannot change within compiled code.
+            code = functools.partial(self._code, *inputs)
+            results = in_full_float32(code) if self._route.differences else code()
         leaves, result, written, made = self.layout
         rest = iter(results[len(leaves) :])
         value, aux = with_arrays(xp, result, rest)
-        for (number, is_counted), values in zip(written, rest, strict=False):
-            if writes:
-                (inputs[number].detach() if is_counted else inputs[number].data).copy_(values)
-        outputs = [
-            inputs[kind]
-            if isinstance(kind, int)
-            else spent(next(rest))
-            if kind is Made.DIFFERENTIABLE
-            else next(rest)
-            for kind in made
-        ]
+        targets = [inputs[n] if is_counted else inputs[n].data for n, is_counted in written]
+        if (pairs := list(zip(targets, rest, strict=False))) and writes:
+            dynamo.copy_all(pairs)
+        outputs = [inputs[kind] if isinstance(kind, int) else next(rest) for kind in made]
+        outputs = [spent(t) if kind == "differentiable" else t for t, kind in zip(outputs, made, strict=True)]
         return Solution(value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), outputs)
 
     def _rehearse(self, inputs: Sequence[Argument]) -> None:
         """On real values, which the engine's own checks need. A first run shows which inputs are written."""
-        tensors = {n: value for n, value in enumerate(inputs) if isinstance(value, Tensor)}
-        witness = Witness(within=set(xp.addresses(list(tensors.values()))))
+        at = {n: xp.address(value) for n, value in enumerate(inputs) if isinstance(value, Tensor)}
+        before: dict[int, Tensor] = {}
+
+        def save(target: Tensor) -> None:
+            for number in (n for n in at if at[n] == xp.address(target) and n not in before):
+                if inputs[number].requires_grad:
+                    raise Uncompilable("it overwrites its parameters")
+                before[number] = inputs[number].clone()
+
         while True:
             try:
-                with rewound(self.device), witness:
+                with rewound(self.device), dynamo.BeforeWrites(save):
                     run, _ = self._solve(inputs, learns=True)
+                    self.draws = run.generators.were_used()
                 break
             except Again as again:
                 self._plan = self._plan._replace(**{again.args[0]: True})
             finally:
-                witness.undo()
-        written = set(xp.addresses(list(witness.written.values())))
-        self._written = {n for n, tensor in tensors.items() if xp.address(tensor) in written}
-        if any(tensors[number].requires_grad for number in self._written):
-            raise refused("it overwrites its parameters", "Do that before the call")
+                for number, values in before.items():
+                    inputs[number].data.copy_(values)
+        self.batch_norm, self.statistics = run.seen.batch_norm, run.seen.statistics
+        self._written, written = set(before), {at[number] for number in before}
         if len(self._written) > len(written) or not written.isdisjoint(self._made_in):
-            raise refused("it overwrites a tensor that it also holds a view of", "Hold a clone")
+            raise Uncompilable("it overwrites a tensor that it also holds a view of")
         if run.generators.drew or run.seen.redraws:
-            raise refused(
-                "it draws at random, and approx-r1 or a difference needs the same draws at each point",
-                "Draw before the call and pass the noise in args",
-            )
+            raise Uncompilable("it draws at random, and approx-r1 or a difference needs the same draws twice")
 
     def _uncompiled(self, *inputs: Argument) -> list[Argument]:
         return self._solve(inputs)[1]
@@ -198,7 +188,7 @@ class Program:
             found = zip(result.leaves, result.pullback(cotangent, again=False), strict=False)
             gradients = {leaf: g.to_dense() for leaf, g in found if g is not None}
             if not all(leaf in positions for leaf in gradients):
-                raise refused("a custom Function uses a trainable tensor that it is not given", "Pass it in")
+                raise Uncompilable("a custom Function uses a trainable tensor that it is not given")
             outputs, leaves = replay.rest(), [tensor for tensor in positions if tensor in gradients]
             self.layout = Layout(
                 [positions[leaf] for leaf in leaves],
@@ -206,68 +196,36 @@ class Program:
                 [(positions[target], private.version(target) > 0) for target in written],
                 [self._kind_of(output, positions) for output in outputs],
             )
-            made = [t for t, kind in zip(outputs, self.layout.outputs, strict=True) if isinstance(kind, Made)]
+            made = [t for t, kind in zip(outputs, self.layout.outputs, strict=True) if isinstance(kind, str)]
             if learns:
-                self._learn(run, replay, made, positions)
+                self._made_in = xp.addresses([output for output in made if isinstance(output, Tensor)])
+                behind = graph.leaves_among(graph.nodes_behind(map(private.plain, replay.outputs)))
+                self.reached = [positions[leaf] for leaf in behind if leaf in positions]
             results = *map(gradients.get, leaves), *arrays_in(xp, result[:2]), *written, *made
             return [private.plain(t).detach() if isinstance(t, Tensor) else t for t in results]
 
         return run, ensuring(solve, settings.restore)
 
-    def _kind_of(self, output: Argument, positions: dict[Tensor, int]) -> int | Made:
+    def _kind_of(self, output: Argument, positions: dict[Tensor, int]) -> Argument:
         if isinstance(output, Tensor) and output in positions:
             return positions[output]
-        return Made.DIFFERENTIABLE if self._differentiates and xp.is_trainable(output) else Made.CONSTANT
-
-    def _learn(
-        self, run: Run, replay: Replay, made: Sequence[Argument], positions: dict[Tensor, int]
-    ) -> None:
-        self._made_in = xp.addresses([output for output in made if isinstance(output, Tensor)])
-        behind = graph.leaves_among(graph.nodes_behind(map(private.plain, replay.outputs)))
-        self.findings = Findings(
-            draws=run.generators.were_used(),
-            batch_norm=run.seen.batch_norm,
-            statistics=run.seen.statistics,
-            reached=[positions[leaf] for leaf in behind if leaf in positions],
-        )
+        return "differentiable" if self._differentiates and xp.is_trainable(output) else "constant"
 
     def _check(self, inputs: Sequence[Argument]) -> None:
         """Against the engine itself, at the first size and at the next."""
         sizes = [value.shape for value in inputs if isinstance(value, Tensor)]
         if sizes == self._checked_at or xp.is_capturing(self.device):
             return
-        results = []
-        for code, context in (self._code, autocast_off(self.device)), (self._uncompiled, NO_CHANGE):
-            with context, rewound(self.device) if self.findings.draws else NO_CHANGE:
-                results.append(
-                    [
-                        t.detach().cpu().to(torch.promote_types(t.dtype, torch.float64))
-                        for t in code(*inputs)
-                        if xp.is_inexact(t)
-                    ]
-                )
-        self._unchecked, self._checked_at = self._unchecked - 1, list(sizes)
-        if not _agree(results[0], results[1], self._allowed()):
-            warn(
-                "compile=True: the compiled code disagrees with the graph that it was made from, so the "
-                "graph runs uncompiled. Either Inductor is at fault, or this critic is very sensitive to "
-                "rounding."
-            )
-            self._unchecked = 0
-            self._code = functools.partial(self._under_autocast, xp.autocast_dtype(self.device.type))
+        examples = [node.meta.get("example_value") for node in self._stretches.module.graph.nodes]
+        eps = max(torch.finfo(t.dtype).eps for t in examples if xp.is_inexact(t))
+        weights = {n for n, t in enumerate(inputs) if xp.is_trainable(t) or isinstance(t, nn.Parameter)}
 
-    def _under_autocast(self, dtype: torch.dtype | None, *inputs: Argument) -> list[Argument]:
-        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            return self._uncompiled(*inputs)
+        def expected(step: float) -> list[Argument]:
+            off = {n: check.nudged(inputs[n], step) for n in weights if step and xp.is_inexact(inputs[n])}
+            with rewound(self.device) if self.draws else NO_CHANGE:
+                return self._uncompiled(*[off.get(n, value) for n, value in enumerate(inputs)])
 
-    def _allowed(self) -> float:
-        examples = (node.meta.get("example_value") for node in self._stretches.module.graph.nodes)
-        return _ALLOWED_IN_HALF if any(getattr(t, "dtype", None) in HALF for t in examples) else _ALLOWED
-
-
-def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor], allowed: float) -> bool:
-    if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
-        return False
-    # A result far below the others may be zero but for rounding, as a bias's gradient before a norm is.
-    least = 1e-2 * max(float(tensor.norm()) for tensor in theirs)
-    return not any((a - b).norm() > allowed * max(b.norm(), least) for a, b in zip(ours, theirs, strict=True))
+        with autocast_off(self.device), rewound(self.device) if self.draws else NO_CHANGE:
+            found = self._compiled(*inputs)
+        if check.compare(found, expected, eps):
+            self._unchecked, self._checked_at = self._unchecked - 1, list(sizes)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
+from purepen._core.annealing import with_numbers
 from purepen._core.arrays import Tree
 from purepen._core.evaluation import Batch, Evaluation, Scalars
 from purepen._core.objectives import OnPacked
@@ -19,6 +20,7 @@ from purepen._core.trees import Hole, Packed, Skeleton
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compiled import script
+from purepen._torch.compiled.causes import Uncompilable
 
 
 class Name(str):
@@ -77,11 +79,7 @@ def _called(block: GraphModule, *args: Argument) -> Argument:
 
 
 class Replay(Interpreter):
-    """Of one call, on `inputs`.
-
-    Attributes:
-        outputs: What the passes returned.
-    """
+    """Of one call, on `inputs`. Its `outputs` are what the passes returned."""
 
     def __init__(self, stretches: Stretches, inputs: Sequence[Argument]) -> None:
         super().__init__(stretches.module, garbage_collect_values=False)
@@ -90,10 +88,10 @@ class Replay(Interpreter):
 
     def problem(self, like: Problem) -> Problem:
         """`like` on the inputs' arrays, with the graph for all of the user's code."""
-        fields, scalars = self._run(self._stretches.start)
+        fields, scalars, numbers = self._run(self._stretches.start)
         batches = [Batch._make([*map(_plain, own[:-1]), own[-1] and Segments(*own[-1])]) for own in fields]
         return like._replace(
-            objective=like.objective.with_functions(
+            objective=with_numbers(like.objective, numbers).with_functions(
                 lambda function: OnPacked(function.name, functools.partial(self._loss, function.name))  # type: ignore[attr-defined]
             ),
             evaluations=list(map(self._evaluation, like.evaluations, batches)),
@@ -132,6 +130,8 @@ class Replay(Interpreter):
         remaining = iter(tensors)
         for node in nodes[:-1]:
             try:
+                if node.target in (Tensor.set_, "set_"):
+                    raise Uncompilable("it gives a tensor other memory, where `copy_` would compile")
                 self.env[node] = next(remaining) if node.target is script.given else self.run_node(node)
             except Exception as error:
                 error.add_note(node.stack_trace or "")

@@ -5,7 +5,6 @@ Marks in the graph show where the engine takes over. Dynamo runs them only on fa
 
 import dataclasses
 import functools
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -27,7 +26,7 @@ allow_in_graph: Callable[[F], F] = torch.compiler.allow_in_graph
 
 
 @allow_in_graph
-def problem(batches: Sequence[Sequence[Tree]], scalars: Sequence[Tree]) -> None:
+def problem(batches: Sequence[Sequence[Tree]], scalars: Sequence[Tree], numbers: dict[str, Tree]) -> None:
     """Makes the problem's arrays inputs of the graph, so that Dynamo guards their sizes too."""
 
 
@@ -53,6 +52,7 @@ def passes(
     evaluations: list[Evaluation],
     batches: list[Batch],
     scalars: Scalars,
+    numbers: dict[str, Argument],
     examples: list[Batch],
     functions: dict[str, Function],
     shows_gradients: bool,
@@ -63,7 +63,7 @@ def passes(
     """
     if not torch.compiler.is_dynamo_compiling():
         return None
-    problem([tuple(batch) for batch in batches], tuple(scalars))
+    problem([tuple(batch) for batch in batches], tuple(scalars), numbers)
     trees: dict[str, Tree] = {}
     outputs, scores = {}, {}
     for number, evaluation in enumerate(evaluations):
@@ -128,20 +128,6 @@ def through(wrapper: DistributedDataParallel, *args: Argument, **kwargs: Argumen
     return wrapper.module(*args, **kwargs)
 
 
-def spelled_out(getter: Argument) -> Function:
-    """An `operator.itemgetter` or `attrgetter`, which is written in C."""
-    kind, keys = getter.__reduce__()
-
-    def get(output: Tree) -> Tree:
-        if kind is operator.itemgetter:
-            found = [output[key] for key in keys]
-        else:
-            found = [functools.reduce(getattr, key.split("."), output) for key in keys]
-        return found[0] if len(found) == 1 else tuple(found)
-
-    return get
-
-
 def identify(module: torch.nn.Module) -> int:
     """Has Dynamo guard that it is this very module."""
     return id(module)
@@ -164,19 +150,13 @@ class Context:
 
 
 def custom_function(
-    mark: Function,
-    objects: tuple[int, ...],
-    forward: Function,
-    setup_context: Function | None,
-    backward: Function | None,
-    *args: Argument,
+    mark: Function, forward: Function, setup_context: Function | None, back: Function | None, *args: Argument
 ) -> Argument:
     """Dynamo's own graph of a Function has no second derivative, so its `mark` stands for the real `apply`.
 
-    Dynamo still follows its code, on copies, and so guards what that reads. The mark has the arguments whose
-    positions are among the `objects`, which no graph can hold.
+    Dynamo still follows its code, on copies, and so guards what that reads.
     """
-    operands = [None if n in objects else list(a) if type(a) is list else a for n, a in enumerate(args)]
+    operands = [list(arg) if type(arg) is list else arg for arg in args]
     ctx = Context(args)
     aside()
     with torch.no_grad():
@@ -186,18 +166,15 @@ def custom_function(
         else:
             output = forward(*copies)
             setup_context(ctx, copies, output)
-        if backward is not None and any(ctx.needs_input_grad):
+        if back is not None and any(ctx.needs_input_grad):
             parts = output if isinstance(output, tuple) else (output,)
-            backward(ctx, *[torch.ones_like(t) if isinstance(t, Tensor) else None for t in parts])
+            back(ctx, *[torch.ones_like(t) if isinstance(t, Tensor) else None for t in parts])
     return mark(output, *operands)
 
 
-def mark_for(function: type[torch.autograd.Function], objects: dict[int, object]) -> Function:
-    """The `mark` of one call. `objects` are some of its arguments, by position."""
-
+def mark_for(function: type[torch.autograd.Function]) -> Function:
     def apply(*operands: Argument) -> Argument:
-        fresh = (list(operand) if isinstance(operand, list) else operand for operand in operands)
-        return function.apply(*(objects.get(n, operand) for n, operand in enumerate(fresh)))
+        return function.apply(*(list(arg) if isinstance(arg, list) else arg for arg in operands))
 
     def mark(output: Tree, *operands: Argument) -> Tree:
         """Ties `output` to the operands, for Dynamo's own view of what requires a gradient."""

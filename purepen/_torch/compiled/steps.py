@@ -1,8 +1,6 @@
 """The two ways to run a script. Each is a `capture.Caller`, and makes a result of what the program gives."""
 
-import dataclasses
 import functools
-import operator
 from collections.abc import Sequence
 
 import torch
@@ -20,12 +18,11 @@ from purepen._torch import attach, graph
 from purepen._torch.arrays import Argument
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.attempts import report
-from purepen._torch.call import by_autograd, with_buffers
+from purepen._torch.call import with_buffers
 from purepen._torch.compiled.capture import Script, Variant
-from purepen._torch.compiled.program import Program, Solution
-from purepen._torch.compiled.refusals import refused
+from purepen._torch.compiled.causes import Uncompilable, cause_of
+from purepen._torch.compiled.program import Mode, Program, Solution
 from purepen._torch.compiled.replay import named
-from purepen._torch.compiled.script import spelled_out
 from purepen._torch.distributed import libraries
 from purepen._torch.engine import Result, block_for
 from purepen._torch.parameters import Parameters
@@ -42,26 +39,34 @@ class Declined(BaseException):
 class Step:
     """Within a `Run`'s block, which decides what remains of the changes that Dynamo's code makes."""
 
-    def __init__(
-        self, run: Run, problem: Problem, *, differentiates: bool, only_captures: bool = False
-    ) -> None:
-        self._run, self._problem = run, problem
-        self._differentiates, self._only_captures = differentiates, only_captures
-        self.is_repeatable = False
+    def __init__(self, run: Run, problem: Problem, mode: Mode) -> None:
+        self._outer, self._problem, self._mode = run, problem, mode
+        self.is_repeatable = self._only_captures = False
 
-    def result(self, script: Script) -> Result:
-        problem = self._problem
-        outer = self._run
+    def result(self, script: Script) -> Result | None:
+        """None if Dynamo stands aside."""
+        outer, problem = self._outer, self._problem
+        if outer.parameters.units:
+            raise Uncompilable("torch cannot capture FSDP2's hooks")
         block = outer.block(Passes.TRIAL) if problem.is_split else block_for(outer, problem)
         with block as self._run, self._run.settings.unchanged(), torch.enable_grad():
-            run = self._run
-            arguments = _arguments(run.parameters.critic_fn, run.stand_ins.leading, problem)
+            arguments = _arguments(script, outer.parameters.critic_fn, self._run.stand_ins.leading, problem)
             if (trees := script.run(self, arguments)) is None:
                 trees = script.capture(self, arguments)
         if trees is None:
-            return by_autograd(outer, problem, differentiates=self._differentiates)
+            return None
         solution = self._solution
         return Result(solution.value, _filled(solution.aux, trees, problem), solution.leaves, self._pullback)
+
+    def obstacle(self, script: Script) -> str | None:
+        """Capture and compile, but run nothing. The result is the cause of a failure."""
+        self._only_captures = True
+        try:
+            with rewound(self._problem.data.device):
+                self.result(script)
+        except (Declined, Exception) as error:
+            return cause_of(error) if isinstance(error, Exception) else None
+        return None
 
     def meets(self, module: nn.Module) -> bool:
         run, evaluation = self._run, self._problem.evaluations[0]
@@ -71,21 +76,24 @@ class Step:
         return True
 
     def program(self, module: GraphModule, inputs: list[Argument]) -> Program:
-        inputs = self._standing_in(inputs)
-        return Program(module, inputs, self._run, self._problem, differentiates=self._differentiates)
+        return Program(module, self._standing_in(inputs), self._run, self._problem, self._mode)
 
     def outputs(self, variant: Variant, inputs: Sequence[Argument]) -> Sequence[Argument]:
         if self._only_captures:
             raise Declined
-        run, program = self._run, variant.program
-        findings, wrappers = program.findings, run.modules.wrappers
+        run, program, wrappers = self._run, variant.program, self._run.modules.wrappers
         for module in variant.modules:
             run.meet(module())  # type: ignore[arg-type]
         inputs = self._standing_in(inputs)
-        run.seen.batch_norm |= findings.batch_norm
-        run.seen.statistics |= findings.statistics
-        wrappers.reached.update(inputs[number] for number in (findings.reached if wrappers.found else ()))
-        if findings.draws and run.generators.is_unread:
+        if (asked := run.stand_ins.asked) is not None:
+            leaves = [inputs[number] for number in program.layout.leaves]
+            if not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(leaves))):
+                raise Uncompilable("it closes over a tensor that was computed from params")
+            run.seen.others |= not asked.issuperset(leaves)
+        run.seen.batch_norm |= program.batch_norm
+        run.seen.statistics |= program.statistics
+        wrappers.reached.update(inputs[number] for number in (program.reached if wrappers.found else ()))
+        if program.draws and run.generators.is_unread:
             run.generators.seed()
 
         if program.is_deferred:
@@ -94,14 +102,8 @@ class Step:
         else:
             self._solution = solution = program(inputs)
             self._pullback = Stored(solution.gradients)
-        if (asked := run.stand_ins.asked) is not None:
-            run.seen.others |= not asked.issuperset(solution.leaves)
-            if not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(solution.leaves))):
-                raise refused("it closes over a tensor that was computed from params", "Compute that in it")
         run.seen.changed |= bool(program.layout.written)
-        writes_copies = all(
-            id(inputs[number]) in run.snapshot.swapped for number, _ in program.layout.written
-        )
+        writes_copies = all(id(inputs[n]) in run.snapshot.swapped for n, _ in program.layout.written)
         is_undone = not (self._problem.objective.advances_state or (variant.is_pure and writes_copies))
         needs_run = wrappers.found or run.modules.sparse or run.stand_ins.by_id or is_undone
         self.is_repeatable = variant.is_repeatable = not needs_run
@@ -125,9 +127,9 @@ class Repeat:
         options, problem = self._options, self._problem
         leading = (options.params,) if options.takes_params else ()
         try:
-            if (trees := script.run(self, _arguments(options.critic_fn, leading, problem))) is None:
+            if (trees := script.run(self, _arguments(script, options.critic_fn, leading, problem))) is None:
                 return None
-        except Declined:
+        except (Declined, Exception):  # the `Step` finds out whose fault an error is
             return None
         solution, objective = self._solution, problem.objective
         report(self._seen, objective)
@@ -136,9 +138,8 @@ class Repeat:
         if objective.advances_state:
             parameters = Parameters(options.critic_fn, options.params, takes_params=options.takes_params)
             outcome = with_buffers(outcome, parameters, self._written.__contains__)
-        value = attach.attach(
-            outcome.value, solution.leaves, Stored(solution.gradients), [True] * len(solution.leaves)
-        )
+        linked = [True] * len(solution.leaves)
+        value = attach.attach(outcome.value, solution.leaves, Stored(solution.gradients), linked)
         return Outcome(value, *outcome[1:])
 
     def outputs(self, variant: Variant, inputs: Sequence[Argument]) -> Sequence[Argument]:
@@ -146,15 +147,15 @@ class Repeat:
         if not (variant.is_repeatable and program.layout.leaves):
             raise Declined
         self._written = {inputs[number] for number, _ in program.layout.written}
-        self._seen = Seen(batch_norm=program.findings.batch_norm)
+        self._seen = Seen(batch_norm=program.batch_norm)
         solve = functools.partial(program, inputs, writes=self._problem.objective.advances_state)
-        if key is None or not (program.findings.draws or isinstance(key, torch.Generator)):
+        if key is None or not (program.draws or isinstance(key, torch.Generator)):
             self._solution = solve()
         else:
             generators = Generators(key, program.device)
 
             def seeded() -> Solution:
-                if program.findings.draws:
+                if program.draws:
                     generators.seed()
                 return solve()
 
@@ -162,18 +163,15 @@ class Repeat:
         return self._solution.outputs
 
 
-def _arguments(critic_fn: Function, leading: tuple[object, ...], problem: Problem) -> tuple[Tree, ...]:
+def _arguments(script: Script, critic_fn: Function, leading: Tree, problem: Problem) -> tuple[Tree, ...]:
     """Those of `script.passes`. The numbers become tensors, so that a new value is no new code."""
     data, examples, evaluations = problem.data, problem.batches, problem.evaluations
-    if isinstance(score := evaluations[0].score, operator.itemgetter | operator.attrgetter):
-        evaluations = [dataclasses.replace(own, score=spelled_out(score)) for own in evaluations]
     as_tensor = functools.partial(xp.as_tensor, device=data.device, dtype=xp.wide_dtype(data))
     if problem.method == "vmap":
-        examples = [
-            take(xp, batch, count, 0, 1) for batch, count in zip(examples, problem.samples, strict=True)
-        ]
+        examples = [take(xp, *pair, 0, 1) for pair in zip(examples, problem.samples, strict=True)]
     return (
         *(critic_fn, leading, evaluations, problem.batches, xp.tree_map(as_tensor, problem.scalars)),
+        script.annealing.numbers(problem.objective.kind, as_tensor),
         examples,
         {own.name: own.function for own in problem.objective.functions},  # type: ignore[attr-defined]
         problem.objective.shows_gradients,
@@ -198,7 +196,7 @@ def _deferred(program: Program, inputs: Sequence[Argument]) -> Pullback:
 
     def pullback(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         assert cotangent is not None
-        with rewound(program.device, to=start) if program.findings.draws else NO_CHANGE:
+        with rewound(program.device, to=start) if program.draws else NO_CHANGE:
             return program([*inputs, cotangent.contiguous()], writes=False).gradients
 
     return pullback

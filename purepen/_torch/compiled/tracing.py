@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
-from purepen._torch.compat import dynamo, messages, patches
-from purepen._torch.compiled.refusals import refused
+from purepen._torch.compat import dynamo
+from purepen._torch.compiled.causes import Uncompilable
 from purepen._torch.settings import autocast_off, collector_off
+
+aten = torch.ops.aten
+_CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 
 
 def fakes_for(module: GraphModule, *, is_fixed: bool) -> list[Argument]:
@@ -37,32 +40,54 @@ def is_symbolic(fakes: Sequence[Argument]) -> bool:
     return any(isinstance(fake, torch.SymInt) for fake in fakes)
 
 
-def traced(fn: Function, fakes: list[Argument], inputs: Sequence[Argument]) -> GraphModule:
-    """`fakes` stand for `inputs`."""
+def traced(fn: Function, fakes: list[Argument]) -> GraphModule:
+    mode, table = "symbolic" if is_symbolic(fakes) else "fake", {aten.mm.default: _outer_product}
     # In torch 2.8, a collection makes the tracer forget a tensor that only autograd still holds.
     with collector_off(), dynamo.accepting_real_tensors():
-        module: GraphModule = make_fx(fn, tracing_mode="symbolic" if is_symbolic(fakes) else "fake")(*fakes)
-    graph = module.graph
-    graph.eliminate_dead_code()
-    placeholders = dict(zip(map(id, inputs), graph.find_nodes(op="placeholder"), strict=True))
-    for node in graph.find_nodes(op="get_attr"):
-        # A custom Function runs as it is, so it reads the real tensors that it closes over.
-        if (key := id(getattr(module, str(node.target)))) in placeholders:
-            node.replace_all_uses_with(placeholders[key])
-            delattr(module, str(node.target))
-            graph.erase_node(node)
-        elif any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
-            raise refused("a custom Function reads a tensor that it is not given", "Pass it in")
-    graph.set_codegen(torch.fx.CodeGen())
+        module: GraphModule = make_fx(fn, table, tracing_mode=mode)(*fakes)
+    vars(module).pop("shape_env", None)  # of which Inductor can make no key for its cache
+    module.graph.eliminate_dead_code()
+    for node in module.graph.find_nodes(op="get_attr"):
+        if any(user.target is not aten.lift_fresh_copy.default for user in node.users):
+            raise Uncompilable("a custom Function reads a tensor that it is not given")
+    module.graph.set_codegen(torch.fx.CodeGen())
     module.recompile()
     return module
 
 
-def by_inductor(
-    module: GraphModule, examples: list[Argument], device: torch.device, *, draws: bool
-) -> Function:
+def _outer_product(a: Tensor, b: Tensor) -> Tensor:
+    """Inductor would ask whether the operands are small, and so compile again when they grow."""
+    return a * b if type(a.shape[1]) is int and a.shape[1] == 1 else NotImplemented
+
+
+def channels_last(module: GraphModule, fakes: list[Argument]) -> GraphModule:
+    """With convolutions in cuDNN's own layout. Inductor would leave their derivatives as they are."""
+    convolves = any(node.target in _CONVOLUTIONS for node in module.graph.nodes)
+    return traced(_ChannelsLast(module).run, fakes) if convolves else module
+
+
+class _ChannelsLast(Interpreter):
+    """Results get their old layout back, so that later views stay legal. Inductor fuses both copies away."""
+
+    def run_node(self, node: Node) -> Argument:
+        args = self.fetch_args_kwargs_from_env(node)[0]
+        if node.target not in _CONVOLUTIONS or args[0].ndim != 4 or args[0].dtype is torch.float64:
+            return super().run_node(node)
+        layouts = [torch.channels_last if getattr(arg, "ndim", 0) == 4 else None for arg in args]
+        found, likes = node.target(*map(_laid_out, args, layouts)), node.meta["val"]
+        if isinstance(found, Tensor):
+            return _laid_out(found, dynamo.memory_format(likes))
+        return [t if t is None else _laid_out(t, dynamo.memory_format(likes[n])) for n, t in enumerate(found)]
+
+
+def _laid_out(value: Argument, layout: torch.memory_format | None) -> Argument:
+    return value if layout is None else value.contiguous(memory_format=layout)
+
+
+def by_inductor(module: GraphModule, fakes: list[Argument], device: torch.device, *, draws: bool) -> Function:
     options = {"fallback_random": True}  # draw dropout as the autograd engine does
     options["inplace_buffers"] = False  # or a result may be kept inside a `cat` that is then reused
+    options["triton.mix_order_reduction"] = False  # fails an assertion on a norm's second derivative
     if draws:  # and in the same order, which older compilers do not keep by themselves
         options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
     if device.type == "cpu":
@@ -73,17 +98,5 @@ def by_inductor(
         )
         for node in module.graph.find_nodes(op="placeholder"):
             node.meta.pop("val", None)  # or that wrapper takes the graph for an export, without sizes
-    try:
-        with torch.no_grad(), autocast_off(device), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the compiler's own workings
-            with patches.without_outer_loop_fusion():
-                return dynamo.inductor(module, examples, options)
-    except dynamo.Restart:
-        raise
-    except Exception as error:
-        if messages.is_missing_compiler(error):
-            raise RuntimeError(
-                "compile=True needs a C++ compiler, and none was found. Install one (such as g++), name it "
-                "in the CXX environment variable, or leave compile off."
-            ) from error
-        raise refused(f"Inductor could not compile it ({repr(error)[:200]})", "Simplify it") from error
+    with torch.no_grad(), autocast_off(device), warnings.catch_warnings(action="ignore"):
+        return dynamo.inductor(module, fakes, options)
