@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import operator
 import threading
 import types
 import warnings
@@ -54,6 +55,7 @@ Changes: TypeAlias = list[tuple[object, str, object]]
 
 forget: Callable[[types.CodeType], None] = torch._dynamo.eval_frame.remove_from_cache
 memory_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
+weight_norm_backward = torch.ops.aten._weight_norm_interface_backward.default
 _LEVELS = "debug", "info", "warning", "error"
 _SETTINGS: dict[str, object] = {
     "allow_rnn": True,
@@ -103,12 +105,28 @@ def patched(changes: Changes, fn: Callable[[], T]) -> T:
     changes = [change for change in changes if hasattr(*change[:2])]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
 
-    def with_changes() -> T:
+    def make(changes: Changes) -> None:
         for change in changes:
             setattr(*change)
+
+    def with_changes() -> T:
+        make(changes)
         return fn()
 
-    return ensuring(with_changes, lambda: [setattr(*change) for change in before])
+    return ensuring(with_changes, lambda: make(before))
+
+
+def followable(getter: Any) -> Function | None:
+    """In Python, an `operator.itemgetter` or `attrgetter`, which Dynamo cannot call. None for all else."""
+    if not isinstance(getter, operator.itemgetter | operator.attrgetter):
+        return None
+    is_item, keys = isinstance(getter, operator.itemgetter), getter.__reduce__()[1]
+
+    def get(tree: Any) -> Any:
+        found = [tree[key] if is_item else functools.reduce(getattr, key.split("."), tree) for key in keys]
+        return found[0] if len(found) == 1 else tuple(found)
+
+    return get
 
 
 def default_device() -> torch.device | None:
@@ -129,7 +147,8 @@ _BY_OP = hasattr(torch.backends.cudnn, "conv")
 def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Into the first of each pair. On a GPU that is one kernel for each dtype."""
     for dtype in {target.dtype for target, _ in pairs}:
-        torch._foreach_copy_(*zip(*[pair for pair in pairs if pair[0].dtype is dtype], strict=True))
+        targets, sources = zip(*[pair for pair in pairs if pair[0].dtype is dtype], strict=True)
+        torch._foreach_copy_(targets, sources)
 
 
 class BeforeWrites(TorchDispatchMode):
@@ -190,11 +209,21 @@ def hint(size: Any) -> Any:
 def inductor(graph: GraphModule, examples: list[Any], options: dict[str, bool]) -> Function:
     """`torch.compile` would capture the graph again."""
     from torch._inductor import compile, list_options, lowering
-    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.codegen.cpp import CppKernel, CppScheduling
 
     options = {name: value for name, value in options.items() if name in list_options()}
     # This fusion has no switch, and miscompiles layer norm's second derivative beside a transpose.
     changes: Changes = [(CppScheduling, "can_fuse_vertical_outer_loop", lambda *_: False)]
+    cascades: Any = getattr(CppKernel, "need_use_acc_helper", None)
+
+    def cascades_if_varying(kernel: Any, kind: str, dtype: torch.dtype, use_scalar: bool) -> object:
+        """Inductor would ask whether a sum is long, and so compile again for each one that becomes so."""
+        sizes = kernel.call_ranges[kernel.reduction_depth :] if (kind, dtype) == ("sum", torch.float) else ()
+        return any(getattr(size, "free_symbols", ()) for size in sizes) or cascades(
+            kernel, kind, dtype, use_scalar
+        )
+
+    changes.append((CppKernel, "need_use_acc_helper", cascades_if_varying))
     # From torch 2.13 this op's lowering fixes the image's size, only to call the same kernel.
     op = torch.ops.aten.convolution_backward.default
     with mock.patch.dict(lowering.lowerings, {op: lowering.fallback_handler(op, add_to_fallback_set=False)}):

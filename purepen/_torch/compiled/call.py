@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,17 +43,14 @@ class CompiledCall(TorchCall):
         self._quick_key = (
             getattr(critic, "__code__", None) or id(critic),
             id(options.params) if is_module(options.params) else None,
-            form_of(objective),
-            options.second_derivative,
-            options.replays,
+            *(form_of(objective), options.second_derivative, options.replays),
         )
         first = next(iter(xp.flatten(options.real)[0]), None)
         if (script := _repeatable.get(self._quick_key)) is None or not isinstance(first, Tensor):
             return super().value()
         problem = make_problem(xp, objective, options, first.device)
-        return Repeat(options, problem).outcome(script) or perform(
-            objective, options, self._value, problem=problem
-        )
+        repeated = Repeat(options, problem).outcome(script)
+        return repeated or perform(objective, options, self._value, problem=problem)
 
     def solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
         objective = problem.objective
@@ -75,11 +73,11 @@ class CompiledCall(TorchCall):
         return is_tracked and objective.has_gradient and not (is_split or has_stand_ins)
 
     def _solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
-        critic_fn = getattr(run.parameters.critic_fn, "func", run.parameters.critic_fn)
+        critic_fn: Any = getattr(run.parameters.critic_fn, "func", run.parameters.critic_fn)
         code, modules = getattr(critic_fn, "__code__", type(critic_fn)), run.parameters.modules
         mode = Mode(differentiates, self.options.replays, dynamo.default_device())
         # What shapes a program and Dynamo does not see; and enough to tell unlike critics apart.
-        key = (
+        key: Hashable = (
             getattr(code, "__qualname__", code),
             tuple([type(module).__qualname__ for module in modules]),
             tuple([(tensor.shape, tensor.requires_grad) for tensor in run.stand_ins.tensors]),
@@ -87,9 +85,8 @@ class CompiledCall(TorchCall):
             *(problem.method, problem.is_split, run.route, mode),
         )
         script, critic = _remember(_scripts, key, _scripts.get(key) or Script()), (*modules, code)[0]
-        step = Step(run, problem, mode)
         _repeatable.pop(self._quick_key, None)
-        cause, may_pass = None, False
+        step, cause, may_pass = Step(run, problem, mode), None, False
         try:
             if id(critic) not in script.uncompiled and (result := step.result(script)):
                 if self._quick_key and step.is_repeatable:

@@ -71,7 +71,7 @@ class Script:
         code = script.passes.__code__.replace(co_name=name, co_qualname=name)
         self._passes = types.FunctionType(code, vars(script))
         weakref.finalize(self, dynamo.forget, code).atexit = False
-        self._variants, self._misses, self._has_warned = 0, collections.Counter[str](), False
+        self._variants, self._misses = 0, collections.Counter[str]()
         self._reasons: list[str] = []  # why each variant does not serve a capture's call, the latest first
         self.annealing, self._numpy_floats = Annealing(), dict[str, float]()
         self.uncompiled = weakref.WeakValueDictionary[int, object]()  # the critics that it could not serve
@@ -101,14 +101,11 @@ class Script:
     def _note(self, miss: str) -> None:
         """Why the latest variant did not serve. One reason that keeps coming back earns a warning."""
         miss = " ".join(re.sub(r"^[\d/]+: ", "", miss.partition("\n")[0]).split())
-        self._misses[kind := re.sub(r"-?\d[\d.e+-]*", "", miss.partition("#")[0]).strip()] += 1
-        if self._misses[kind] == _MISSES_BEFORE_WARNING and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"compile=True keeps compiling this critic again, because this no longer holds: {miss}. Keep "
-                "a number that changes in a tensor, pad a size that the critic loops over, or leave compile "
-                "off."
-            )
+        has_warned = _MISSES_BEFORE_WARNING in self._misses.values()
+        self._misses[kind := re.sub(r"-?\d[\d.e+-]*", "", miss.partition("#")[0]).strip()] += not has_warned
+        if self._misses[kind] == _MISSES_BEFORE_WARNING and not has_warned:
+            remedy = "Keep a changing number in a tensor, pad a size it loops over, or leave compile off"
+            warn(f"compile=True keeps compiling this critic, because this no longer holds: {miss}. {remedy}.")
 
 
 class _Capture:
@@ -121,7 +118,7 @@ class _Capture:
     def of(self, run: Callable[[object], Trees], on_miss: Function, numbers: dict[str, float]) -> Trees:
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The .grad attribute")  # which Dynamo itself reads
+                warnings.filterwarnings("ignore", "The .grad attribute|Dynamo ")  # both are Dynamo's own
                 changes = dynamo.for_capturing(self, numbers)
                 return dynamo.patched(changes, lambda: run(dynamo.callback(self._backend, on_miss)))
         except dynamo.Failure:

@@ -98,9 +98,9 @@ class _Graph:
 
 
 def _fixed_by_a_graph(value: Argument) -> Hashable:
-    if not isinstance(value, Tensor):
-        return value  # type: ignore[no-any-return]
-    return value.data_ptr() if type(value) is nn.Parameter else (value.shape, value.stride())
+    if type(value) is nn.Parameter:
+        return value.data_ptr()
+    return (value.shape, value.stride()) if isinstance(value, Tensor) else value
 
 
 def _memory_of(tensor: Tensor) -> Tensor:

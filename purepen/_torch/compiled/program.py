@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,8 @@ from purepen._torch.settings import NO_CHANGE, Settings, autocast_off, ensuring
 from purepen._torch.state.modules import Modules
 from purepen._torch.state.stored import spent
 
-GPUS = ("cuda",)
+GRAPHED_ON = "cuda"
+_SORTS = {False: "constant", True: "differentiable"}
 
 
 class Mode(NamedTuple):
@@ -47,13 +48,13 @@ class Layout(NamedTuple):
         leaves: The inputs that get a gradient.
         result: The objective's value and what comes beside it, with a zero for each tensor.
         written: The inputs that get new values, each with whether autograd would count that write.
-        outputs: For each of the captured graph's own outputs, the input that it is, or else its sort.
+        outputs: For each of the captured graph's own outputs, the input that it is, or else one of `_SORTS`.
     """
 
     leaves: list[int]
     result: Tree
     written: list[tuple[int, bool]]
-    outputs: list[int | Literal["constant", "differentiable"]]
+    outputs: list[int | str]
 
 
 class Solution(NamedTuple):
@@ -85,9 +86,8 @@ class Program:
             batches=[],
             scalars=None,  # type: ignore[arg-type]
         )
-        self._tracked = list(map(xp.is_trainable, inputs))
+        self._tracked, self._written = list(map(xp.is_trainable, inputs)), set[int]()
         self.is_deferred = mode.differentiates and problem.objective.reduction == "none"
-        self._written = set[int]()
 
         inputs = list(map(dynamo.hint, inputs))
         inputs += [self.ones(problem)] if self.is_deferred else []
@@ -99,9 +99,9 @@ class Program:
                 if not messages.is_about_a_symbol(error):
                     raise
                 traced = tracing.traced(self._uncompiled, fakes := self._fakes(is_fixed=True))
-        traced = tracing.channels_last(traced, fakes) if self.device.type in GPUS else traced
+        traced = tracing.channels_last(traced, fakes)
         self._code = self._compiled = tracing.by_inductor(traced, fakes, self.device, draws=self.draws)
-        if mode.replays and self.device.type in GPUS:
+        if mode.replays and self.device.type == GRAPHED_ON:
             self._code = Graphed(self._compiled, traced, self.device)
         self._unchecked, self._checked_at = 2 if tracing.is_symbolic(fakes) else 1, list[object]()
 
@@ -190,11 +190,12 @@ class Program:
             if not all(leaf in positions for leaf in gradients):
                 raise Uncompilable("a custom Function uses a trainable tensor that it is not given")
             outputs, leaves = replay.rest(), [tensor for tensor in positions if tensor in gradients]
+            sorts = [_SORTS[self._differentiates and xp.is_trainable(output)] for output in outputs]
             self.layout = Layout(
                 [positions[leaf] for leaf in leaves],
                 xp.tree_map(lambda _: 0, result[:2]),
                 [(positions[target], private.version(target) > 0) for target in written],
-                [self._kind_of(output, positions) for output in outputs],
+                [positions.get(t, s) if xp.is_own(t) else s for t, s in zip(outputs, sorts, strict=True)],
             )
             made = [t for t, kind in zip(outputs, self.layout.outputs, strict=True) if isinstance(kind, str)]
             if learns:
@@ -205,11 +206,6 @@ class Program:
             return [private.plain(t).detach() if isinstance(t, Tensor) else t for t in results]
 
         return run, ensuring(solve, settings.restore)
-
-    def _kind_of(self, output: Argument, positions: dict[Tensor, int]) -> Argument:
-        if isinstance(output, Tensor) and output in positions:
-            return positions[output]
-        return "differentiable" if self._differentiates and xp.is_trainable(output) else "constant"
 
     def _check(self, inputs: Sequence[Argument]) -> None:
         """Against the engine itself, at the first size and at the next."""

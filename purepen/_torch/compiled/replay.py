@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,7 +62,7 @@ def _make_runnable(module: GraphModule) -> None:
     graph, starts = module.graph, list[int]()
     for number, node in enumerate(nodes := list(graph.nodes)):
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            node.target, node.kwargs = _called, {}
+            node.target, node.kwargs = operator.call, {}
         elif node.target is script.aside:
             starts.append(number)
         elif apply := getattr(node.target, "stands_for", None):
@@ -72,10 +73,6 @@ def _make_runnable(module: GraphModule) -> None:
                 for other in reversed(aside):
                     graph.erase_node(other)
     module.recompile()
-
-
-def _called(block: GraphModule, *args: Argument) -> Argument:
-    return block(*args)
 
 
 class Replay(Interpreter):

@@ -104,8 +104,7 @@ def tensors_in(tree: Tree) -> list[Tensor]:
 
 def _scores(evaluation: Evaluation, output: Tree, rows: int) -> Scores:
     """As `Evaluation.output` shapes them. The engine checks them."""
-    picked = output if evaluation.score is None else evaluation.score(output)
-    found = tensors_in(picked)
+    found = tensors_in(picked := output if evaluation.score is None else evaluation.score(output))
     if evaluation.needs_batch and evaluation.segments is None and rows == evaluation.pack:
         # Dynamo can get `in` wrong between symbolic sizes.
         found = [t if t.ndim and (t.shape[0] == rows or t.shape[0] == 1) else t[None] for t in found]

@@ -1,5 +1,6 @@
 """The two ways to run a script. Each is a `capture.Caller`, and makes a result of what the program gives."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from purepen._torch.arrays import Argument
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.attempts import report
 from purepen._torch.call import with_buffers
+from purepen._torch.compat import dynamo
 from purepen._torch.compiled.capture import Script, Variant
 from purepen._torch.compiled.causes import Uncompilable, cause_of
 from purepen._torch.compiled.program import Mode, Program, Solution
@@ -55,8 +57,8 @@ class Step:
                 trees = script.capture(self, arguments)
         if trees is None:
             return None
-        solution = self._solution
-        return Result(solution.value, _filled(solution.aux, trees, problem), solution.leaves, self._pullback)
+        value, aux, leaves, *_ = self._solution
+        return Result(value, _filled(aux, trees, problem), leaves, self._pullback)
 
     def obstacle(self, script: Script) -> str | None:
         """Capture and compile, but run nothing. The result is the cause of a failure."""
@@ -69,11 +71,10 @@ class Step:
         return None
 
     def meets(self, module: nn.Module) -> bool:
-        run, evaluation = self._run, self._problem.evaluations[0]
-        if not (run.parameters.may_close_over or evaluation.score) or module in run.parameters.modules:
-            return False
-        run.meet(module)
-        return True
+        parameters, score = self._run.parameters, self._problem.evaluations[0].score
+        if is_new := bool(parameters.may_close_over or score) and module not in parameters.modules:
+            self._run.meet(module)
+        return is_new
 
     def program(self, module: GraphModule, inputs: list[Argument]) -> Program:
         return Program(module, self._standing_in(inputs), self._run, self._problem, self._mode)
@@ -96,12 +97,9 @@ class Step:
         if program.draws and run.generators.is_unread:
             run.generators.seed()
 
-        if program.is_deferred:
-            self._pullback = _deferred(program, inputs)
-            self._solution = solution = program([*inputs, program.ones(self._problem)])
-        else:
-            self._solution = solution = program(inputs)
-            self._pullback = Stored(solution.gradients)
+        deferred = _deferred(program, inputs) if program.is_deferred else None
+        self._solution = solution = program([*inputs, program.ones(self._problem)] if deferred else inputs)
+        self._pullback = deferred or Stored(solution.gradients)
         run.seen.changed |= bool(program.layout.written)
         writes_copies = all(id(inputs[n]) in run.snapshot.swapped for n, _ in program.layout.written)
         is_undone = not (self._problem.objective.advances_state or (variant.is_pure and writes_copies))
@@ -131,16 +129,14 @@ class Repeat:
                 return None
         except (Declined, Exception):  # the `Step` finds out whose fault an error is
             return None
-        solution, objective = self._solution, problem.objective
+        (value, aux, leaves, gradients, _), objective = self._solution, problem.objective
         report(self._seen, objective)
-        libraries.refuse_private_optimiser(solution.leaves)
-        outcome = Outcome(solution.value, _filled(solution.aux, trees, problem))
+        libraries.refuse_private_optimiser(leaves)
+        outcome = Outcome(value, _filled(aux, trees, problem))
         if objective.advances_state:
             parameters = Parameters(options.critic_fn, options.params, takes_params=options.takes_params)
             outcome = with_buffers(outcome, parameters, self._written.__contains__)
-        linked = [True] * len(solution.leaves)
-        value = attach.attach(outcome.value, solution.leaves, Stored(solution.gradients), linked)
-        return Outcome(value, *outcome[1:])
+        return Outcome(attach.attach(value, leaves, Stored(gradients), [True] * len(leaves)), *outcome[1:])
 
     def outputs(self, variant: Variant, inputs: Sequence[Argument]) -> Sequence[Argument]:
         program, key = variant.program, self._options.key
@@ -148,24 +144,23 @@ class Repeat:
             raise Declined
         self._written = {inputs[number] for number, _ in program.layout.written}
         self._seen = Seen(batch_norm=program.batch_norm)
-        solve = functools.partial(program, inputs, writes=self._problem.objective.advances_state)
-        if key is None or not (program.draws or isinstance(key, torch.Generator)):
-            self._solution = solve()
-        else:
-            generators = Generators(key, program.device)
+        is_drawn_from = key is not None and (program.draws or isinstance(key, torch.Generator))
+        generators = Generators(key, program.device) if is_drawn_from else None
 
-            def seeded() -> Solution:
-                if program.draws:
-                    generators.seed()
-                return solve()
+        def solve() -> Solution:
+            if generators and program.draws:
+                generators.seed()
+            return program(inputs, writes=self._problem.objective.advances_state)
 
-            self._solution = ensuring(seeded, generators.close)
+        self._solution = ensuring(solve, generators.close) if generators else solve()
         return self._solution.outputs
 
 
 def _arguments(script: Script, critic_fn: Function, leading: Tree, problem: Problem) -> tuple[Tree, ...]:
     """Those of `script.passes`. The numbers become tensors, so that a new value is no new code."""
     data, examples, evaluations = problem.data, problem.batches, problem.evaluations
+    if score := dynamo.followable(evaluations[0].score):
+        evaluations = [dataclasses.replace(own, score=score) for own in evaluations]
     as_tensor = functools.partial(xp.as_tensor, device=data.device, dtype=xp.wide_dtype(data))
     if problem.method == "vmap":
         examples = [take(xp, *pair, 0, 1) for pair in zip(examples, problem.samples, strict=True)]
@@ -190,9 +185,8 @@ def _filled(aux: Tree, trees: dict[str, Tree], problem: Problem) -> Tree:
 
 def _deferred(program: Program, inputs: Sequence[Argument]) -> Pullback:
     """The program runs again for the caller's weights, on the values that the inputs have now."""
-    start = Position(program.device)
     with torch.no_grad():
-        inputs = list(map(xp.copy, inputs))
+        start, inputs = Position(program.device), list(map(xp.copy, inputs))
 
     def pullback(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         assert cotangent is not None

@@ -24,16 +24,13 @@ def fakes_for(module: GraphModule, *, is_fixed: bool) -> list[Argument]:
     def number(value: Argument) -> Argument:
         return int(value) if is_fixed and isinstance(value, torch.SymInt) else value
 
+    def like(t: Tensor) -> Tensor:
+        shape, strides = [*map(number, t.shape)], [*map(number, t.stride())]
+        return torch.empty_strided(shape, strides, dtype=t.dtype, device=t.device)
+
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     with dynamo.fake_mode():
-        return [
-            torch.empty_strided(
-                [*map(number, t.shape)], [*map(number, t.stride())], dtype=t.dtype, device=t.device
-            )
-            if isinstance(t, Tensor)
-            else number(t)
-            for t in examples
-        ]
+        return [like(t) if isinstance(t, Tensor) else number(t) for t in examples]
 
 
 def is_symbolic(fakes: Sequence[Argument]) -> bool:
@@ -41,12 +38,13 @@ def is_symbolic(fakes: Sequence[Argument]) -> bool:
 
 
 def traced(fn: Function, fakes: list[Argument]) -> GraphModule:
-    mode, table = "symbolic" if is_symbolic(fakes) else "fake", {aten.mm.default: _outer_product}
+    table: Argument = {aten.mm.default: _outer_product, dynamo.weight_norm_backward: _weight_norm_backward}
     # In torch 2.8, a collection makes the tracer forget a tensor that only autograd still holds.
     with collector_off(), dynamo.accepting_real_tensors():
-        module: GraphModule = make_fx(fn, table, tracing_mode=mode)(*fakes)
+        module: GraphModule = make_fx(fn, table, "symbolic" if is_symbolic(fakes) else "fake")(*fakes)
     vars(module).pop("shape_env", None)  # of which Inductor can make no key for its cache
-    module.graph.eliminate_dead_code()
+    # Batch norm's schema does not tell of its writes.
+    module.graph.eliminate_dead_code(lambda node: node.is_impure() or "batch_norm." in str(node.target))
     for node in module.graph.find_nodes(op="get_attr"):
         if any(user.target is not aten.lift_fresh_copy.default for user in node.users):
             raise Uncompilable("a custom Function reads a tensor that it is not given")
@@ -60,8 +58,14 @@ def _outer_product(a: Tensor, b: Tensor) -> Tensor:
     return a * b if type(a.shape[1]) is int and a.shape[1] == 1 else NotImplemented
 
 
+def _weight_norm_backward(g: Tensor, v: Tensor, gain: Tensor, norm: Tensor, dim: int) -> Sequence[Tensor]:
+    """Inductor would leave it unfused, and log each one."""
+    along = (g * (unit := v / norm)).sum_to_size(gain.shape)
+    return ((g - unit * along) * (gain / norm)).to(v.dtype), along.to(gain.dtype)
+
+
 def channels_last(module: GraphModule, fakes: list[Argument]) -> GraphModule:
-    """With convolutions in cuDNN's own layout. Inductor would leave their derivatives as they are."""
+    """With convolutions in their kernels' own layout. Inductor would leave their derivatives as they are."""
     convolves = any(node.target in _CONVOLUTIONS for node in module.graph.nodes)
     return traced(_ChannelsLast(module).run, fakes) if convolves else module
 
@@ -91,11 +95,10 @@ def by_inductor(module: GraphModule, fakes: list[Argument], device: torch.device
     if draws:  # and in the same order, which older compilers do not keep by themselves
         options |= {"reorder_for_locality": False, "reorder_for_peak_memory": False}
     if device.type == "cpu":
-        options["layout_optimization"] = False  # only the forward convolutions would go channels-last
+        options["layout_optimization"] = False  # which knows only of the forward convolutions
         # No Python between the kernels. That wrapper can crash on a custom op.
-        options["cpp_wrapper"] = all(
-            getattr(node.target, "namespace", "aten") == "aten" for node in module.graph.nodes
-        )
+        namespaces = {getattr(node.target, "namespace", "aten") for node in module.graph.nodes}
+        options["cpp_wrapper"] = namespaces == {"aten"}
         for node in module.graph.find_nodes(op="placeholder"):
             node.meta.pop("val", None)  # or that wrapper takes the graph for an export, without sizes
     with torch.no_grad(), autocast_off(device), warnings.catch_warnings(action="ignore"):

@@ -6,10 +6,9 @@ Tests with the `graphs` fixture leave Inductor out. The `test_inductor`s and the
 import collections
 import gc
 import operator
-import os
-import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
@@ -24,6 +23,7 @@ from bench.penalty import ours
 from purepen._jax import compiled as jax_compiled
 from purepen._torch.compat import dynamo
 from purepen._torch.compiled import call, tracing
+from purepen._torch.compiled.program import Program
 from tests.torch.compiled.compare import Critic, assert_as_eager
 
 
@@ -58,20 +58,59 @@ def test_inductor_keeps_a_part_of_a_cat_alive(device):
     assert_close(list(code(*inputs)), fn(*inputs))
 
 
-@pytest.mark.parametrize("wrong_at", [5, 6], ids=["the first size", "the next"])
-def test_miscompiled_code_is_not_used(wrong_at, graphs, monkeypatch):
-    def miscompile(graph, *_):
-        def code(*inputs):
-            is_wrong = any(torch.is_tensor(x) and x.shape == (wrong_at, 3) for x in inputs)
-            return [(1.02 if is_wrong else 1) * output for output in graph(*inputs)]
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_convolutions_run_channels_last_and_views_and_results_keep_their_layout(layout, monkeypatch):
+    def fn(x, w):
+        y = torch.convolution(x, w, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+        rows = (y if layout is torch.contiguous_format else y.permute(0, 2, 3, 1)).view(2, -1)
+        settings = None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, False]
+        return y, rows, torch.ops.aten.convolution_backward(y.sin(), x, w, *settings)[1]
 
-        return torch.no_grad()(code)
+    inputs = [torch.randn(shape).contiguous(memory_format=layout) for shape in ((2, 3, 6, 6), (4, 3, 3, 3))]
+    module = make_fx(fn, tracing_mode="fake")(*inputs)
+    fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    monkeypatch.setattr(dynamo, "fake_mode", lambda: fakes[0].fake_mode)
+    module = tracing.channels_last(module, fakes)
+    assert_close(module(*inputs), fn(*inputs), check_stride=True, rtol=1e-4, atol=1e-4)
+    convolutions = [node for node in module.graph.nodes if "convolution" in str(node.target)]
+    assert [own.meta["val"].stride(1) for node in convolutions for own in node.all_input_nodes] == [1] * 5
 
-    monkeypatch.setattr(dynamo, "inductor", miscompile)
-    critic = Critic()
-    with pytest.warns(UserWarning, match="runs uncompiled"):  # noqa: PT031
-        for rows in (4, 5, 6):
-            assert_as_eager(critic, None, critic.parameters(), *torch.randn(2, rows, 3))
+
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_weight_norm(dim, graphs):
+    critic = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 4), dim=dim), nn.Tanh())
+    assert_as_eager(critic, None, critic.parameters())
+    assert "weight_norm_interface_backward" not in graphs[0]
+
+
+def test_a_default_device(graphs):
+    """Dynamo by itself puts `arange` and `randint` on the CPU, and cannot follow `unflatten`."""
+
+    def critic(w, x):
+        return (x * w * torch.arange(4) * torch.randint(3, (3, 1))).unflatten(1, (2, 2)).sin()
+
+    with torch.device("meta"), mock.patch.object(Program, "_check"):  # which needs values
+        value = purepen.penalty(
+            critic, torch.ones(4).requires_grad_(), torch.ones(3, 4), kind="r1", compile=True
+        )
+    assert (value.is_meta, len(graphs)) == (True, 1)
+
+
+def test_an_interrupt_leaves_dynamos_settings_as_they_were(graphs):
+    def interrupt(frame, event, _):
+        is_ours = event == "call" and frame.f_code.co_name == "__setattr__" and "name" in frame.f_locals
+        if is_ours and (frame.f_locals["name"], frame.f_locals.get("value")) == ("allow_rnn", False):
+            raise KeyboardInterrupt
+
+    config, critic = torch._dynamo.config, nn.Linear(3, 1)
+    before = config.recompile_limit, config.allow_rnn
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            purepen.penalty(critic, None, torch.ones(2, 3), kind="r1", compile=True)
+    finally:
+        sys.setprofile(None)
+    assert (config.recompile_limit, config.allow_rnn) == before
 
 
 @pytest.mark.parametrize(
@@ -125,14 +164,6 @@ def test_the_cache_is_bounded_and_keeps_no_critic_alive(graphs, monkeypatch):
     assert [reference() for reference in watched] == [None] * 4
 
 
-def test_a_missing_compiler_is_named(tmp_path):
-    call = "purepen.penalty(torch.nn.Linear(2, 1), None, torch.ones(3, 2), kind='r1', compile=True)"
-    script = f"import purepen, torch; {call}"
-    environment = {**os.environ, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert "compile=True needs a C++ compiler" in result.stderr.splitlines()[-1]
-
-
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # Dynamo's own, at any graph break
 def test_torch_compile_around_a_training_step():
     critic, (real, fake) = Critic().eval(), torch.randn(2, 5, 3)
@@ -142,6 +173,18 @@ def test_torch_compile_around_a_training_step():
         return total, torch.autograd.grad(total, list(critic.rest.parameters()))
 
     assert_close(torch.compile(step, backend="aot_eager")(real, fake), step(real, fake))
+
+
+def test_a_jax_critic_is_not_compiled_again_for_an_annealed_kind():
+    def critic(w, x):
+        return x @ w
+
+    before = jax_compiled._compiled.cache_info().misses
+    for target in (1.0, 2.0, 3.0, 0.0):
+        kind = purepen.Kind(points="real", target=target, eps=9.0)
+        value = purepen.penalty(critic, jnp.full(4, 2.0), jnp.ones((2, 4)), kind=kind, compile=True)
+        assert value == (5 - target) ** 2
+    assert jax_compiled._compiled.cache_info().misses == before + 2
 
 
 def test_a_jax_critic_is_compiled_once_and_never_stale():

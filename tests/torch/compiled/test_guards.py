@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import purepen
-from tests.torch.compiled.compare import assert_as_eager
+from tests.torch.compiled.compare import assert_as_eager, training_run
+from tests.torch.critics.harness import Net
 
 pytestmark = pytest.mark.usefixtures("graphs")
 
@@ -25,6 +27,8 @@ def last_gain():
 
 
 class Strengthened(torch.autograd.Function):
+    strength = 1.0
+
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
@@ -32,7 +36,7 @@ class Strengthened(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, g):
-        return 3 * ctx.saved_tensors[0] ** 2 * g * STRENGTH
+        return 3 * ctx.saved_tensors[0] ** 2 * g * STRENGTH * Strengthened.strength
 
 
 class Slotted:
@@ -51,12 +55,13 @@ class Critic(nn.Module):
         first = nn.utils.spectral_norm(nn.Linear(3, 8))
         self.body = nn.Sequential(first, nn.LeakyReLU(0.2), nn.Dropout(), nn.Linear(8, 1))
         self.fade, self.offsets, self.table, self.log = 0.5, torch.zeros(3), np.ones(3, np.float32), []
-        self.slotted = Child()
+        self.slotted, self.numpy_gain = Child(), np.sqrt(2)
         self.slotted.gain = first.bias.gain = 1.0
 
     def forward(self, x):
         x = Strengthened.apply((x + self.offsets).sin()) * torch.as_tensor(self.table, device=x.device)
         x = x * self.slotted.gain * self.body[0].bias.gain
+        x = x * self.numpy_gain
         return self.body(x) ** self.power * self.fade * GAIN * last_gain()
 
 
@@ -77,6 +82,8 @@ CHANGES = {
     "deep in a helper's global": lambda critic, patch: patch.setitem(SETTINGS.gains, "last", [2.0]),
     "a replaced helper": lambda critic, patch: patch.setitem(globals(), "last_gain", lambda: 4.0),
     "a global that a backward reads": lambda critic, patch: patch.setitem(globals(), "STRENGTH", 3.0),
+    "a Function's class attribute": lambda critic, patch: patch.setattr(Strengthened, "strength", 0.2),
+    "a NumPy float": lambda critic, patch: patch.setattr(critic, "numpy_gain", np.sqrt(3)),
     "a parameter's attribute": lambda critic, patch: patch.setattr(critic.body[0].bias, "gain", 2.0),
     "a slot": lambda critic, patch: patch.setattr(critic.slotted, "gain", 2.0),
     "a plain tensor": lambda critic, patch: patch.setattr(critic, "offsets", torch.ones(3)),
@@ -106,7 +113,7 @@ class Gains:
 def unless_dynamo_lacks(feature):
     try:
         yield
-    except purepen.UnsupportedCritic as error:
+    except UserWarning as error:
         if feature not in str(error):
             raise
         pytest.skip(f"this torch cannot follow {feature}, and the call says so")
@@ -154,6 +161,75 @@ def test_a_number_that_keeps_changing_earns_one_warning_that_names_it():
             critic.fade = step / 10
             assert_as_eager(critic, None, critic.parameters())
     assert len(warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "options"),
+    [
+        ("wgan-gp", {"target": [1, 0.5, 0, 2], "eps": [0, 0.1, 0.2, 0]}, {}),
+        ("r1", {"power": [2, 1, 3, 2.5]}, {"reduction": "none"}),
+        ("wgan-lp", {"target": [0.1, 0.2, 0.3, 0]}, {"chunk_size": 1}),
+        ("dragan", {"noise": [0.5, 0.4, 0.3, 0.2]}, {}),
+        ("approx-r1", {"noise": [0.5, 0.4, 0.3, 0.2]}, {}),
+    ],
+    ids=str,
+)
+def test_an_annealed_kind_compiles_only_once_more(name, numbers, options, graphs):
+    critic = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    counts = []
+    for step in range(4):
+        kind = purepen.Kind.named(name, **{field: values[step] for field, values in numbers.items()})
+        assert_as_eager(critic, None, critic.parameters(), kind=kind, key=step, **options)
+        counts.append(len(graphs))
+    assert counts[1:] == [2 * counts[0]] * 3
+
+
+class Quiet(warnings.catch_warnings):
+    def __enter__(self):
+        super().__enter__()
+        warnings.simplefilter("ignore")
+
+
+def test_numpys_floats_as_in_stylegan(graphs):
+    """A constant one may be branched on, and one that changes becomes an input."""
+
+    def forward(net, x):
+        with Quiet():
+            gain = float(net.gain * np.sqrt(0.5))
+        return net.layer(x * gain if gain != 1 else x).sin() * net.fade
+
+    critic = Net(forward, layer=nn.Linear(3, 1))
+    critic.gain = np.sqrt(3)
+    for critic.fade in np.linspace(0.1, 1, 4):
+        assert_as_eager(critic, None, critic.parameters())
+    assert len(graphs) == 2
+
+
+WRITES = {
+    "foreach": lambda net, x: torch._foreach_add_([net.mean, net.scale], 0.1),
+    "through data": lambda net, x: net.mean.data.lerp_(x.detach().mean(0), 0.1),
+    "an aten op on a view": lambda net, x: torch.ops.aten.mul_.Scalar(net.scale[1:], 1.1),
+    "out": lambda net, x: torch.add(net.mean, 0.1, out=net.mean),
+    "batch norm's op": lambda net, x: torch.batch_norm(
+        x, None, None, net.mean, net.scale, True, 0.1, 1, False
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The critic uses batch norm")
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_to_a_buffer_happens_once_a_pass(write, graphs):
+    def forward(net, x):
+        write(net, x)
+        return net.layer((x - net.mean) * net.scale.clone()).sin()
+
+    def run(compile):
+        net = Net(forward, layer=nn.Linear(3, 1))
+        net.mean, net.scale = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.ones(3))
+        return training_run(net, compile=compile, kind="r1")
+
+    assert_close(run(True), run(False))
+    assert len(graphs) == 1
 
 
 class Meter:

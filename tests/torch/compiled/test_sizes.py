@@ -1,5 +1,7 @@
 """After a second size, one compilation serves them all."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import purepen
+from purepen._torch.compat import dynamo
 from tests.torch.compiled.compare import assert_as_eager
 from tests.torch.critics.harness import Net
 
@@ -52,13 +55,26 @@ def test_a_size_that_the_critic_branches_on_is_guarded(graphs):
     assert len(graphs) == 3
 
 
+def test_inductor_adds_no_guard_on_a_size_and_can_cache_its_code(monkeypatch):
+    """It would ask whether an outer product or a sum is small, and fix a convolution's strides."""
+    critic, counters = (
+        nn.Sequential(nn.Conv2d(2, 3, 3, 2), nn.SiLU(), nn.Conv2d(3, 2, 1)),
+        torch._dynamo.utils.counters,
+    )
+    critic = Net(lambda net, x: net.head(net.body(x).sum((2, 3))), body=critic, head=nn.Linear(2, 1))
+    monkeypatch.setattr(dynamo, "inductor", spy := mock.Mock(wraps=dynamo.inductor))
+    bypassed = counters["aot_autograd"]["autograd_cache_bypass"]
+    for rows, size in (17, 8), (18, 10), (20, 13), (40, 64):
+        assert_as_eager(critic, None, critic.parameters(), *torch.randn(2, rows, 2, size, size), kind="r1")
+    assert (spy.call_count, counters["aot_autograd"]["autograd_cache_bypass"]) == (2, bypassed)
+
+
 def energies(net, positions, edges, molecule, molecules):
     distances = (positions[edges[0]] - positions[edges[1]]).norm(dim=1, keepdim=True)
     return positions.new_zeros(molecules).index_add(0, molecule[edges[0]], net(distances)[:, 0])
 
 
 def test_inductor_on_changing_numbers_of_nodes_edges_and_graphs():
-    # Wide enough: Inductor 2.8 unrolls a product of up to 32 numbers, which fixes its size.
     net = nn.Sequential(nn.Linear(1, 32), nn.SiLU(), nn.Linear(32, 1))
     for molecules, atoms, bonds in (2, 6, 9), (4, 7, 12), (3, 10, 8), (5, 5, 5), (2, 9, 20):
         positions, forces = torch.randn(2, atoms, 3)
