@@ -56,6 +56,8 @@ Changes: TypeAlias = list[tuple[object, str, object]]
 forget: Callable[[types.CodeType], None] = torch._dynamo.eval_frame.remove_from_cache
 memory_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
 weight_norm_backward = torch.ops.aten._weight_norm_interface_backward.default
+SETTING_MEMORY = "set_", Tensor.set_, getattr(torch.ops.aten, "shallow_copy_data_", "set_")
+"""The targets in Dynamo's graph of `tensor.set_(...)` and `tensor.data = ...`."""
 _LEVELS = "debug", "info", "warning", "error"
 _SETTINGS: dict[str, object] = {
     "allow_rnn": True,
@@ -293,8 +295,10 @@ def for_capturing(detours: Detours, numbers: dict[str, float]) -> Changes:
     return [
         *((torch._dynamo.config, name, value) for name, value in _SETTINGS.items()),
         detour(UnspecializedNNModuleVariable, "call_function", module),
+        detour(UnspecializedNNModuleVariable, "var_getattr", _held_apply),
         detour(AutogradFunctionVariable, "call_apply", function),
         detour(AutogradFunctionVariable, "var_getattr", _class_attribute),
+        detour(AutogradFunctionVariable, "tp_getattro_impl", _class_attribute),  # its name in torch 2.16
         detour(TorchInGraphFunctionVariable, "call_function", factory),
         detour(VariableBuilder, "_wrap", number),
         detour(NumpyVariable, "call_function", _of_constants),
@@ -312,8 +316,17 @@ def for_capturing(detours: Detours, numbers: dict[str, float]) -> Changes:
 _IS_ALLOWED, _GUARD_LENGTH = trace_rules.is_callable_allowed, GuardBuilder.SEQUENCE_LENGTH
 
 
+def _held_apply(module: Variable, tx: Any, name: str) -> Variable:
+    """Up to torch 2.11, Dynamo takes a module's `self.op = Kernel.apply` for a method of its own."""
+    held = vars(module.value).get(name)
+    is_apply = isinstance(getattr(held, "__self__", None), torch.autograd.function.FunctionMeta)
+    if is_apply and module.source and not tx.output.side_effects.has_pending_mutation_of_attr(module, name):
+        return VariableTracker.build(tx, held, AttrSource(module.source, name))
+    return None
+
+
 def _class_attribute(function: Variable, tx: Any, name: str) -> Variable:
-    """Before torch 2.16, Dynamo does not guard what it reads of a custom Function's class."""
+    """Dynamo does not guard what it reads of a custom Function's class, or cannot read it."""
     value = getattr(function.fn_cls, name, _class_attribute)
     if inspect.isroutine(value) or not function.source:
         return None

@@ -1,6 +1,5 @@
 """Whether compiled code gives what its graph gives, but for rounding."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -20,9 +19,9 @@ def compare(found: Sequence[Argument], expected: Callable[[float], Sequence[Argu
 
     A larger error must be one that a step of `eps` explains. One sign or the other crosses the same kinks.
     """
-    distance = functools.partial(_distance, expected=(exact := _wide(expected(0))))
-    error = distance(_wide(found))
-    if error > _ALLOWED and not any(error < 3 * distance(_wide(expected(step))) for step in (eps, -eps)):
+    exact = _wide(expected(0))
+    error = _distance(_wide(found), exact)
+    if error > _ALLOWED and not any(error < 3 * _distance(_wide(expected(e)), exact) for e in (eps, -eps)):
         raise Uncompilable(f"Inductor's code for it is {error:.0%} off, which rounding does not explain")
     return bool(exact[0].isfinite().all())
 

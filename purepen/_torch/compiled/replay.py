@@ -20,6 +20,7 @@ from purepen._core.samples import Segments
 from purepen._core.trees import Hole, Packed, Skeleton
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
+from purepen._torch.compat import dynamo
 from purepen._torch.compiled import script
 from purepen._torch.compiled.causes import Uncompilable
 
@@ -127,7 +128,7 @@ class Replay(Interpreter):
         remaining = iter(tensors)
         for node in nodes[:-1]:
             try:
-                if node.target in (Tensor.set_, "set_"):
+                if node.target in dynamo.SETTING_MEMORY:
                     raise Uncompilable("it gives a tensor other memory, where `copy_` would compile")
                 self.env[node] = next(remaining) if node.target is script.given else self.run_node(node)
             except Exception as error:

@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 
 from tests.torch.critics.cases import cases_where
 from tests.torch.critics.checks import check
@@ -19,6 +20,8 @@ UNCOMPILED = (
     "Activation checkpointing, reentr-sequential",
     "Activation checkpointing, non-re-sequential",
 )
+if torch.__version__ < "2.9":
+    UNCOMPILED += ("MultiheadAttention, TransformerE-encoder",)
 
 
 @pytest.mark.parametrize(("case", "outcome"), cases_where("batch", "yes"))
