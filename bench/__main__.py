@@ -14,6 +14,7 @@ from bench import (
     attention,
     chart,
     checkpoints,
+    compile_time,
     counts,
     force_field,
     growth,
@@ -29,6 +30,7 @@ from bench.harness import WORKLOADS, Settings
 from purepen._torch.compat.features import find
 
 OTHERS = {
+    "compile-time": compile_time.run,
     "counts": counts.run,
     "growth": growth.run,
     "checkpoints": checkpoints.r1,
@@ -72,6 +74,7 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False
     jax.config.update("jax_default_matmul_precision", "highest")
     warnings.filterwarnings("ignore", "The critic uses batch norm|Attempting to run cuBLAS")
+    warnings.filterwarnings("error", "compile=")  # or a compiled column could time uncompiled code
     settings = Settings(
         torch.device(options.device),
         options.seconds,

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bench.harness import AGREEMENT, GradientStep, Workload, distance
+from bench.harness import AGREEMENT, GradientStep, Settings, Workload, distance
 from bench.jobs import Job
+from purepen._core.options import Compile
 
 
 def compiled_by_torch(
@@ -35,3 +36,13 @@ def compiled_by_torch(
         verdict = f"wrong by {error:.0e}"
     print(*refusals, sep="\n", file=sys.stderr)
     return verdict
+
+
+def like_the_peer(work: Workload) -> Compile:
+    """On a GPU both replay a CUDA graph."""
+    return "reduce-overhead" if work.real.is_cuda else True
+
+
+def against_the_peer(settings: Settings, ours: GradientStep, peer: GradientStep | str) -> object:
+    """Our speed, from rounds of these two alone."""
+    return settings.speeds({"peer": peer, "ours": ours})["ours"] if callable(peer) else ""

@@ -7,7 +7,7 @@ import purepen
 from bench.flops import flops
 from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
 from bench.jobs import JOBS
-from bench.peer import compiled_by_torch
+from bench.peer import against_the_peer, compiled_by_torch, like_the_peer
 from bench.published import PUBLISHED, THIN
 from purepen._cli.measure import peak_bytes
 
@@ -39,11 +39,13 @@ def _measure(settings: Settings, name: str, title: str) -> dict[str, object]:
     work, job = Workload.named(name, settings.device), JOBS[title]
     steps, peer = {"by hand": job.by_hand(work), "speed": job.ours(work)}, {}
     steps["autograd.grad"] = job.by_hand(work, purepen.autograd.grad)
-    if settings.compile and (name in THIN or title == "step"):
+    if settings.compile:
         peer["torch.compile"] = compiled_by_torch(job, work, job.by_hand(work)())
-        steps["compiled"] = job.ours(work, compile=True)
+        steps["compiled"] = job.ours(work, compile=like_the_peer(work))
     check_agreement(name, {contender: step() for contender, step in steps.items()})
     cells = settings.speeds({**steps, **peer})
+    if peer:
+        cells["compiled over torch.compile"] = against_the_peer(settings, steps["compiled"], *peer.values())
     if name in PUBLISHED:
         peak, own_peak = (peak_bytes(step, settings.device) for step in (steps["by hand"], steps["speed"]))
         cells["memory"] = f"{own_peak / peak:.2f}"

@@ -73,11 +73,11 @@ class CompiledCall(TorchCall):
         return is_tracked and objective.has_gradient and not (is_split or has_stand_ins)
 
     def _solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
-        critic_fn: Any = getattr(run.parameters.critic_fn, "func", run.parameters.critic_fn)
-        code, modules = getattr(critic_fn, "__code__", type(critic_fn)), run.parameters.modules
+        critic_fn, modules = run.parameters.critic_fn, run.parameters.modules
+        code: Any = getattr(getattr(critic_fn, "func", critic_fn), "__code__", type(critic_fn))
         mode = Mode(differentiates, self.options.replays, dynamo.default_device())
         # What shapes a program and Dynamo does not see; and enough to tell unlike critics apart.
-        key: Hashable = (
+        key = (
             getattr(code, "__qualname__", code),
             tuple([type(module).__qualname__ for module in modules]),
             tuple([(tensor.shape, tensor.requires_grad) for tensor in run.stand_ins.tensors]),
