@@ -13,6 +13,7 @@ from torch.nn.functional import softplus
 
 import purepen
 from bench.harness import GradientStep, Workload
+from purepen._core.options import Compile
 
 Grad = Callable[..., Sequence[Tensor]] | None
 """A function with the signature of `torch.autograd.grad`. `None` stands for `torch.func.vjp`."""
@@ -39,7 +40,7 @@ class Job(NamedTuple):
             return sdpa_kernel(SDPBackend.MATH)(step)  # a checkpoint attends again in `backward()`
         return step
 
-    def ours(self, work: Workload, *, compile: bool = False) -> GradientStep:
+    def ours(self, work: Workload, *, compile: Compile = False) -> GradientStep:
         return _step(work, functools.partial(self.call, compile=compile))
 
 
@@ -121,7 +122,7 @@ def _critic_loss(work: Workload, **options: Any) -> Tensor:
     )[0]
 
 
-def _gradient_loss(work: Workload, compile: bool) -> Tensor:
+def _gradient_loss(work: Workload, compile: Compile) -> Tensor:
     return purepen.gradient_loss(work.critic, None, work.real, loss=_eikonal_loss, compile=compile)[0]
 
 

@@ -11,11 +11,12 @@ from torch import Tensor
 from bench.full_size import FULL_SIZE
 from bench.harness import AGREEMENT, GradientStep, Settings, Workload, distance, milliseconds, print_table
 from bench.jobs import JOBS, Job
-from bench.peer import compiled_by_torch
+from bench.peer import against_the_peer, compiled_by_torch, like_the_peer
 from purepen._cli.measure import Step, peak_bytes
 
 ROUNDS = 3
 """The least number, since a full-size step can take seconds."""
+OVER_PEER = "compiled over torch.compile"
 IN_BFLOAT16 = ("patch_bn", "step"), ("patch_bn", "R1"), ("resnet_gn", "WGAN-GP")
 
 
@@ -56,7 +57,7 @@ def _row(settings: Settings, name: str) -> dict[str, object]:
                 "speed": milliseconds(settings.time({"purepen": ours}, ROUNDS)["purepen"]),
                 "memory": f"{peak_bytes(ours, settings.device) / 2**20:,.0f} MiB",
             }
-    columns = ["by hand", "speed", *["compile=True", "torch.compile"] * settings.compile, "memory"]
+    columns = ["by hand", "speed", *["compiled", "torch.compile", OVER_PEER] * settings.compile, "memory"]
     columns += ["both in CUDA graphs"] * on_gpu
     return {"workload": name, "job": size.job} | {column: cells.get(column, "") for column in columns}
 
@@ -66,10 +67,13 @@ def _measure(settings: Settings, name: str, job: Job, work: Workload) -> dict[st
     by_hand, ours, peer = job.by_hand(work), {"speed": job.ours(work)}, {}
     if settings.compile:
         peer["torch.compile"] = compiled_by_torch(job, work, truth, bound)
-        ours["compile=True"] = job.ours(work, compile=True)
+        ours["compiled"] = job.ours(work, compile=like_the_peer(work))
     for step in ours.values():
-        _check(name, step, truth, bound)
+        for _ in range(3):  # the third call is the first that replays a CUDA graph
+            _check(name, step, truth, bound)
     cells = settings.speeds({"by hand": by_hand, **ours, **peer}, ROUNDS)
+    if peer:
+        cells[OVER_PEER] = against_the_peer(settings, ours["compiled"], *peer.values())
     theirs, own = (peak_bytes(step, settings.device) for step in (by_hand, ours["speed"]))
     cells["memory"] = f"{own / theirs:.2f} of {theirs / 2**20:,.0f} MiB"
     # torch's checkpoint reads the generator's state, which a capture may forbid.

@@ -19,7 +19,16 @@ from purepen._core.objectives import (
     Penalty,
     on_packed,
 )
-from purepen._core.options import Backend, Function, Key, Method, Options, Reduction, SecondDerivative
+from purepen._core.options import (
+    Backend,
+    Compile,
+    Function,
+    Key,
+    Method,
+    Options,
+    Reduction,
+    SecondDerivative,
+)
 from purepen._core.report import Report
 from purepen._core.stats import Outcome, Stats
 from purepen._core.trees import Packed
@@ -67,7 +76,7 @@ def penalty(
     reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
-    compile: bool = False,
+    compile: Compile = False,
     detach: bool = True,
     detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
@@ -99,6 +108,7 @@ def penalty(
         method: `"vmap"` takes each sample's gradient alone; `"batch"` that of the summed scores.
         chunk_size: Work on this many samples at a time, in bounded memory.
         compile: Compile the critic and both derivatives, by `torch.compile`'s machinery or `jax.jit`.
+            `"reduce-overhead"` also replays a torch critic's code as a CUDA graph.
         detach: False lets the gradient reach `real` and `fake` too.
         detach_args: True makes the arrays in `args` and `kwargs` constants.
         second_derivative: `"difference"` estimates that of the kernels that have none.
@@ -138,7 +148,7 @@ def value_and_grad(
     segments: Array | None = None,
     method: Method = "batch",
     chunk_size: int | None = None,
-    compile: bool = False,
+    compile: Compile = False,
     detach: bool = True,
     detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
@@ -172,7 +182,7 @@ def input_gradients(
     segments: Array | None = None,
     method: Method = "batch",
     chunk_size: int | None = None,
-    compile: bool = False,
+    compile: Compile = False,
 ) -> T:
     """Each sample's gradient of its summed scores, shaped like `x`.
 
@@ -206,7 +216,7 @@ def gradient_loss(
     segments: Array | None = None,
     method: Method = "batch",
     chunk_size: int | None = None,
-    compile: bool = False,
+    compile: Compile = False,
     detach: bool = False,
     detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
@@ -259,7 +269,7 @@ def per_sample_grads(
     score: Function | None = None,
     mask: Tree = None,
     chunk_size: int | None = None,
-    compile: bool = False,
+    compile: Compile = False,
     detach: bool = True,
     detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",
@@ -312,7 +322,7 @@ def critic_loss(
     reduction: Reduction = "mean",
     method: Method = "batch",
     chunk_size: int | None = None,
-    compile: bool = False,
+    compile: Compile = False,
     detach: bool = True,
     detach_args: bool = False,
     second_derivative: SecondDerivative = "exact",

@@ -124,7 +124,7 @@ class Penalty(Objective):
 
         def of_squares(squares: Array, output: Output) -> PerSample:
             squares = terms.scaled(squares, terms.one_or_nan(xp, x, output.scores, samples), samples)
-            squares = squares + kind.eps if kind.eps else squares
+            squares = squares + kind.eps if xp.is_own(kind.eps) or kind.eps else squares
             return self._kept(xp, batch, output, samples.means(terms.term(xp, kind, squares)), squares)
 
         def of_gradients(gradients: list[Array], output: Output) -> PerSample:

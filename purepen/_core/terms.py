@@ -28,16 +28,18 @@ def squared_slopes(xp: Arrays, kind: Kind, before: Scores, after: Scores, sample
 
 
 def term(xp: Arrays, kind: Kind, squares: Array) -> Array:
-    if kind.target == 0 and kind.power % 2 == 0:
+    """In compiled code, a number of the kind that is annealed is a 0-d array, with no value to branch on."""
+    knows_target, knows_power = not xp.is_own(kind.target), not xp.is_own(kind.power)
+    if knows_target and knows_power and kind.target == 0 and kind.power % 2 == 0:
         return squares if kind.power == 2 else squares ** (int(kind.power) // 2)
     # Beside a target, a floor under the squares is lost in rounding, and is cheaper than `root`'s mask.
-    norms = xp.sqrt(squares.clip(_FLOOR)) if kind.target > 1e-2 else root(xp, squares)
+    norms = xp.sqrt(squares.clip(_FLOOR)) if knows_target and kind.target > 1e-2 else root(xp, squares)
     excess = norms - kind.target
     if kind.term == "one-sided":
         excess = xp.relu(excess)
-    elif kind.power % 2:
+    elif not knows_power or kind.power % 2:
         excess = xp.relu(excess) + xp.relu(-excess)  # abs, with one slope at zero in both frameworks
-    return excess ** (int(kind.power) if kind.power % 1 == 0 else kind.power)
+    return excess ** (int(kind.power) if knows_power and kind.power % 1 == 0 else kind.power)
 
 
 def root(xp: Arrays, squares: Array) -> Array:

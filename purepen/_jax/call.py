@@ -37,6 +37,8 @@ class JaxCall:
     def __init__(self, objective: Objective, options: Options) -> None:
         self.options = options
         self.parameters = Parameters(options.critic_fn, options.params, takes_params=options.takes_params)
+        if options.compile and options.backend == "jax" and not xp.is_staging():
+            objective = compiled.annealed(objective, options.critic_fn)
         self.problem = make_problem(xp, objective, options, None)
         self._folds_keys = self._saw_batch_norm = False
         asks = options.second_derivative == "difference" and options.backend == "jax"

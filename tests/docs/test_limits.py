@@ -191,7 +191,7 @@ def test_the_table_has_these_rows_and_columns():
 @pytest.mark.parametrize("cells", DOCUMENTED, ids=lambda cells: cells[0])
 def test_each_row_is_true(cells):
     if cells[0] == "A gradient in `forward`" and not hasattr(torch._dynamo.config, "trace_autograd_ops"):
-        cells = [*cells[:4], "raises", *cells[5:]]
+        cells = [*cells[:4], "uncompiled", *cells[5:]]
     assert [outcome(cells[0], column) for column in COLUMNS] == cells[1:]
 
 

@@ -119,6 +119,7 @@ def captured(step):
         {"method": "vmap"},
         {"key": 5},
         {"compile": True},
+        {"compile": "reduce-overhead"},
     ],
     ids=str,
 )

@@ -177,7 +177,7 @@ def test_its_flags_are_state_and_its_gradient_is_in_a_returned_tree():
     assert_same(
         purepen.value_and_grad(model, None, x, kind="r1")[1]["critic.weight"], twin.critic.weight.grad
     )
-    with pytest.raises(purepen.UnsupportedCritic, match=r"compile=True.*requires_grad"):
+    with pytest.warns(UserWarning, match=r"runs uncompiled.*requires_grad"):
         purepen.penalty(model, None, x, kind="r1", compile=True)
     purepen.critic_loss(model, None, x, -x, kind="r1")[0].backward()
     assert [p.requires_grad for p in model.parameters()] == [False, False, True, True]

@@ -46,5 +46,6 @@ def is_about_a_symbol(error: Exception) -> bool:
     return bool(re.search(r"SymInt|symbolic", str(error)))
 
 
-def is_missing_compiler(error: Exception) -> bool:
-    return "C++ compiler" in str(error)
+def is_about_waiting(warning: Warning | str) -> bool:
+    """Whether `torch.cuda.set_sync_debug_mode` saw the host wait for the device."""
+    return "called a synchronizing" in str(warning)

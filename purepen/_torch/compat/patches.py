@@ -5,11 +5,9 @@ Each wrapper is put in place once and left there, so no interrupt and no second 
 It calls straight through unless its own thread has a `Listener`.
 """
 
-import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Iterator
 
 import torch
 import torch.utils.checkpoint
@@ -186,22 +184,3 @@ def install() -> None:
         # Callers hold `checkpoint` by name, but it calls whatever it has cached under this name.
         vars(body).setdefault("__dynamo_disable", disable(functools.partial(body)))
         _wrap(body, "__dynamo_disable", _checkpoint)
-
-
-_compiling = threading.local()
-
-
-@contextlib.contextmanager
-def without_outer_loop_fusion() -> Iterator[None]:
-    """Inductor's has no switch, and miscompiles layer norm's second derivative beside a transpose."""
-    from torch._inductor.codegen.cpp import CppScheduling
-
-    def unless_ours(original: Function) -> Function:
-        return lambda *args: not getattr(_compiling, "ours", False) and original(*args)
-
-    _wrap(CppScheduling, "can_fuse_vertical_outer_loop", unless_ours)
-    try:
-        _compiling.ours = True
-        yield
-    finally:
-        _compiling.ours = False

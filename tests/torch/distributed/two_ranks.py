@@ -5,6 +5,7 @@ import copy
 import datetime
 import itertools
 import json
+import os
 import sys
 import warnings
 from unittest import mock
@@ -96,7 +97,7 @@ def closed_over(critic, real, fake, alpha):
 
 def compiled(critic, real, fake, alpha):
     if isinstance(critic, FSDPModule):
-        warnings.filterwarnings("ignore", "compile=True: torch cannot capture FSDP2")
+        warnings.filterwarnings("ignore", "compile=True.*torch cannot capture FSDP2")
     return purepen.critic_loss(critic, None, real, fake, alpha=alpha, compile=type(critic) is not Critic)[0]
 
 
@@ -281,8 +282,9 @@ def run_rank(findings, rank, rendezvous):
     dist.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    print(json.dumps(findings(rank)))
+    print(json.dumps(findings(rank)), flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # a device mesh keeps gloo's threads alive, and one can abort Python's own exit
 
 
 if __name__ == "__main__":

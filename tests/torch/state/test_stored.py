@@ -1,5 +1,6 @@
 """A differentiable tensor that the critic stores on itself trains it, or something raises."""
 
+import contextlib
 import copy
 import weakref
 
@@ -143,11 +144,9 @@ def test_one_from_a_checkpoint_is_right_or_raises(place, options):
     critic = Net(run, first=nn.Linear(3, 4), last=nn.Linear(4, 1)).double()
     twin = copy.deepcopy(critic)
     torch.manual_seed(0)
-    if options.get("compile") and torch.__version__ < "2.9":  # whose Dynamo refuses the assignment
-        with pytest.raises(purepen.UnsupportedCritic, match="cannot follow"):
-            CALLS["critic_loss"](critic, **options)
-        return
-    total = CALLS["critic_loss"](critic, **options)
+    is_uncompiled = options.get("compile") and torch.__version__ < "2.9"  # whose Dynamo stops at the store
+    with pytest.warns(UserWarning, match="runs uncompiled") if is_uncompiled else contextlib.nullcontext():
+        total = CALLS["critic_loss"](critic, **options)
     torch.manual_seed(0)
     expected = by_hand("critic_loss", twin) + getattr(twin, place).square().mean()
     assert_same(getattr(critic, place), getattr(twin, place))
