@@ -34,9 +34,8 @@ class Recipe:
         if known is not None:
             return known
         # Detached again, since autograd forbids in-place ops on a view that a Function returns.
-        return [
-            result if result is None else result.detach() for result in self.fn(*map(Tensor.detach, tensors))
-        ]
+        results = self.fn(*map(Tensor.detach, tensors))
+        return [result if result is None else result.detach() for result in results]
 
     def gradients(self, tensors: Sequence[Tensor], wanted: list[bool], cotangents: Results) -> Results:
         pullback = functools.partial(pulled, self.fn, wanted, [c is not None for c in cotangents])
@@ -68,13 +67,18 @@ class PurepenRecomputed(torch.autograd.Function):
 
 
 def _wanted(tensors: Sequence[Tensor], nodes: Sequence[private.Node]) -> list[bool]:
-    """Which need a gradient. torch is slow to say so of a parameter, so one that does answers for all."""
-    found, trains = [], False
+    """Which need a gradient. torch is slow to say so of a parameter, so one answers for its whole pass."""
+    found, task = [], private.running_pass()
     for tensor, node in zip(tensors, nodes, strict=True):
         is_parameter = node is not None and type(tensor) is nn.Parameter
-        found.append((is_parameter and trains) or private.will_run(node))
-        trains |= is_parameter and found[-1]
+        found.append((is_parameter and task in _training) or private.will_run(node))
+        if is_parameter and found[-1]:
+            _training[:] = [task]
     return found
+
+
+_training: list[int] = []
+"""The last backward pass that wanted a parameter's gradient."""
 
 
 def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Tensor) -> Results:

@@ -53,6 +53,9 @@ SETTING_FLAG = (Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__
 # The node whose backward is running. A hook is not given its node, and would form a cycle by holding it.
 running_node: Callable[[], Node] = torch._C._current_autograd_node
 
+# A number for the running backward pass, which no other pass has.
+running_pass: Callable[[], int] = torch._C._current_graph_task_id
+
 # Whether a tensor belongs to a torch.func transform.
 is_wrapped: Callable[[Tensor], bool] = find(
     "_C._functorch.is_functorch_wrapped_tensor",

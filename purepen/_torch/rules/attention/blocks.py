@@ -54,17 +54,18 @@ class Block:
 
     index: Index
     seen: slice
+    is_whole: bool
     weights: Tensor = dataclasses.field(init=False)
     factors: Tensor | None = None
 
     def queries(self, tensor: Tensor) -> Tensor:
-        return _part(tensor, self.index)
+        return tensor if self.is_whole else _part(tensor, self.index)
 
     def keys(self, tensor: Tensor) -> Tensor:
-        return _part(tensor, (*self.index[:-1], self.seen))
+        return tensor if self.is_whole else _part(tensor, (*self.index[:-1], self.seen))
 
     def cells(self, tensor: Tensor) -> Tensor:
-        return _part(tensor, (*self.index, self.seen))
+        return tensor if self.is_whole else _part(tensor, (*self.index, self.seen))
 
     def dropped(self, matrix: Tensor) -> Tensor:
         return matrix if self.factors is None else matrix * self.factors
@@ -148,8 +149,9 @@ class Blocks:
 
     def _sweep(self, q: Tensor, k: Tensor, mask: Tensor | None, lse: Tensor | None = None) -> Iterator[Block]:
         keys = k.shape[-2]
-        for index in indices((*q.shape[:-1], keys), q.device):
-            block = Block(index, slice(max(1, index[-1].stop + self.reach) if self.is_causal else None))
+        for index in (every := list(indices((*q.shape[:-1], keys), q.device))):
+            seen = slice(max(1, index[-1].stop + self.reach) if self.is_causal else None)
+            block = Block(index, seen, is_whole=len(every) == 1 and not self.is_causal)
             logits = (block.queries(q) * self.scale) @ block.keys(k).mT
             bias, unseeing = bias_of(
                 None if mask is None else block.cells(mask),
