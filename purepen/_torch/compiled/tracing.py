@@ -75,13 +75,19 @@ class _ChannelsLast(Interpreter):
 
     def run_node(self, node: Node) -> Argument:
         args = self.fetch_args_kwargs_from_env(node)[0]
-        if node.target not in _CONVOLUTIONS or args[0].ndim != 4 or args[0].dtype is torch.float64:
+        if node.target not in _CONVOLUTIONS or not _gains(args[1 + _CONVOLUTIONS.index(node.target)]):
             return super().run_node(node)
         layouts = [torch.channels_last if getattr(arg, "ndim", 0) == 4 else None for arg in args]
         found, likes = node.target(*map(_laid_out, args, layouts)), node.meta["val"]
         if isinstance(found, Tensor):
             return _laid_out(found, dynamo.memory_format(likes))
         return [t if t is None else _laid_out(t, dynamo.memory_format(likes[n])) for n, t in enumerate(found)]
+
+
+def _gains(weight: Tensor) -> bool:
+    """On a CPU, a wide convolution along one axis alone is slower in channels-last."""
+    is_slower = weight.is_cpu and weight.shape[-1] == 1 < weight.shape[-2] and weight.shape[0] >= 32
+    return weight.ndim == 4 and weight.dtype is not torch.float64 and not is_slower
 
 
 def _laid_out(value: Argument, layout: torch.memory_format | None) -> Argument:
