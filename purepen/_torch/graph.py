@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Container, Iterable, Sequence
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from purepen._core.arrays import Tree
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 from purepen._torch.compat.private import LeafNode, Node, pytree
+
+_node_of_edge = operator.itemgetter(0)
 
 
 def tracked(tensor: Tensor) -> Tensor:
@@ -106,7 +109,7 @@ class Part:
     def parents(self) -> dict[Node, list[Node]]:
         """Those of each node, in the order in which the nodes were made. So each follows its parents."""
         order = sorted(self.nodes, key=private.node_number)
-        return {node: [parent for parent, _ in node.next_functions if parent is not None] for node in order}
+        return {node: list(filter(None, map(_node_of_edge, node.next_functions))) for node in order}
 
     def edges(self, tensors: Sequence[Tensor]) -> list[Node]:
         """`edges`, without the op that it takes to find a leaf's."""
