@@ -295,7 +295,7 @@ def for_capturing(detours: Detours, numbers: dict[str, float]) -> Changes:
     return [
         *((torch._dynamo.config, name, value) for name, value in _SETTINGS.items()),
         detour(UnspecializedNNModuleVariable, "call_function", module),
-        detour(UnspecializedNNModuleVariable, "var_getattr", _held_apply),
+        detour(UnspecializedNNModuleVariable, "var_getattr", _held_op),
         detour(AutogradFunctionVariable, "call_apply", function),
         detour(AutogradFunctionVariable, "var_getattr", _class_attribute),
         detour(AutogradFunctionVariable, "tp_getattro_impl", _class_attribute),  # its name in torch 2.16
@@ -316,11 +316,12 @@ def for_capturing(detours: Detours, numbers: dict[str, float]) -> Changes:
 _IS_ALLOWED, _GUARD_LENGTH = trace_rules.is_callable_allowed, GuardBuilder.SEQUENCE_LENGTH
 
 
-def _held_apply(module: Variable, tx: Any, name: str) -> Variable:
-    """Up to torch 2.11, Dynamo takes a module's `self.op = Kernel.apply` for a method of its own."""
+def _held_op(module: Variable, tx: Any, name: str) -> Variable:
+    """Older Dynamo takes a module's `self.op = Kernel.apply`, or `Tensor.abs`, for a method of its own."""
     held = vars(module.value).get(name)
     is_apply = isinstance(getattr(held, "__self__", None), torch.autograd.function.FunctionMeta)
-    if is_apply and module.source and not tx.output.side_effects.has_pending_mutation_of_attr(module, name):
+    is_op = is_apply or isinstance(held, types.MethodDescriptorType)
+    if is_op and module.source and not tx.output.side_effects.has_pending_mutation_of_attr(module, name):
         return VariableTracker.build(tx, held, AttrSource(module.source, name))
     return None
 

@@ -43,7 +43,7 @@ def is_about_a_value(error: Exception) -> bool:
 
 def is_about_a_symbol(error: Exception) -> bool:
     """Whether one of torch's kernels or derivatives needs a plain number in place of a symbolic one."""
-    return bool(re.search(r"SymInt|symbolic", str(error)))
+    return bool(re.search(r"SymInt|symbolic|not tracked with proxy", str(error)))
 
 
 def is_about_waiting(warning: Warning | str) -> bool:

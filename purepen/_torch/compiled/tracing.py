@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
-from purepen._torch.compat import dynamo
+from purepen._torch.compat import dynamo, messages
 from purepen._torch.compiled.causes import Uncompilable
 from purepen._torch.settings import autocast_off, collector_off
 
@@ -67,7 +67,12 @@ def _weight_norm_backward(g: Tensor, v: Tensor, gain: Tensor, norm: Tensor, dim:
 def channels_last(module: GraphModule, fakes: list[Argument]) -> GraphModule:
     """With convolutions in their kernels' own layout. Inductor would leave their derivatives as they are."""
     convolves = any(node.target in _CONVOLUTIONS for node in module.graph.nodes)
-    return traced(_ChannelsLast(module).run, fakes) if convolves else module
+    try:
+        return traced(_ChannelsLast(module).run, fakes) if convolves else module
+    except RuntimeError as error:
+        if not messages.is_about_a_symbol(error):
+            raise
+        return module  # torch 2.8 cannot trace those strides once an image's size varies
 
 
 class _ChannelsLast(Interpreter):
