@@ -51,7 +51,9 @@ def test_it_is_the_hand_written_step(name, activation, method):
             first=make(),
             last=nn.Linear(4, 1),
         )
-        with mock.patch.object(convolution, "_by_phase", side_effect=convolution._by_phase) as unstrided:
+        with mock.patch.object(
+            convolution, "phases_as_channels", side_effect=narrow.phases_as_channels
+        ) as unstrided:
             assert compare(critic, shape, method=method) == (method == "batch")
         assert unstrided.called == (method == "vmap")
 

@@ -56,16 +56,11 @@ def input_gradient(node: Node, rule: Rule, g: Tensor, x: Tensor) -> Tensor:
 
 def _by_phase(node: Node, g: Tensor, x: Tensor) -> Tensor:
     """Each phase of the stride as a channel of one unstrided convolution, interleaved afterwards."""
-    (stride, padding, *_), weight = convolution_of(node), node._saved_weight
-    axes, channels = len(stride), x.shape[1]
-    taps = [math.ceil(size / step) for size, step in zip(weight.shape[2:], stride, strict=True)]
-    extra = [tap * step - size for tap, step, size in zip(taps, stride, weight.shape[2:], strict=True)]
-    weight = F.pad(weight, [side for amount in reversed(extra) for side in (0, amount)])
-    weight = weight.reshape(*weight.shape[:2], *(n for pair in zip(taps, stride, strict=True) for n in pair))
-    tap_axes = range(2, 2 + 2 * axes, 2)
-    weight = weight.flip(tuple(tap_axes)).permute(1, *(axis + 1 for axis in tap_axes), 0, *tap_axes)
-    ones, zeros, reach = [1] * axes, [0] * axes, [tap - 1 for tap in taps]
-    phases = torch.convolution(g, weight.flatten(0, axes), None, ones, reach, ones, False, zeros, 1)
+    stride, padding, *_ = convolution_of(node)
+    axes, channels, weight = len(stride), x.shape[1], weight_by_phase(node._saved_weight, stride)
+    ones, zeros, reach = [1] * axes, [0] * axes, [taps - 1 for taps in weight.shape[2:]]
+    weight = weight.flip(tuple(range(2, weight.ndim))).transpose(0, 1).contiguous()
+    phases = torch.convolution(g, weight, None, ones, reach, ones, False, zeros, 1)
 
     sizes = [size * step for size, step in zip(phases.shape[2:], stride, strict=True)]
     order = [axis for index in range(axes) for axis in (2 + axes + index, 2 + index)]
@@ -76,3 +71,23 @@ def _by_phase(node: Node, g: Tensor, x: Tensor) -> Tensor:
         padded = phases.permute(0, *order, 1).reshape(-1, *sizes, channels).movedim(-1, 1)
     crop = [(-pad, pad + size - full) for pad, size, full in zip(padding, x.shape[2:], sizes, strict=True)]
     return F.pad(padded, [side for pair in reversed(crop) for side in pair])
+
+
+def weight_by_phase(weight: Tensor, stride: Sequence[int]) -> Tensor:
+    """The weight of the unstrided convolution that gives the same output on `phases_as_channels`."""
+    taps = [math.ceil(size / step) for size, step in zip(weight.shape[2:], stride, strict=True)]
+    return phases_as_channels(weight, stride, [0] * len(stride), taps)
+
+
+def phases_as_channels(
+    tensor: Tensor, stride: Sequence[int], before: Sequence[int], lengths: Sequence[int]
+) -> Tensor:
+    """Padded to `lengths` strides along each axis, with each phase of the stride as a channel."""
+    sides: list[int] = []
+    split: list[int] = []
+    for size, step, pad, length in zip(tensor.shape[2:], stride, before, lengths, strict=True):
+        sides[:0] = pad, length * step - size - pad
+        split += length, step
+    phases = F.pad(tensor, sides).reshape(*tensor.shape[:2], *split)
+    phases = phases.permute(0, 1, *range(3, phases.ndim, 2), *range(2, phases.ndim, 2))
+    return phases.contiguous().flatten(1, 1 + len(stride))

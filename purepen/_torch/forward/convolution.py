@@ -1,14 +1,12 @@
 """A narrow convolution without its stride, for `vmap`, whose backward pass `narrow.py` cannot stop short."""
 
-import math
-from collections.abc import Sequence
-
 from torch import Tensor
 from torch.nn import functional as F
 
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.backward import narrow
+from purepen._torch.backward.narrow import phases_as_channels
 from purepen._torch.compat import private
 from purepen._torch.forward.rearranging import per_axis
 from purepen._torch.rules.convolution import Convolution
@@ -30,20 +28,7 @@ def unstrided(
     layer = Convolution(stride, padding, dilation, False, [0] * axes, groups)
     if not (input.requires_grad and len(padding) == axes and narrow.is_slow(layer, input)):
         return NotImplemented
-    taps = [math.ceil(size / step) for size, step in zip(weight.shape[2:], stride, strict=True)]
-    sizes = zip(input.shape[2:], padding, weight.shape[2:], stride, taps, strict=True)
-    lengths = [(size + 2 * pad - kernel) // step + tap for size, pad, kernel, step, tap in sizes]
-    operands = _by_phase(input, stride, padding, lengths), _by_phase(weight, stride, [0] * axes, taps)
-    return getattr(F, f"conv{axes}d")(*operands, bias)
-
-
-def _by_phase(tensor: Tensor, stride: Sequence[int], before: Sequence[int], lengths: Sequence[int]) -> Tensor:
-    """Padded to `lengths` strides along each axis, with each phase of the stride as a channel."""
-    sides: list[int] = []
-    split: list[int] = []
-    for size, step, pad, length in zip(tensor.shape[2:], stride, before, lengths, strict=True):
-        sides[:0] = pad, length * step - size - pad
-        split += length, step
-    phases = F.pad(tensor, sides).reshape(*tensor.shape[:2], *split)
-    phases = phases.permute(0, 1, *range(3, phases.ndim, 2), *range(2, phases.ndim, 2))
-    return phases.contiguous().flatten(1, 1 + len(stride))
+    kernels = narrow.weight_by_phase(weight, stride)
+    sizes = zip(input.shape[2:], padding, weight.shape[2:], stride, kernels.shape[2:], strict=True)
+    lengths = [(size + 2 * pad - kernel) // step + taps for size, pad, kernel, step, taps in sizes]
+    return getattr(F, f"conv{axes}d")(phases_as_channels(input, stride, padding, lengths), kernels, bias)
