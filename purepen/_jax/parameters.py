@@ -178,12 +178,12 @@ def _holds_ref(variable: Tree) -> bool:
 def _copied(model: Tree) -> Tree:
     """With variables of its own, which hold plain arrays. `nnx.clone` would share each `jax.Ref`."""
     nnx = sys.modules["flax.nnx"]
-    graph, state = nnx.split(nnx.clone(model))
+    graph, state = nnx.split(model)
 
     def plain(path: Tree, own: Tree) -> Tree:
         return own.copy(ref=False, hijax=False) if getattr(own, "hijax", False) or _holds_ref(own) else own
 
-    return nnx.merge(graph, nnx.map_state(plain, state))
+    return nnx.merge(graph, nnx.map_state(plain, state), copy=True)
 
 
 def _variables(model: Tree) -> dict[Tree, Tree]:
