@@ -11,6 +11,8 @@ from bench.harness import AGREEMENT, GradientStep, Settings, Workload, distance
 from bench.jobs import Job
 from purepen._core.options import Compile
 
+OVER_PEER = "compiled over torch.compile"
+
 
 def compiled_by_torch(
     job: Job, work: Workload, truth: Sequence[Tensor], bound: float = AGREEMENT

@@ -11,12 +11,11 @@ from torch import Tensor
 from bench.full_size import FULL_SIZE
 from bench.harness import AGREEMENT, GradientStep, Settings, Workload, distance, milliseconds, print_table
 from bench.jobs import JOBS, Job
-from bench.peer import against_the_peer, compiled_by_torch, like_the_peer
+from bench.peer import OVER_PEER, against_the_peer, compiled_by_torch, like_the_peer
 from purepen._cli.measure import Step, peak_bytes
 
 ROUNDS = 3
 """The least number, since a full-size step can take seconds."""
-OVER_PEER = "compiled over torch.compile"
 IN_BFLOAT16 = ("patch_bn", "step"), ("patch_bn", "R1"), ("resnet_gn", "WGAN-GP")
 
 

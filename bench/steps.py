@@ -7,7 +7,7 @@ import purepen
 from bench.flops import flops
 from bench.harness import Ratio, Settings, Workload, check_agreement, print_table
 from bench.jobs import JOBS
-from bench.peer import against_the_peer, compiled_by_torch, like_the_peer
+from bench.peer import OVER_PEER, against_the_peer, compiled_by_torch, like_the_peer
 from bench.published import PUBLISHED, THIN
 from purepen._cli.measure import peak_bytes
 
@@ -45,7 +45,7 @@ def _measure(settings: Settings, name: str, title: str) -> dict[str, object]:
     check_agreement(name, {contender: step() for contender, step in steps.items()})
     cells = settings.speeds({**steps, **peer})
     if peer:
-        cells["compiled over torch.compile"] = against_the_peer(settings, steps["compiled"], *peer.values())
+        cells[OVER_PEER] = against_the_peer(settings, steps["compiled"], *peer.values())
     if name in PUBLISHED:
         peak, own_peak = (peak_bytes(step, settings.device) for step in (steps["by hand"], steps["speed"]))
         cells["memory"] = f"{own_peak / peak:.2f}"

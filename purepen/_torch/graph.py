@@ -53,6 +53,15 @@ def edges(tensors: Iterable[Tensor]) -> list[Node]:
     return [get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad]
 
 
+def node_of(end: object) -> Node:
+    """Of a tensor or a gradient edge. None for anything that `autograd.grad` would refuse."""
+    if isinstance(end, GradientEdge):
+        return end.node
+    if not (isinstance(end, Tensor) and end.requires_grad):
+        return None
+    return end.grad_fn or get_gradient_edge(end).node
+
+
 def reaches(nodes: Iterable[Node], tensors: Sequence[Tensor]) -> bool:
     """Whether any of `tensors` is among what the nodes were computed from."""
     return not set(edges(tensors)).isdisjoint(nodes)

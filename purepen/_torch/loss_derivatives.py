@@ -206,9 +206,7 @@ class _Derivatives(TorchFunctionMode):
 
 
 def _nodes(ends: Arguments) -> list[Node]:
-    """Of tensors or gradient edges."""
-    edges = [end.node for end in ends if not isinstance(end, Tensor)]
-    return edges + graph.edges(end for end in ends if isinstance(end, Tensor))
+    return [node for node in map(graph.node_of, ends) if node is not None]
 
 
 def _cloned_leaf(tensor: Tensor) -> Tensor | None:

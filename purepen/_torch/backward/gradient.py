@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from purepen._core.arrays import Tree
 from purepen._torch import graph
@@ -41,10 +41,10 @@ def grad(
 
 def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: Sequence[End]) -> Gradients:
     """Run `backward`, a pass from `starts` to `ends` that records a graph, with the rules on its nodes."""
-    last = list(map(_node_of, ends))
+    last = list(map(graph.node_of, ends))
     # One of several ends may have been computed from another, and the pass then goes on through it.
     stops = {node: end for node, end in zip(last, ends, strict=True) if isinstance(end, Tensor)}
-    nodes = graph.behind(map(_node_of, starts), stops if len(ends) == 1 else ())
+    nodes = graph.behind(map(graph.node_of, starts), stops if len(ends) == 1 else ())
     custom = checks.custom_nodes(nodes) if is_eager() else []
     is_large = is_eager() and pays(nodes)
     order = pruning.parents_first(nodes) if is_large else []
@@ -73,7 +73,7 @@ def _of_each_cotangent(
     """For `is_grads_batched`, whose `vmap` is older than `torch.func`'s and can take no rule."""
     rules, cotangents = rules_for(is_last=False, prunes=False), _listed(given)
     with Hooks(rules) as hooks:
-        nodes = hooks.put_on(graph.behind(map(_node_of, starts)))
+        nodes = hooks.put_on(graph.behind(map(graph.node_of, starts)))
     sizes = {len(g) if isinstance(g, Tensor) and g.ndim else 0 for g in cotangents}
     if all(rules[type(node)].reason == "speed" for node in nodes) or len(sizes) > 1 or 0 in sizes:
         return by_torch(starts, ends, given, is_grads_batched=True)
@@ -86,12 +86,3 @@ def _of_each_cotangent(
 
 def _listed(ends: Tree) -> list[Tree]:
     return [ends] if ends is None or isinstance(ends, End) else list(ends)
-
-
-def _node_of(end: object) -> Node:
-    """None for what torch is about to refuse."""
-    if isinstance(end, GradientEdge):
-        return end.node
-    if not (isinstance(end, Tensor) and end.requires_grad):
-        return None
-    return end.grad_fn or get_gradient_edge(end).node

@@ -38,10 +38,9 @@ from torch._guards import TracingContext
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from purepen._core.options import Function
-from purepen._torch.compat.private import BUFFERS, function_modes, pytree
+from purepen._torch.compat.private import BUFFERS, TorchDispatchMode, function_modes, pytree
 from purepen._torch.settings import ensuring
 
 __all__ = ["Failure"]
