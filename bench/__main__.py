@@ -27,7 +27,6 @@ from bench import (
     transformer,
 )
 from bench.harness import WORKLOADS, Settings
-from purepen._torch.compat.features import find
 
 OTHERS = {
     "compile-time": compile_time.run,
@@ -104,7 +103,7 @@ def main() -> None:
 
 
 def _hardware(device: torch.device) -> str:
-    cpu = find("cpu.get_capabilities", dict)().get("cpu_name", platform.machine())
+    cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
     chip = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"

@@ -48,6 +48,7 @@ SLOW = """
     core/promises/ core/test_api.py::test_results_have_the_type core/test_arguments core/test_extra
     core/test_probe core/test_segments
     jax/test_difference jax/test_draws jax/test_libraries jax/test_memory jax/test_meshes
+    jax/test_without_torch
     properties/test_closed_forms properties/test_compiled properties/test_functions
     properties/test_invariances properties/test_merged_pass properties/test_purity
     torch/compat/ torch/compiled/ torch/critics/test_options torch/distributed/ torch/forward/test_control

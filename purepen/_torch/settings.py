@@ -18,7 +18,6 @@ from torch.nn.attention import SDPBackend
 from purepen._core.options import Function
 from purepen._torch.arrays import autocast_dtype
 from purepen._torch.compat import patches, private
-from purepen._torch.compat.features import find
 
 T = TypeVar("T")
 NO_CHANGE = contextlib.nullcontext()
@@ -199,5 +198,5 @@ def attention_kernels() -> list[SDPBackend]:
 
 def allows_tf32() -> bool:
     """Where torch has `fp32_precision`, reading `allow_tf32` raises once the two have been mixed."""
-    precision = find("backends.cuda.matmul.fp32_precision")
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"

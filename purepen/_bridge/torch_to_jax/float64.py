@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, given
-from purepen._torch.compat.features import find
+from purepen._torch.compat import private
 from purepen._torch.rules.rewrites.norms import weight_norm
 from purepen._torch.settings import autocast_off
 
@@ -38,7 +38,7 @@ def _hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(result) if inplace else result
 
 
-SPELLED_OUT: dict[Function, Function] = {F.hardswish: _hardswish, find("_weight_norm"): weight_norm}
+SPELLED_OUT: dict[Function, Function] = {F.hardswish: _hardswish, private.weight_norm: weight_norm}
 """Their CUDA kernels have a float32 constant or root in them, even for float64."""
 
 

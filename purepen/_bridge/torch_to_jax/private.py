@@ -16,8 +16,6 @@ from torch._ops import OpOverload
 # The documented way to see every ATen op, though its module is private.
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from purepen._torch.compat.features import find
-
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
 # Forward-grad mode is off inside a custom Function's forward and on under `no_grad`, and nothing
@@ -50,4 +48,4 @@ def is_composite(op: OpOverload) -> bool:
 @cache
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """The core-ATen decompositions. The public table in `torch.export` takes a second to build."""
-    return find("_decomp._core_aten_decompositions_post_autograd", dict)()
+    return torch._decomp._core_aten_decompositions_post_autograd()

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from purepen._core.arrays import Tree
-from purepen._torch.compat.features import find
 
-all_gather = find("distributed.all_gather_single") or find("distributed.all_gather_into_tensor")
-reduce_scatter = find("distributed.reduce_scatter_single") or find("distributed.reduce_scatter_tensor")
+# Later versions have renamed these, and some builds of torch have no `distributed`.
+all_gather: Any = getattr(dist, "all_gather_single", getattr(dist, "all_gather_into_tensor", None))
+reduce_scatter: Any = getattr(dist, "reduce_scatter_single", getattr(dist, "reduce_scatter_tensor", None))
 TO_DTENSOR = "_FromTorchTensor"
 """The autograd Function of `DTensor.from_local`."""
 _OF_THE_REDUCTION = (

@@ -12,12 +12,12 @@ import threading
 import torch
 import torch.utils.checkpoint
 from torch.autograd import Function as Custom
+from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private
-from purepen._torch.compat.features import find
 
 OURS = "Purepen"
 """The name of each of our autograd Functions starts so; `torch.func` keeps nothing else of a class."""
@@ -52,8 +52,7 @@ class _Local(threading.local):
     listener: Listener | None = None
 
 
-local, _lock = _Local(), threading.RLock()
-_wrapped: set[tuple[object, str]] = set()
+local = _Local()
 
 
 def listener() -> Listener | None:
@@ -77,17 +76,13 @@ def unheard(fn: Function, *args: Argument, **kwargs: Argument) -> Argument:
 
 
 def _wrap(owner: object, name: str, wrapper: Function) -> None:
-    """`wrapper(original)` gives the replacement. A torch that lacks the name is left as it is."""
-    if (owner, name) not in _wrapped and hasattr(owner, name):
-        with _lock:
-            if (owner, name) not in _wrapped:
-                setattr(owner, name, wrapper(getattr(owner, name)))
-                _wrapped.add((owner, name))
+    """`wrapper(original)` gives the replacement."""
+    setattr(owner, name, wrapper(getattr(owner, name)))
 
 
 def _custom_function(original: Function) -> object:
     """`Function.apply` is not shown to modes. Callers may hold it by name, so its base class's is wrapped."""
-    unbound = inspect.getattr_static(find("autograd.function._SingleLevelFunction", Custom), "apply")
+    unbound = inspect.getattr_static(_SingleLevelFunction, "apply")
 
     def apply(cls: type, /, *args: object, **kwargs: object) -> Argument:
         native = unbound.__get__(None, cls)
@@ -126,17 +121,19 @@ def _reentrant_checkpoint(original: Function) -> object:
     return classmethod(apply)
 
 
+_HAS_CHECKPOINT_IMPL = hasattr(torch.utils.checkpoint, "_checkpoint_impl")
+
+
 def _checkpoint(original: Function) -> Function:
     """The other sort would keep what it computes again, for the second derivative."""
     options = {*inspect.signature(torch.utils.checkpoint.checkpoint).parameters, "preserve_rng_state"}
-    takes_tuple = bool(find("utils.checkpoint._checkpoint_impl"))  # of the block's arguments
 
     def checkpoint(*args: Argument, **kwargs: Argument) -> Argument:
         if (mode := listener()) is None or not args or kwargs.get("use_reentrant") is not False:
             return original(*args, **kwargs)
         if by_torch := mode.by_torch(original):
             return unheard(by_torch, *args, **kwargs)
-        if takes_tuple:
+        if _HAS_CHECKPOINT_IMPL:  # which takes the block's arguments as a tuple and a dict
             return mode.checkpointed(args[0])(*args[1], **args[2])
         given = {name: value for name, value in kwargs.items() if name not in options}
         return mode.checkpointed(args[0])(*args[1:], **given)
@@ -172,15 +169,16 @@ def _forward_mode(original: Function) -> Function:
     return enter
 
 
+@functools.cache
 def install() -> None:
     if not APPLY_IS_NATIVE:
-        _wrap(find("autograd.function._SingleLevelFunction"), "apply", _custom_function)
-    _wrap(find("utils.checkpoint.CheckpointFunction"), "apply", _reentrant_checkpoint)
+        _wrap(_SingleLevelFunction, "apply", _custom_function)
+    _wrap(torch.utils.checkpoint.CheckpointFunction, "apply", _reentrant_checkpoint)
     _wrap(torch.autograd, "_engine_run_backward", _backward_pass)
     _wrap(torch.autograd.forward_ad, "enter_dual_level", _forward_mode)
-    if find("utils.checkpoint._checkpoint_impl"):
+    if _HAS_CHECKPOINT_IMPL:
         _wrap(torch.utils.checkpoint, "_checkpoint_impl", _checkpoint)
-    elif (body := find("utils.checkpoint.checkpoint.__wrapped__")) and (disable := find("_disable_dynamo")):
-        # Callers hold `checkpoint` by name, but it calls whatever it has cached under this name.
-        vars(body).setdefault("__dynamo_disable", disable(functools.partial(body)))
+    else:  # callers hold `checkpoint` by name, but it calls whatever it has cached under this name
+        body = vars(torch.utils.checkpoint.checkpoint)["__wrapped__"]
+        vars(body).setdefault("__dynamo_disable", torch._disable_dynamo(functools.partial(body)))
         _wrap(body, "__dynamo_disable", _checkpoint)

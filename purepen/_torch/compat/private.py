@@ -1,8 +1,4 @@
-"""Every private torch name that the backend uses, each with the reason it has no public substitute.
-
-Where torch lacks one, its fallback gives the same results more slowly or in more memory. The few without a
-fallback are those that torch's own `Function.apply`, `Module`, `torch.func` and `autograd.graph` use.
-"""
+"""Every private torch name that the backend uses, each with the reason it has no public substitute."""
 
 import contextlib
 import functools
@@ -27,7 +23,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # it sees the kernels, beneath autograd
 
 from purepen._core.options import Function
-from purepen._torch.compat.features import find
 
 __all__ = ["HigherOrderOperator", "TorchDispatchMode", "pytree", "temporarily_clear_interpreter_stack"]
 
@@ -57,22 +52,19 @@ running_node: Callable[[], Node] = torch._C._current_autograd_node
 running_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 # Whether a tensor belongs to a torch.func transform.
-is_wrapped: Callable[[Tensor], bool] = find(
-    "_C._functorch.is_functorch_wrapped_tensor",
-    lambda tensor: torch.func.debug_unwrap(tensor, recurse=False) is not tensor,
-)
+is_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 # Each thread numbers its nodes in order of creation, which tells a call's graph from older ones.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 # Whether the running backward pass has retain_graph=True.
-keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 # TransformerEncoder asks this before it declines its fast path, and vmap cannot answer.
-mask_is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
+mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 
 # One kernel launch for a whole list of gradients.
-multiply_all = find("_foreach_mul", lambda tensors, factor: [tensor * factor for tensor in tensors])
+multiply_all: Function = torch._foreach_mul
 
 # What tells one storage from another. Asking for `data_ptr` would make a lazy copy take place.
 storage_id: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
@@ -86,26 +78,21 @@ count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 push_function_mode: Callable[[TorchFunctionMode], None] = torch._C._push_on_torch_function_stack
 
 # It moves an RNN's weights on a GPU, which its forward pass may ask for.
-flatten_rnn_weights = find("_cudnn_rnn_flatten_weight")
+flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
+
+# The ops that torch's public functions end in, which is how a function mode knows them.
+weight_norm, pad_sequence = torch._weight_norm, torch._C._nn.pad_sequence
+pack_padded_sequence, pad_packed_sequence = torch._pack_padded_sequence, torch._pad_packed_sequence
+fake_quantize = torch._fake_quantize_learnable_per_tensor_affine
+fake_quantize_per_channel = torch._fake_quantize_learnable_per_channel_affine
 
 # Whether autograd may run a backward pass on an accelerator's own thread.
-is_multithreading_enabled: Callable[[], bool] = find("_C._is_multithreading_enabled", lambda: True)
-set_multithreading_enabled = find("_C._set_multithreading_enabled", lambda enabled: None)
+is_multithreading_enabled: Callable[[], bool] = torch._C._is_multithreading_enabled
+set_multithreading_enabled = torch._C._set_multithreading_enabled
 
 # How deep in torch.func the caller is.
-count_transforms: Callable[[], int] = find("_C._functorch.get_dynamic_layer_stack_depth", lambda: 0)
-leave_transforms = find("_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth", lambda depth: None)
-
-_dispatch_modes_off = find("_C._DisableTorchDispatch", contextlib.nullcontext)
-_lazy_clone = find("_lazy_clone")
-_run_backward = find("autograd.graph._engine_run_backward")
-_apply = vars(find("_C._FunctionBase", object)).get("apply")
-_will_run = find("_C._will_engine_execute_node", lambda node: True)
-_transforms = find("_C._functorch.get_interpreter_stack")
-_dispatch_mode, _TRACER = find("_C._get_dispatch_mode"), find("_C._TorchDispatchModeKey.PROXY")
-_is_forward_grad_enabled = find("_C._is_fwd_grad_enabled", lambda: False)
-_attention_kernel = find("_fused_sdp_choice")
-_knows_dual_level = find("autograd.forward_ad._current_level") is not None
+count_transforms: Callable[[], int] = torch._C._functorch.get_dynamic_layer_stack_depth
+leave_transforms = torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
 
 
 def register_static(cls: type) -> None:
@@ -119,7 +106,7 @@ def register_static(cls: type) -> None:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
-    with function_modes_off(), _dispatch_modes_off(), temporarily_clear_interpreter_stack():
+    with function_modes_off(), torch._C._DisableTorchDispatch(), temporarily_clear_interpreter_stack():
         yield
 
 
@@ -133,7 +120,7 @@ def unseen(fn: Callable[..., T], *args: object) -> T:
     if in_transform():
         with unobserved():
             return fn(*args)
-    with function_modes_off(), _dispatch_modes_off():
+    with function_modes_off(), torch._C._DisableTorchDispatch():
         return fn(*args)
 
 
@@ -147,7 +134,7 @@ def overriding_subclass(types: Sequence[Any]) -> Any:
 
 def in_custom_function() -> bool:
     """Whether an `autograd.Function`'s forward may be running: unlike `no_grad`, it stops forward mode."""
-    return not torch.is_grad_enabled() and not _is_forward_grad_enabled()
+    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
 def running_function() -> tuple[type[torch.autograd.Function], Sequence[object]] | None:
@@ -216,14 +203,9 @@ def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until it or `tensor` is written to, where torch can make one."""
     # A storage that NumPy also points to cannot be resized, and must not move either.
-    if (
-        _lazy_clone
-        and _is_ordinary(tensor)
-        and (tensor.is_cpu or tensor.is_cuda)
-        and tensor.untyped_storage().resizable()
-    ):
+    if _is_ordinary(tensor) and (tensor.is_cpu or tensor.is_cuda) and tensor.untyped_storage().resizable():
         with contextlib.suppress(RuntimeError):  # for shared memory
-            return _lazy_clone(tensor)
+            return torch._lazy_clone(tensor)
     return tensor.clone()
 
 
@@ -263,25 +245,24 @@ def gradients(
 
     Outputs and inputs are tensors or gradient edges.
     """
-    if _run_backward is None:
-        return list(torch.autograd.grad(outputs, inputs, starts, keep, record, allow_unused=True))
     arguments = tuple(outputs), tuple(starts), keep, record, tuple(inputs)
-    return list(_run_backward(*arguments, True, accumulate_grad=False))
+    return list(torch.autograd.graph._engine_run_backward(*arguments, True, accumulate_grad=False))
 
 
 def apply(function: type[torch.autograd.Function], *args: object) -> Any:
     """`function.apply`, less its search for default arguments, which takes longer than a small op."""
-    if _apply is None or in_transform():
-        return function.apply(*args)
-    return _apply.__get__(None, function)(*unwrap_dead_wrappers(args))
+    return function.apply(*args) if in_transform() else eager_apply(function)(*unwrap_dead_wrappers(args))
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Function:
+    """`function.apply` for use outside `torch.func`, with no Python before its `forward`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 def will_run(node: Node) -> bool:
     """Whether the running backward pass needs a gradient for `node`; `needs_input_grad` cannot tell."""
-    if node is None:
-        return False
     try:
-        return _will_run(node)
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf that autograd.grad was asked for
         return True
 
@@ -289,11 +270,10 @@ def will_run(node: Node) -> bool:
 @functools.cache
 def hidden_from_autocast_by_vmap() -> frozenset[str]:
     """The names of the ops on autocast's lists that `vmap` takes apart first."""
-    has = find("_C._dispatch_has_kernel_for_dispatch_key", lambda *_: False)
-    registered = find("_C._dispatch_get_registrations_for_dispatch_key", lambda _: ())
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
     return frozenset(
         name.removeprefix("aten::").partition(".")[0]
-        for name in registered("FuncTorchBatchedDecomposition")
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key("FuncTorchBatchedDecomposition")
         if has(name, "AutocastCUDA") or has(name, "AutocastCPU")
     )
 
@@ -311,10 +291,10 @@ def within_grad(fn: Callable[[], Any]) -> Any:
 FUSED_ATTENTION = tuple(f"_scaled_dot_product_{kernel}" for kernel in ("flash", "efficient", "cudnn"))
 
 
-def has_fused_attention(*args: object, **kwargs: object) -> bool:
+def has_fused_attention(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` would run a kernel that does not keep the whole matrix."""
     try:
-        return _attention_kernel is not None and _attention_kernel(*args, **kwargs) > SDPBackend.MATH.value
+        return torch._fused_sdp_choice(*args, **kwargs) > SDPBackend.MATH.value
     except RuntimeError:  # the device has no choice to make, or none of those allowed applies
         return False
 
@@ -337,24 +317,16 @@ def output_rank(node: Node, number: int) -> int:
 
 def transforms() -> set[str]:
     """The kinds of the running transforms, among "Grad", "Vmap", "Jvp" and "Functionalize"."""
-    if _transforms is None:
-        return {"Grad"} if in_transform() else set()
-    return {level.key().name for level in _transforms() or ()}
+    return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
 
 
 def is_tracing() -> bool:
     """Whether `make_fx` is recording. The compiler is better served by other spellings than eager is."""
-    return None not in (_dispatch_mode, _TRACER) and _dispatch_mode(_TRACER) is not None
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def in_forward_mode() -> bool:
-    if _knows_dual_level:
-        return torch.autograd.forward_ad._current_level >= 0
-    try:
-        with torch.autograd.forward_ad.dual_level():
-            return False
-    except RuntimeError:  # levels do not nest
-        return True
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def hooks_of(tensor: Tensor) -> dict[int, Function]:
@@ -409,9 +381,9 @@ def keras_layers(modules: Iterable[Any]) -> list[object]:
     return [layer for module in modules if "built" in vars(module) for layer in module._flatten_layers()]
 
 
-def parametrize_cache() -> dict[object, Tensor]:
+def parametrize_cache() -> dict[Any, Any]:
     """The weights that `parametrize.cached()` keeps for later forward passes."""
-    return getattr(torch.nn.utils.parametrize, "_cache", {})
+    return torch.nn.utils.parametrize._cache
 
 
 def global_hooks() -> list[Function]:
@@ -422,7 +394,7 @@ def global_hooks() -> list[Function]:
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("purepen.")]
 
 
-_global_hooks = [find(f"nn.modules.module._global{name}", {}) for name in CALL_HOOKS]
+_global_hooks = [getattr(torch.nn.modules.module, f"_global{name}") for name in CALL_HOOKS]
 
 
 def global_pre_hooks() -> Any:
@@ -487,7 +459,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 def forget_optimised_script(module: Any) -> None:
     """After a few runs TorchScript switches to derivatives of its own, which have no second."""
     for name in module._c._method_names():
-        getattr(module._c._get_method(name), "_debug_flush_compilation_cache", lambda: None)()
+        module._c._get_method(name)._debug_flush_compilation_cache()
 
 
 def function_modes() -> list[TorchFunctionMode]:
@@ -551,11 +523,6 @@ def checkpoint_hooks() -> tuple[Function, Function] | None:
 
 pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 push_saving_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-
-
-def eager_apply(function: type[torch.autograd.Function]) -> Function:
-    """`function.apply` for use outside `torch.func`, with no Python before its `forward`."""
-    return function.apply if _apply is None else _apply.__get__(None, function)
 
 
 convolution_settings = operator.attrgetter(

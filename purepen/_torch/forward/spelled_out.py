@@ -11,7 +11,6 @@ from torch import Tensor
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, autocasts, widen
 from purepen._torch.compat import private
-from purepen._torch.compat.features import find
 from purepen._torch.rules.common import autocast_to_float32, batched
 from purepen._torch.rules.rewrites import elementwise, losses, norms, sampling, segments
 from purepen._torch.settings import autocast_off
@@ -178,8 +177,8 @@ EAGER_ONLY: dict[Function, Function] = {
     F.soft_margin_loss: partial(_margin_loss, losses.soft_margin),
     F.ctc_loss: _ctc_loss,
     torch.segment_reduce: _segment_reduce,
-    find("_fake_quantize_learnable_per_tensor_affine"): elementwise.fake_quantize,
-    find("_fake_quantize_learnable_per_channel_affine"): _fake_quantize_per_channel,
+    private.fake_quantize: elementwise.fake_quantize,
+    private.fake_quantize_per_channel: _fake_quantize_per_channel,
     **dict.fromkeys([torch.gather, Tensor.gather], _gather),
     F.embedding: _embedding,
     F.embedding_bag: _embedding_bag,

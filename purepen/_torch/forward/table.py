@@ -14,7 +14,6 @@ from torch import Tensor
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
-from purepen._torch.compat.features import find
 from purepen._torch.forward import convolution, rearranging, recurrent, spelled_out
 from purepen._torch.rules.common import batched
 from purepen._torch.rules.rewrites import determinants, norms
@@ -44,7 +43,7 @@ _UNDER_VMAP: dict[Function, Function] = {
     F.max_unpool1d: functools.partial(rearranging.max_unpool, 1),
     F.max_unpool2d: functools.partial(rearranging.max_unpool, 2),
     F.max_unpool3d: functools.partial(rearranging.max_unpool, 3),
-    find("_C._nn.pad_sequence"): rearranging.pad_sequence,
+    private.pad_sequence: rearranging.pad_sequence,
     torch.bilinear: spelled_out.bilinear,
     **dict.fromkeys([F.rrelu, torch.rrelu], spelled_out.rrelu),
     torch.rrelu_: functools.partial(spelled_out.rrelu, inplace=True),
@@ -63,9 +62,9 @@ _IN_FORWARD_MODE: dict[Function, Function] = {
 
 # These have no forward mode, and go wrong under `vmap` too.
 _IN_EITHER: dict[Function, Function] = {
-    find("_pack_padded_sequence"): rearranging.pack_padded_sequence,
-    find("_pad_packed_sequence"): rearranging.pad_packed_sequence,
-    find("_weight_norm"): norms.weight_norm,
+    private.pack_padded_sequence: rearranging.pack_padded_sequence,
+    private.pad_packed_sequence: rearranging.pad_packed_sequence,
+    private.weight_norm: norms.weight_norm,
     torch.cdist: spelled_out.cdist,
     torch.pdist: norms.pdist,
 }

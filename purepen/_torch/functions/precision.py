@@ -1,12 +1,12 @@
 """Run a function with float32's full precision in torch's products, which by default cuDNN's lack."""
 
 import contextlib
+import operator
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
-from purepen._torch.compat.features import find
 from purepen._torch.settings import ensuring
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ def in_full_float32(fn: Callable[[], T]) -> T:
     torch has older flags, and from 2.9 an `fp32_precision` for each op. Setting an older flag sets the newer
     ones too. Reading it raises if they disagree, so it is changed wherever a kernel could have read it.
     """
-    ops = [op for name in _OPS if hasattr(op := find(f"backends.{name}"), "fp32_precision")]
+    ops = operator.attrgetter(*_OPS)(torch.backends) if hasattr(torch.backends, "fp32_precision") else ()
     precisions, matmul, cudnn = [op.fp32_precision for op in ops], "highest", False
     with contextlib.suppress(RuntimeError):
         matmul = torch.get_float32_matmul_precision()

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Arguments, Keywords, given
-from purepen._torch.compat.features import find
 
 Condition = Callable[[Arguments, Keywords], object]
 
@@ -58,6 +57,6 @@ def is_foreign(func: Function) -> bool:
 def _is_random(name: str) -> bool:
     if _HIDDEN_DRAWS.search(name):
         return True
-    packet = None if name.startswith("__") else find(f"ops.aten.{name.partition('.')[0]}")
+    packet = None if name.startswith("__") else getattr(torch.ops.aten, name.partition(".")[0], None)
     overloads = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)

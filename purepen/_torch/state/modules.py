@@ -6,16 +6,15 @@ import operator
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 
 from purepen._torch.compat import private
-from purepen._torch.compat.features import find
 from purepen._torch.distributed import ddp, libraries
 from purepen._torch.state.snapshot import Snapshot
 
-SCRIPTED = find("jit.ScriptModule", ())
 _name_of = operator.attrgetter("__name__")
-_SPECIAL = frozenset((DistributedDataParallel, SCRIPTED, nn.RNNBase, nn.Embedding, nn.EmbeddingBag))
+_SPECIAL = frozenset((DistributedDataParallel, ScriptModule, nn.RNNBase, nn.Embedding, nn.EmbeddingBag))
 
 
 class Modules:
@@ -56,7 +55,7 @@ class Modules:
         for module in _special(modules):
             if isinstance(module, DistributedDataParallel):
                 self.wrappers.add(module, broadcasts=self._advances)
-            elif isinstance(module, SCRIPTED):
+            elif isinstance(module, ScriptModule):
                 self.scripted.add(module)
             elif isinstance(module, nn.RNNBase):
                 self.recurrent = True

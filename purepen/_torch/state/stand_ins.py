@@ -16,7 +16,6 @@ from purepen._torch.compat import private
 from purepen._torch.forward.passes import ForwardPass
 from purepen._torch.parameters import Parameters
 from purepen._torch.plan import Again
-from purepen._torch.state.modules import SCRIPTED
 from purepen._torch.state.snapshot import Snapshot, Table
 
 _GETTERS = vars(Tensor.__base__)
@@ -112,7 +111,7 @@ class StandIns(NamedTuple):
                     tensor, requires_grad=tensor.requires_grad, dtype=dtype
                 )
                 self.origins[leaf] = tensor
-        scripted = [module for module in modules if isinstance(module, SCRIPTED)]
+        scripted = [module for module in modules if isinstance(module, torch.jit.ScriptModule)]
         return self._replace(swaps=self.swaps + _entries(scripted, self.by_id))
 
     def swap_in(self, snapshot: Snapshot) -> None:
