@@ -103,7 +103,7 @@ def main() -> None:
 
 
 def _hardware(device: torch.device) -> str:
-    cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    cpu = getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name", platform.machine())
     chip = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"

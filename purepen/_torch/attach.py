@@ -123,7 +123,7 @@ class PurepenGradient(torch.autograd.Function):
         if not again:
             ctx.parts = None
         if records:
-            sealed = iter(final([g for g in gradients if g is not None], cotangent, *linked))
+            sealed = iter(refusing(FINAL, [g for g in gradients if g is not None], [cotangent, *linked]))
             gradients = [g if g is None else next(sealed) for g in gradients]
         return None, *gradients
 
@@ -131,7 +131,7 @@ class PurepenGradient(torch.autograd.Function):
 _attached = private.eager_apply(PurepenGradient)
 
 
-_FINAL = (
+FINAL = (
     "A penalty's gradient is stored without a graph, so it cannot be differentiated again. For unrolled "
     'GANs, nest torch.func.grad around the call, with backend="torch".'
 )
@@ -142,9 +142,9 @@ _ONLY_LOGGED = (
 )
 
 
-def final(gradients: Sequence[Tensor], *causes: Tensor) -> Sequence[Tensor]:
-    """`gradients`, which raise if differentiated with respect to anything behind `causes`."""
-    return PurepenFinal.apply(_FINAL, len(gradients), *gradients, *causes)
+def refusing(message: str, tensors: Sequence[Tensor], causes: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The `tensors`, which raise the `message` if differentiated by anything behind `causes`."""
+    return PurepenFinal.apply(message, len(tensors), *tensors, *causes)
 
 
 def without_graph(aux: Packed, value: Tensor) -> Packed:
@@ -156,14 +156,13 @@ def without_graph(aux: Packed, value: Tensor) -> Packed:
     if spent and torch.is_grad_enabled():
         # Through `value` it has an edge to the parameters, without which `autograd.grad` would skip it.
         cause = value if value.requires_grad or is_transformed else value.detach().requires_grad_()
-        refusing = PurepenFinal.apply(_ONLY_LOGGED, len(spent), *[arrays[n] for n in spent], cause)
-        for n, tensor in zip(spent, refusing, strict=True):
+        for n, tensor in zip(spent, refusing(_ONLY_LOGGED, [arrays[n] for n in spent], [cause]), strict=True):
             arrays[n] = tensor
     return Packed(arrays, aux.skeleton)
 
 
 class PurepenFinal(torch.autograd.Function):
-    """Copies of the first `count` tensors, whose backward raises the `message`.
+    """Returns the first `count` tensors. Its backward raises the `message`.
 
     `once_differentiable` will not do: it has no edge to the parameters, so `autograd.grad` skips it.
     """
@@ -172,7 +171,7 @@ class PurepenFinal(torch.autograd.Function):
 
     @staticmethod
     def forward(message: str, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensor.clone() for tensor in tensors[:count])
+        return tuple(tensor.detach() for tensor in tensors[:count])
 
     @staticmethod
     def setup_context(ctx: Context, inputs: Arguments, output: object) -> None:

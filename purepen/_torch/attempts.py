@@ -102,8 +102,11 @@ class _Attempts:
                 self._run.modules.at_start.restore()
             parameters = self._parameters()
         stores = self._plan.stores or any(reference() is not None for reference in run.seen.inputs)
-        if self._plan is not plans.get(key) or stores is not self._plan.stores:
-            plans[key] = self._plan._replace(stores=stores, initialises=False, warms_up=False)
+        if self._plan is not plans.get(key) or stores is not self._plan.stores or run.seen.swapped:
+            swapped = run.seen.swapped or self._plan.swapped
+            plans[key] = self._plan._replace(
+                stores=stores, swapped=swapped, initialises=False, warms_up=False
+            )
         report(run.seen, objective)
         return result
 

@@ -17,7 +17,8 @@ from purepen._core.options import Method
 from purepen._core.samples import rows_of
 from purepen._torch import arrays as xp
 from purepen._torch import definition, graph
-from purepen._torch.compat import messages, private
+from purepen._torch.compat import messages, private, trees
+from purepen._torch.forward.choice import forward_pass
 from purepen._torch.functions import checks
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
@@ -28,7 +29,8 @@ from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.table import rules_for
 from purepen._torch.run import Passes, Run
 from purepen._torch.settings import NO_CHANGE
-from purepen._torch.state.witness import Witness
+from purepen._torch.state.leaks import LeakFinder
+from purepen._torch.state.undo import UndoLog
 
 T = TypeVar("T")
 
@@ -39,14 +41,14 @@ class TorchCritic:
     def __init__(self, run: Run, evaluation: Evaluation, method: Method) -> None:
         self.run, self.evaluation, self.method = run, evaluation, method
         self._transcripts: list[Transcript] | None = None
-        self._watches = False
+        self._sees_ops = False
 
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         return self.forward(x, arrays) if self.method == "batch" else self.vmapped(self.forward, x, arrays)
 
     def untracked(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         """A pass that sees each op. It has no graph, unless the critic takes a gradient of its own."""
-        self._watches = True
+        self._sees_ops = True
         if not self.run.plan.inner_gradient:
             with torch.no_grad():
                 return TorchCritic.output(self, x, arrays)
@@ -135,7 +137,7 @@ class TorchCritic:
         """A pass that will be differentiated `order` times."""
         run, evaluation = self.run, self.evaluation
         data, args, kwargs = evaluation.operands(xp, x, arrays)
-        forward, first_node = run.forward_pass(order, watches=self._watches), private.next_node_number()
+        forward, first_node = forward_pass(run, order, sees_ops=self._sees_ops), private.next_node_number()
         hooks = RemovableHandle.next_id
         try:
             if run.parameters.may_close_over or evaluation.score is not None:
@@ -179,8 +181,7 @@ class TorchCritic:
 
 def _put_rules_outside(output: Tree, first_node: int, *, skips_innermost: bool) -> None:
     """On the graph at each level of the caller's `torch.func`, which may take any number of derivatives."""
-    tensors = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
-    hooks = Hooks(rules_for(is_last=False, prunes=False))
+    tensors, hooks = trees.tensors(output), Hooks(rules_for(is_last=False, prunes=False))
     while tensors:
         hooks.put_behind(() if skips_innermost else tensors, first_node)
         tensors = [torch.func.debug_unwrap(t, recurse=False) for t in tensors if private.is_wrapped(t)]
@@ -197,29 +198,27 @@ def _other_draws() -> UnsupportedCritic:
 
 def output_aside(run: Run, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]) -> Output:
     """An extra pass on the whole of `x`, which leaves nothing behind."""
-    with witnessed(run, [*x, *arrays]) as (trial, witness):
+    with undone(run, [*x, *arrays]) as (trial, leaks):
         output = TorchCritic(trial, evaluation, "batch").untracked(x, arrays)
     output = xp.tree_map(Tensor.clone, output)
-    run.seen.leaked |= witness.leaked
+    run.seen.leaked |= leaks.leaked
     return output
 
 
 @contextlib.contextmanager
-def witnessed(run: Run, data: list[Tensor]) -> Iterator[tuple[Run, Witness]]:
+def undone(run: Run, data: list[Tensor]) -> Iterator[tuple[Run, LeakFinder]]:
     """A trial with no effect on later draws, or on any tensor. What it overwrote is noted in `seen`."""
-    witness, seen = Witness(data), run.seen
+    log, seen = UndoLog(), run.seen
     with run.block(Passes.TRIAL) as run:
         try:
-            with (
-                run.generators.forked(lambda: witness.drew or seen.custom or bool(run.modules.scripted)),
-                witness,
-            ):
-                yield run, witness
+            forked = run.generators.forked(lambda: log.may_have_drawn or seen.custom)
+            with forked, LeakFinder(data, log) as leaks, log:
+                yield run, leaks
         finally:
-            witness.undo()
+            log.undo()
         copies = {xp.address(copy) for copy, _ in run.snapshot.swapped.values()}
-        seen.written.update({key: t for key, t in witness.written.items() if xp.address(t) not in copies})
-        seen.changed |= bool(witness.written or (copies and run.modules.scripted))
+        seen.written.update({key: t for key, t in log.written.items() if xp.address(t) not in copies})
+        seen.changed |= bool(log.written)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback, Stored
+from purepen._torch.forward.choice import as_a_pass
 from purepen._torch.run import Passes, Run
 from purepen._torch.split.interaction import advance_as_whole_batch
 from purepen._torch.state.stand_ins import leaf_for
@@ -81,7 +82,7 @@ def reduced(
     def watched(function: Function) -> Function:
         # Copies of a whole output would hide that one of its tensors was computed from another.
         takes_scores = getattr(function, "name", "") == "loss" and not objective.shows_gradients
-        function = run.watched(function, guards_scores=takes_scores)
+        function = as_a_pass(run, function, guards_scores=takes_scores)
         return function if wrap is None else wrap(function)
 
     return objective.with_functions(watched).reduce(xp, results, problem.scalars)

@@ -11,8 +11,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from purepen._core.arrays import Tree
 from purepen._torch import arrays as xp
-from purepen._torch.compat import private
-from purepen._torch.compat.private import LeafNode, Node, pytree
+from purepen._torch.compat import private, trees
+from purepen._torch.compat.private import LeafNode, Node
 
 _node_of_edge = operator.itemgetter(0)
 
@@ -69,10 +69,7 @@ def reaches(nodes: Iterable[Node], tensors: Sequence[Tensor]) -> bool:
 
 def comes_from(results: Tree, operands: Tree) -> bool:
     """Whether every gradient of `results` passes through `operands`."""
-    ends, starts = (
-        [t for t in pytree.tree_leaves(tree) if isinstance(t, Tensor)] for tree in (results, operands)
-    )
-    return not leaves_among(nodes_behind(ends, edges(starts)))
+    return not leaves_among(nodes_behind(trees.tensors(results), edges(trees.tensors(operands))))
 
 
 def copy_saved(nodes: Iterable[Node], addresses: Container[int]) -> None:

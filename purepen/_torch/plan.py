@@ -44,6 +44,8 @@ class Plan(NamedTuple):
         replaces: The forward pass itself must change, as for a fused attention kernel's dropout.
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
         stores: The critic keeps a tensor of its passes, which must not keep their activations.
+        substitutes: The critic reaches a tensor that a dict of `params` replaces, and not through its module.
+        swapped: The ids of such tensors that a pass has shown it to reach only through their modules.
         gathers_all: The critic uses a sharded parameter outside its FSDP2 unit.
     """
 
@@ -53,6 +55,8 @@ class Plan(NamedTuple):
     replaces: bool = False
     float16: bool = False
     stores: bool = False
+    substitutes: bool = False
+    swapped: frozenset[int] = frozenset()
     gathers_all: bool = False
     warms_up: bool = False
 

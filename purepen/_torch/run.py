@@ -6,14 +6,10 @@ from types import TracebackType
 
 from torch import Tensor, nn
 
-from purepen._core.arrays import Tree
-from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.compat import patches, private
 from purepen._torch.distributed import sharding
-from purepen._torch.distributed.units import Units
-from purepen._torch.forward.passes import ForwardPass
 from purepen._torch.parameters import Parameters, submodules
 from purepen._torch.plan import Again, Plan, Route
 from purepen._torch.random.generators import Generators
@@ -22,7 +18,7 @@ from purepen._torch.seen import Seen
 from purepen._torch.settings import Settings
 from purepen._torch.state.modules import Modules
 from purepen._torch.state.snapshot import Snapshot, tensors_of
-from purepen._torch.state.stand_ins import StandIns, Substituting
+from purepen._torch.state.stand_ins import StandIns
 
 patches.install()
 
@@ -135,42 +131,19 @@ class Run:
         route = self.route
         is_special = route.differences or route.compiles or not route.order or self.plan.replaces
         has_cudnn_rnn = self.modules.recurrent and self.generators.device.type == "cuda"
-        return bool(is_special or self.stand_ins.by_id or has_cudnn_rnn or not is_eager())
+        # Only a dict of `params` is swapped into the modules, where most critics find all that they use.
+        by_id = self.stand_ins.by_id
+        substitutes = by_id and (self.plan.substitutes or by_id.keys() - self.parameters.replaced)
+        return bool(is_special or substitutes or has_cudnn_rnn or not is_eager())
+
+    def begin_pass(self) -> None:
+        self._held.clear()
+        for module in self.modules.scripted:
+            private.forget_optimised_script(module)
 
     def can_rerun_blocks(self) -> bool:
         """Whether a checkpoint's block would find the critic as it first did, if torch ran it again."""
         return not (self.route.is_deferred or self.modules.have_running_state)
-
-    def forward_pass(self, order: int, *, watches: bool = False) -> ForwardPass:
-        """One that will be differentiated `order` times. If it `watches`, it sees every op."""
-        route = self.route
-        if route.order and route.order != (order := 2 if self.plan.inner_gradient else order):
-            route = route._replace(order=order)
-        self._held.clear()
-        for module in self.modules.scripted:
-            private.forget_optimised_script(module)
-        if not self.stand_ins.by_id:
-            return ForwardPass(self, route, replaces=watches or self.replaces())
-        forward = Substituting(self, route, replaces=True)
-        forward.stand_ins = dict(self.stand_ins.by_id)
-        if self.parameters.units:
-            Units(forward, self.stand_ins.shards).replace_hooks()
-        return forward
-
-    def watched(self, function: Function, *, guards_scores: bool) -> Function:
-        """A loss of the user's. It sees the critic as the passes left it, and may change it too."""
-
-        def own(tensor: Tensor) -> Tensor:
-            """A leaf cannot be overwritten, and a small tensor is cheap to guard from that."""
-            return tensor.clone() if tensor.is_leaf or (guards_scores and xp.is_small(tensor)) else tensor
-
-        def as_a_pass(*given: Tree) -> Tree:
-            given = xp.tree_map(own, given)
-            with self.forward_pass(1) as forward:
-                found = function(*given)
-            return forward.returned(found)
-
-        return as_a_pass
 
     def meet(self, module: nn.Module) -> None:
         """Take in a module that the critic closes over, just before it runs."""

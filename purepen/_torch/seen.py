@@ -31,6 +31,7 @@ class Seen:
         written: The tensors, besides its modules' state, that a probe saw the critic overwrite.
         inputs: The leaves of ours at which a spent graph began. Only a stored tensor keeps one alive.
         leaked: An extra pass left a number where that cannot be undone, such as in a global.
+        swapped: The ids of the tensors that a dict of `params` replaced, and that no op was given.
         others: The critic used a trainable tensor whose gradient was not asked for.
         functions: The names of the custom Functions whose `apply` a pass has heard of.
         float16: An op returned float16.
@@ -48,6 +49,7 @@ class Seen:
     written: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
     inputs: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
     leaked: bool = False
+    swapped: frozenset[int] = frozenset()
     others: bool = False
     functions: set[str] = dataclasses.field(default_factory=set)
     float16: bool = False

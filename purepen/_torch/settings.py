@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend
 
 from purepen._core.options import Function
 from purepen._torch.arrays import autocast_dtype
-from purepen._torch.compat import patches, private
+from purepen._torch.compat import kernels, patches, private
 
 T = TypeVar("T")
 NO_CHANGE = contextlib.nullcontext()
@@ -47,6 +47,7 @@ class Settings:
         self._grad_enabled, self._caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
         self._outer_meet, self._listener = getattr(_local, "meet", None), patches.local.listener
         self._modes, self._transforms = private.function_modes(), private.count_transforms()
+        self._kernel_modes = kernels.count_modes()
         self._threaded, self._finds_modules = private.is_multithreading_enabled(), False
         self._checkpoints: list[tuple[Function, Function]] = []
 
@@ -98,7 +99,9 @@ class Settings:
         self._stop_finding_modules()
         _local.meet, patches.local.listener = self._outer_meet, self._listener
         private.set_function_modes(self._modes)
-        if private.count_transforms() > self._transforms:  # an interrupt left them open
+        while kernels.count_modes() > self._kernel_modes:  # an interrupt left them open
+            kernels.pop_mode(None)
+        if private.count_transforms() > self._transforms:
             private.leave_transforms(self._transforms)
         torch.set_autocast_cache_enabled(self._caching)
         private.set_multithreading_enabled(self._threaded)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import purepen
+from purepen._torch.compat import private
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net
 from tests.torch.routes import ROUTES, by_hand, data, every_route
@@ -54,6 +55,34 @@ def test_a_weight_reached_through_a_second_reference(route):
     critic, x = Net(lambda net, x: (x @ net.aliases[0].T).sin().sum(1), body=body()), data()
     critic.aliases = [critic.body[0].weight]
     assert_same(route(critic, x), by_hand(critic, x))
+
+
+def test_a_dict_of_params_meets_no_mode_after_the_first_call():
+    critic, modes, x = body(), [], data()
+    twin = copy.deepcopy(critic)
+    critic.register_forward_hook(lambda *_: modes.append(private.function_modes()))
+    params = {name: tensor.data.mul_(2) for name, tensor in twin.named_parameters()}
+    for _ in range(3):
+        assert_same(tuple(purepen.value_and_grad(critic, params, x, kind="r1")[1].values()), by_hand(twin, x))
+    assert modes[1:] == [private.function_modes()] * 2
+
+
+@pytest.mark.parametrize("use", ["trained", "detached", "frozen", "under no_grad", "at a later call"])
+def test_a_dict_of_params_replaces_a_second_reference(use):
+    def run(net, x):
+        weight = net.aliases[0] if net.uses_alias else net.body[0].weight
+        return (x @ (weight.detach() if use == "detached" else weight).T).sin().sum(1)
+
+    critic, x = Net(run, body=body(), uses_alias=use != "at a later call"), data()
+    critic.aliases = [critic.body[0].weight.requires_grad_(use != "frozen")]
+    twin = copy.deepcopy(critic)
+    params = {"body.0.weight": twin.aliases[0].data.mul_(2)}
+    purepen.penalty(critic, {"body.0.weight": critic.aliases[0]}, x, kind="r1")
+    for _ in range(3):
+        with torch.set_grad_enabled(use != "under no_grad"):
+            found = purepen.penalty(critic, params, x, kind="r1")
+        assert_same(found.detach(), purepen.penalty(twin, None, x, kind="r1").detach())
+        critic.uses_alias = True
 
 
 @pytest.mark.parametrize("function", [purepen.value_and_grad, purepen.per_sample_grads])

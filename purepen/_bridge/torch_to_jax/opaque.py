@@ -11,7 +11,7 @@ from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
-from purepen._torch.attach import final
+from purepen._torch.attach import FINAL, refusing
 from purepen._torch.call import TorchCall, by_tensor, outcome_of
 from purepen._torch.compat import private
 from purepen._torch.run import Run
@@ -89,7 +89,7 @@ class PurepenOpaque(torch.autograd.Function):
             raise UnsupportedCritic('Inside torch.vmap, backend="jax" differentiates only reduction="mean".')
         saved = ctx.saved_tensors
         inputs, gradients = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-        scaled = iter(final([gradient * cotangent for gradient in gradients], *inputs))
+        scaled = iter(refusing(FINAL, [gradient * cotangent for gradient in gradients], inputs))
         return tuple(next(scaled) if is_float else None for is_float in ctx.is_float)
 
     @staticmethod

@@ -20,6 +20,7 @@ from purepen._torch.backward.leaves import Leaves, hooks_muted
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.functions import checks
+from purepen._torch.plan import Again
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, autocast_off
 from purepen._torch.state import stored
@@ -94,6 +95,8 @@ class Backward:
         holders = run.parameters.critic_fn, run.stand_ins.leading, problem.evaluations, problem.objective
         leaves, asked = found.owed(holders, cuts=run.stand_ins.asked is None), run.stand_ins.asked
         if run.stand_ins.by_id and any(id(leaf) in run.stand_ins.by_id for leaf in found.found.values()):
+            if not run.replaces():
+                raise Again("substitutes")
             raise UnsupportedCritic(
                 "params stands in for a module's tensor, but critic_fn uses that tensor where it cannot be "
                 "replaced: on another thread, in TorchScript or an extension, or through a Function's apply "

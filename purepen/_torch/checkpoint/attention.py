@@ -12,6 +12,7 @@ from purepen._core.attention import is_long
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private
+from purepen._torch.compat.kernels import KernelMode
 
 
 def is_worth_keeping(query: Tensor, key: Tensor) -> bool:
@@ -21,11 +22,10 @@ def is_worth_keeping(query: Tensor, key: Tensor) -> bool:
     return is_long(query.shape[2], key.shape[-2]) and key.shape[-2] >= query.shape[1] * query.shape[3]
 
 
-class KeptAttention(private.TorchDispatchMode):
+class KeptAttention(KernelMode):
     """`scaled_dot_product_attention` for one step of a tape, whose operands are the same at every call."""
 
     def __init__(self, attention: Function) -> None:
-        super().__init__()
         self._attention = attention
         self._results: dict[Function, Sequence[Argument]] = {}
         self._first: tuple[Tensor, int] | None = None

@@ -135,7 +135,7 @@ class Recorder:
 
         with private.function_modes_off():
             # A norm overwrites its running statistics, and their version does not show it.
-            running = set(statistics.updated(ways[-1], args, kwargs) if ways[-1] in statistics.NORMS else ())
+            running = set(statistics.updated(args) if ways[-1] in statistics.NORMS else ())
             for position, operand in enumerate(operands):
                 if isinstance(operand, Tensor) and operand.requires_grad:
                     reads.append(slot := self._read(operand))

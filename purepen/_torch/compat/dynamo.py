@@ -40,7 +40,7 @@ from torch.fx import GraphModule
 from torch.utils._device import DeviceContext, _device_constructors
 
 from purepen._core.options import Function
-from purepen._torch.compat.private import BUFFERS, TorchDispatchMode, function_modes, pytree
+from purepen._torch.compat.private import BUFFERS, function_modes
 from purepen._torch.settings import ensuring
 
 __all__ = ["Failure"]
@@ -150,26 +150,6 @@ def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     for dtype in {target.dtype for target, _ in pairs}:
         targets, sources = zip(*[pair for pair in pairs if pair[0].dtype is dtype], strict=True)
         torch._foreach_copy_(targets, sources)
-
-
-class BeforeWrites(TorchDispatchMode):
-    """Calls `note` with each tensor that an op is about to overwrite, whatever the op's spelling."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, note: Callable[[Tensor], None]) -> None:
-        super().__init__()
-        self._note = note
-
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(op, torch._ops.OpOverload) and torch.Tag.inplace_view not in op.tags:
-            info = torch._C._SchemaInfo(op._schema)  # it knows of batch norm's writes, unlike the schema
-            named = dict(zip((own.name for own in op._schema.arguments), args, strict=False), **kwargs or {})
-            info.add_argument_values({name: flag for name, flag in named.items() if type(flag) is bool})
-            for target in pytree.tree_leaves([named[name] for name in named if info.is_mutable(name)]):
-                if isinstance(target, Tensor):
-                    self._note(target)
-        return op(*args, **kwargs or {})
 
 
 def fake_mode() -> Any:

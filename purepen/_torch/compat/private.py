@@ -20,11 +20,10 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch._ops import HigherOrderOperator  # an op that takes functions, such as flex attention
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode  # it sees the kernels, beneath autograd
 
 from purepen._core.options import Function
 
-__all__ = ["HigherOrderOperator", "TorchDispatchMode", "pytree", "temporarily_clear_interpreter_stack"]
+__all__ = ["HigherOrderOperator", "pytree", "temporarily_clear_interpreter_stack"]
 
 T = TypeVar("T")
 Node: TypeAlias = Any
@@ -83,8 +82,16 @@ flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 # The ops that torch's public functions end in, which is how a function mode knows them.
 weight_norm, pad_sequence = torch._weight_norm, torch._C._nn.pad_sequence
 pack_padded_sequence, pad_packed_sequence = torch._pack_padded_sequence, torch._pad_packed_sequence
+multi_margin_loss, multilabel_margin_loss = (
+    torch._C._nn.multi_margin_loss,
+    torch._C._nn.multilabel_margin_loss,
+)
+soft_margin_loss = torch._C._nn.soft_margin_loss
 fake_quantize = torch._fake_quantize_learnable_per_tensor_affine
 fake_quantize_per_channel = torch._fake_quantize_learnable_per_channel_affine
+
+# What MultiheadAttention calls for its query, key and value.
+IN_PROJECTION = "_in_projection_packed"
 
 # Whether autograd may run a backward pass on an accelerator's own thread.
 is_multithreading_enabled: Callable[[], bool] = torch._C._is_multithreading_enabled
@@ -160,10 +167,13 @@ def _function_of(forward: types.CodeType) -> type[torch.autograd.Function] | Non
     return next((cls for cls in classes if getattr(cls.forward, "__code__", None) is forward), None)
 
 
-@functools.cache
-def without_dispatch(function: Function) -> Function:
-    """One of torch's Python functions, made to run its body where it would hand itself to a mode."""
-    scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
+def without_dispatch(function: Function, **names: Function) -> Function:
+    """One of torch's Python functions, made to run its body where it would hand itself to a mode.
+
+    The body finds `names` in place of its module's own.
+    """
+    asking = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    scope = function.__globals__ | asking | names
     return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 

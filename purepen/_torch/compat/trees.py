@@ -29,3 +29,7 @@ def leaves(tree: Argument) -> list[Argument]:
     for item in tree.values() if type(tree) is dict else tree:
         found += (item,) if type(item) in ATOMS or isinstance(item, Tensor) else leaves(item)
     return found
+
+
+def tensors(tree: Argument) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]

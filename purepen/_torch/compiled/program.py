@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,8 +16,9 @@ from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument
+from purepen._torch.attach import refusing
 from purepen._torch.call import by_autograd
-from purepen._torch.compat import dynamo, messages, private
+from purepen._torch.compat import dynamo, messages, private, trees
 from purepen._torch.compiled import check, tracing
 from purepen._torch.compiled.causes import Uncompilable
 from purepen._torch.compiled.cuda_graphs import Graphed
@@ -30,7 +31,8 @@ from purepen._torch.random.generators import Generators, rewound
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, Settings, autocast_off, ensuring
 from purepen._torch.state.modules import Modules
-from purepen._torch.state.stored import spent
+from purepen._torch.state.stored import NO_GRAPH
+from purepen._torch.state.undo import UndoLog
 
 GRAPHED_ON = "cuda"
 _SORTS = {False: "constant", True: "differentiable"}
@@ -134,33 +136,29 @@ class Program:
         if (pairs := list(zip(targets, rest, strict=False))) and writes:
             dynamo.copy_all(pairs)
         outputs = [inputs[kind] if isinstance(kind, int) else next(rest) for kind in made]
-        outputs = [spent(t) if kind == "differentiable" else t for t, kind in zip(outputs, made, strict=True)]
+        if stored := [n for n, kind in enumerate(made) if kind == "differentiable"]:
+            spent = refusing(NO_GRAPH, [outputs[n] for n in stored], list(filter(xp.is_trainable, inputs)))
+            for n, tensor in zip(stored, spent, strict=True):
+                outputs[n] = tensor
         return Solution(value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), outputs)
 
     def _rehearse(self, inputs: Sequence[Argument]) -> None:
         """On real values, which the engine's own checks need. A first run shows which inputs are written."""
         at = {n: xp.address(value) for n, value in enumerate(inputs) if isinstance(value, Tensor)}
-        before: dict[int, Tensor] = {}
-
-        def save(target: Tensor) -> None:
-            for number in (n for n in at if at[n] == xp.address(target) and n not in before):
-                if inputs[number].requires_grad:
-                    raise Uncompilable("it overwrites its parameters")
-                before[number] = inputs[number].clone()
-
         while True:
+            log = _InputWrites(trees.tensors(inputs))
             try:
-                with rewound(self.device), dynamo.BeforeWrites(save):
+                with rewound(self.device), log:
                     run, _ = self._solve(inputs, learns=True)
                     self.draws = run.generators.were_used()
                 break
             except Again as again:
                 self._plan = self._plan._replace(**{again.args[0]: True})
             finally:
-                for number, values in before.items():
-                    inputs[number].data.copy_(values)
+                log.undo()
         self.batch_norm, self.statistics = run.seen.batch_norm, run.seen.statistics
-        self._written, written = set(before), {at[number] for number in before}
+        written = set(map(xp.address, log.written.values()))
+        self._written = {number for number in at if at[number] in written}
         if len(self._written) > len(written) or not written.isdisjoint(self._made_in):
             raise Uncompilable("it overwrites a tensor that it also holds a view of")
         if run.generators.drew or run.seen.redraws:
@@ -227,3 +225,16 @@ class Program:
             found = self._compiled(*inputs)
         if check.compare(found, expected, eps):
             self._unchecked, self._checked_at = self._unchecked - 1, list(sizes)
+
+
+class _InputWrites(UndoLog):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._all = set(map(xp.address, inputs))
+        self._trainable = set(map(xp.address, filter(xp.is_trainable, inputs)))
+
+    def save(self, tensor: Tensor, key: Hashable) -> None:
+        if xp.address(tensor) in self._trainable:
+            raise Uncompilable("it overwrites its parameters")
+        if xp.address(tensor) in self._all:
+            super().save(tensor, key)

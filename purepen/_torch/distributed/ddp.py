@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from purepen._core.arrays import Tree
 from purepen._core.errors import UnsupportedCritic
 from purepen._torch import graph
-from purepen._torch.compat import fsdp, private
+from purepen._torch.compat import fsdp, private, trees
 
 
 def silencers(wrapper: DistributedDataParallel) -> dict[str, object]:
@@ -46,8 +46,7 @@ class Wrappers:
 
     def note_output(self, output: Tree) -> None:
         if self.finds_unused:
-            tensors = [leaf for leaf in private.pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
-            nodes = graph.nodes_behind(map(torch.func.debug_unwrap, tensors))
+            nodes = graph.nodes_behind(map(torch.func.debug_unwrap, trees.tensors(output)))
             self.reached.update(graph.leaves_among(nodes))
 
     def parameters(self) -> list[Tensor]:

@@ -11,8 +11,8 @@ from purepen._torch import arrays as xp
 from purepen._torch.checkpoint.recorder import Span
 from purepen._torch.compat import fsdp, patches, private
 from purepen._torch.distributed.sharding import Unit, is_sharded
+from purepen._torch.forward.substituting import Substituting
 from purepen._torch.parameters import submodules
-from purepen._torch.state.stand_ins import Substituting
 
 
 class Units:

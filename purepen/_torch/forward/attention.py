@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from purepen._core.attention import is_long
-from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument
 from purepen._torch.compat import private
@@ -89,12 +88,3 @@ def is_needed(
     long = is_long(query.shape[-2], key.shape[-2])
     operands = map(autocast_to_lower, (query, key, value))
     return long and not private.has_fused_attention(*operands, *args, **kwargs)
-
-
-def _replacement(*args: Argument, order: int, **kwargs: Argument) -> Tensor:
-    return attention(*args, **kwargs) if is_needed(order, *args, **kwargs) else NotImplemented
-
-
-REPLACEMENTS: dict[Function, Function] = dict.fromkeys(
-    (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default), _replacement
-)

@@ -7,14 +7,14 @@ precision does not mix with float32 weights.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from purepen._core.options import Function
-from purepen._torch.arrays import HALF, Argument, Arguments, Keywords, autocasts, wide_dtype, widen
+from purepen._torch.arrays import HALF, Argument, autocasts, wide_dtype, widen
 from purepen._torch.compat import private
 from purepen._torch.compat.private import in_forward_mode, in_transform
 from purepen._torch.rules.common import autocast_to_float32, batched
@@ -31,12 +31,19 @@ def _affine(z: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
     return z if bias is None else z + bias.reshape(*bias.shape, *[1] * trailing)
 
 
-def _layer_norm(named: Keywords) -> Tensor:
-    x, shape = named["input"], named["normalized_shape"]
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Argument,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    x, shape = input, normalized_shape
     if not (in_forward_mode() or (x.is_cpu and x.dtype in HALF and batched(x))):
         return NotImplemented
-    z = _standardised(x, range(-len(shape) if isinstance(shape, Sequence) else -1, 0), named["eps"])
-    return _as_normalised(_affine(z, named.get("weight"), named.get("bias"), 0), x)
+    z = _standardised(x, range(-len(shape) if isinstance(shape, Sequence) else -1, 0), eps)
+    return _as_normalised(_affine(z, weight, bias, 0), x)
 
 
 def _as_normalised(found: Tensor, x: Tensor) -> Tensor:
@@ -44,27 +51,28 @@ def _as_normalised(found: Tensor, x: Tensor) -> Tensor:
     return found.to(wide_dtype(x) if x.is_cuda and autocasts(x) else x.dtype)
 
 
-def _batch_norm(first_axes: list[int], flag: str, named: Keywords) -> Tensor:
+def _batch_norm(first_axes: list[int], x: Tensor, *args: Argument) -> Tensor:
     """Batch norm, over axis 0 and the positions, or instance norm, over the positions alone."""
-    x, axes = named["input"], [*first_axes, *range(2, named["input"].ndim)]
-    running: Arguments = named.get("running_var"), named.get("running_mean")
-    is_tracking, is_lone = running[0] is not None, math.prod(x.shape[axis] for axis in axes) == 1
+    weight, bias, mean, variance, training, momentum, eps, _ = args
+    axes, is_tracking = [*first_axes, *range(2, x.ndim)], mean is not None
+    is_lone = math.prod(x.shape[axis] for axis in axes) == 1
     fails_under_vmap = batched(x) and (bool(first_axes) or x.dtype in HALF)
-    if not named.get(flag, not first_axes):
-        if not (is_tracking and batched(x)):
-            return NotImplemented
-        gain = (widen(running[0]) + named["eps"]).rsqrt()
-        z = _affine(widen(x), gain, -running[1] * gain, x.ndim - 2)
-    elif not is_lone and (in_forward_mode() or (is_tracking and in_transform()) or fails_under_vmap):
-        z = _standardised(x, axes, named["eps"])
+    if not training and is_tracking and batched(x):
+        gain = (widen(variance) + eps).rsqrt()
+        z = _affine(widen(x), gain, -mean * gain, x.ndim - 2)
+    elif (
+        training
+        and not is_lone
+        and (in_forward_mode() or (is_tracking and in_transform()) or fails_under_vmap)
+    ):
+        z = _standardised(x, axes, eps)
         if is_tracking:
-            for old, new in zip(running, torch.var_mean(widen(x.detach()), axes, keepdim=True), strict=True):
-                _overwrite(
-                    old, old.detach().lerp(new.mean(0).flatten().to(old.dtype), named["momentum"] or 0.0)
-                )
+            now = torch.var_mean(widen(x.detach()), axes, keepdim=True)
+            for old, new in zip((variance, mean), now, strict=True):
+                _overwrite(old, old.detach().lerp(new.mean(0).flatten().to(old.dtype), momentum or 0.0))
     else:
         return NotImplemented
-    return _affine(z, named.get("weight"), named.get("bias"), x.ndim - 2).to(x.dtype)
+    return _affine(z, weight, bias, x.ndim - 2).to(x.dtype)
 
 
 def _overwrite(old: Tensor, new: Tensor) -> None:
@@ -72,10 +80,6 @@ def _overwrite(old: Tensor, new: Tensor) -> None:
     new = torch.empty_like(old).copy_(new)  # so that any axis of `vmap` is where `old` has it
     with private.unobserved():
         private.plain(old).data.copy_(private.plain(new))
-
-
-def _by_name(norm: Callable[[Keywords], Tensor], names: str, *args: Argument, **kwargs: Argument) -> Tensor:
-    return norm({"eps": 1e-5, "momentum": 0.1} | dict(zip(names.split(), args, strict=False)) | kwargs)
 
 
 def _group_norm(input: Tensor, *args: Argument, **kwargs: Argument) -> Tensor:
@@ -103,24 +107,10 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return F.linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
 
 
-_BATCH, _INSTANCE = (
-    functools.partial(_batch_norm, [0], "training"),
-    functools.partial(_batch_norm, [], "use_input_stats"),
-)
-_NORMS: list[tuple[Callable[..., Tensor], Function, str]] = [
-    (_layer_norm, F.layer_norm, "input normalized_shape weight bias eps"),
-    (_layer_norm, torch.layer_norm, "input normalized_shape weight bias eps"),
-    (_BATCH, F.batch_norm, "input running_mean running_var weight bias training momentum eps"),
-    (_BATCH, torch.batch_norm, "input weight bias running_mean running_var training momentum eps"),
-    (_INSTANCE, F.instance_norm, "input running_mean running_var weight bias use_input_stats momentum eps"),
-    (
-        _INSTANCE,
-        torch.instance_norm,
-        "input weight bias running_mean running_var use_input_stats momentum eps",
-    ),
-]
 REPLACEMENTS: dict[Function, Function] = {
-    **{op: functools.partial(_by_name, norm, names) for norm, op, names in _NORMS},
+    **dict.fromkeys((F.layer_norm, torch.layer_norm), _layer_norm),
+    torch.batch_norm: functools.partial(_batch_norm, [0]),
+    torch.instance_norm: functools.partial(_batch_norm, []),
     F.group_norm: _group_norm,
     F.linear: _linear,
     **{

@@ -21,19 +21,20 @@ from purepen._torch.compat import patches, private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
 from purepen._torch.distributed.ddp import refuse_sharded_activations
 from purepen._torch.forward import ops
-from purepen._torch.forward.ops import Surroundings
-from purepen._torch.functions import checks, intermediates, kernels
+from purepen._torch.forward.mode import PassMode
+from purepen._torch.functions import checks, intermediates
 from purepen._torch.plan import Again, Route
 from purepen._torch.random import transcript
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.rule import Gradients
+from purepen._torch.run import Run
 
 
-class ForwardPass(patches.Listener):
+class ForwardPass(PassMode):
     """The critic runs within its `with` block."""
 
-    def __init__(self, run: Surroundings, route: Route, *, replaces: bool) -> None:
-        self.run, self.route, self.seen, self.recorder = run, route, run.seen, run.checkpoints.recorder
+    def __init__(self, run: Run, route: Route, *, replaces: bool) -> None:
+        super().__init__(run, route)
         self.replaces = self.is_mode = replaces
         self._is_transformed, self._is_in_function = private.in_transform(), False
 
@@ -54,55 +55,25 @@ class ForwardPass(patches.Listener):
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
     ) -> Argument:
-        before, replacement, instead = ops.KNOWN[func]
         kwargs, recorder, result = kwargs or {}, self.recorder, NotImplemented
         if APPLY_IS_NATIVE and not self._is_in_function and private.in_custom_function():
             self._in_unseen_function()
         if self._is_transformed:
             result = ops.beneath_transforms(self, func, args, kwargs)
-        if before and result is NotImplemented:
-            args, kwargs = before(self, func, args, kwargs) or (args, kwargs)
-        if replacement and self.route.order and result is NotImplemented:
-            result = self._replaced(replacement, func, types, args, kwargs)
-        if instead and result is NotImplemented:
-            result = instead(self, func, args, kwargs)
+        if result is NotImplemented and (handler := ops.handler_of(func)):
+            if types and (subclass := private.overriding_subclass(types)):
+                # What the subclass makes of the op comes back here, as ops on plain tensors.
+                result = self.entering(subclass.__torch_function__, func, types, args, kwargs)
+            else:
+                result = handler(self, func, args, kwargs)
         if result is NotImplemented:
             result = recorder.run([func], args, kwargs) if recorder.is_on else func(*args, **kwargs)
         if getattr(result, "dtype", None) is torch.float16:
             self.seen.float16 = True
         return result
 
-    def _replaced(
-        self, replacement: Function, func: Function, types: Sequence[type], args: Arguments, kwargs: Keywords
-    ) -> Argument:
-        if types and (subclass := private.overriding_subclass(types)):
-            # What the subclass makes of the op comes back here, as ops on plain tensors.
-            return self.entering(subclass.__torch_function__, func, types, args, kwargs)
-        if func in ops.TAKE_THE_ORDER:
-            replacement = functools.partial(replacement, order=self.route.order)
-        if self.recorder.is_on:  # an op with a handler of its own is left to that
-            ways = [replacement] if ops.KNOWN[func].instead else [replacement, func]
-            return self.recorder.run(ways, args, kwargs)
-        return replacement(*args, **kwargs)
-
-    def entering(self, fn: Function, *args: Argument, **kwargs: Argument) -> Argument:
-        """Call Python code with this pass as a function mode, so that it sees the ops inside."""
-        below, was_mode = private.function_modes(), self.is_mode
-        try:
-            self.is_mode = True
-            private.set_function_modes(below if self in below else [*below, self])
-            return fn(*args, **kwargs)
-        finally:
-            private.set_function_modes(below)
-            self.is_mode = was_mode
-
     def returned(self, result: Argument) -> Argument:
         return result
-
-    def differenced(self, name: str, kernel: Function, args: Arguments, kwargs: Keywords) -> Argument:
-        span = self.recorder.open()
-        result = self.recorder.run([kernel], args, kwargs, name=name)
-        return patches.unheard(kernels.differenced, self.run.checkpoints, span, name, (args, kwargs), result)
 
     def needs_to_replace(self) -> None:
         """Start the call again, unless ops are being replaced already."""
@@ -155,7 +126,7 @@ class ForwardPass(patches.Listener):
         if order > 1:
             refuse_sharded_activations(function.__name__)
         self.seen.functions.add(function.__name__)
-        patches.unheard(ops.before_kernel, self, function, args, kwargs)
+        patches.unheard(ops.note_kernel, self, args, kwargs)
         self._note_call(function, args)
         verdict = patches.unheard(intermediates.verdict_on, function, args) if order > 1 else None
         outer = self._is_in_function

@@ -3,7 +3,6 @@
 Lengths and batch sizes live on the host by torch's own contract, so reading them waits for no device.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from purepen._torch.arrays import Argument
-from purepen._torch.rules.common import autocast_to_float32
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -47,25 +45,6 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     windows = torch.arange(input.shape[dimension], device=input.device).unfold(0, size, step)
     axis = dimension % input.ndim
     return input.index_select(axis, windows.flatten()).unflatten(axis, windows.shape).movedim(axis + 1, -1)
-
-
-def max_unpool(
-    rank: int,
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None,
-    padding: int | Sequence[int],
-    output_size: Sequence[int] | None,
-) -> Tensor:
-    if output_size is None:
-        settings = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
-        sizes = zip(input.shape[-rank:], *settings, strict=True)
-        output_size = [(n - 1) * s + k - 2 * p for n, k, s, p in sizes]
-    input = autocast_to_float32(input) if input.is_cpu else input
-    shape = tuple(output_size[-rank:])
-    blank = input.new_zeros(*input.shape[:-rank], math.prod(shape))
-    return blank.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, shape)
 
 
 def host_counts(counts: Tensor) -> list[int]:

@@ -1,7 +1,5 @@
 """Ops in terms of simpler ones. Where a rule spells an op out already, this only reads its arguments."""
 
-import contextlib
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -80,35 +78,19 @@ def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str) -> Tensor:
         return torch.cdist(x1, x2, p, compute_mode)
 
 
-def _margin_loss(
-    loss: Function,
-    input: Tensor,
-    target: Tensor,
-    *,
-    size_average: bool | None,
-    reduce: bool | None,
-    **rest: Argument,
-) -> Tensor:
-    if size_average is not None or reduce is not None:  # deprecated, and they override the name
-        rest["reduction"] = "none" if reduce is False else "sum" if size_average is False else "mean"
-    return loss(
-        autocast_to_float32(input), target, **rest | {"reduction": losses.REDUCTIONS.index(rest["reduction"])}
-    )
+def _margin_loss(loss: Function, x: Tensor, *args: Argument) -> Tensor:
+    return loss(autocast_to_float32(x), *args)
 
 
 def _ctc_loss(
-    log_probs: Tensor,
-    targets: Tensor,
-    steps: Sequence[int],
-    lengths: Sequence[int],
-    reduction: str,
-    **rest: Argument,
+    log_probs: Tensor, targets: Tensor, steps: Argument, lengths: Argument, *args: Argument
 ) -> Tensor:
+    blank, reduction, zero_infinity = args
     batch = autocast_to_float32(log_probs).reshape(len(log_probs), -1, log_probs.shape[-1])
-    found = losses.ctc(batch, targets, steps, lengths, **rest).reshape(log_probs.shape[1:-1])
-    if reduction == "mean":
+    found = losses.ctc(batch, targets, steps, lengths, blank, zero_infinity).reshape(log_probs.shape[1:-1])
+    if losses.REDUCTIONS[reduction] == "mean":
         found = found / torch.as_tensor(lengths, device=found.device).clamp_min(1)
-    return losses.reduced(found, losses.REDUCTIONS.index(reduction))
+    return losses.reduced(found, reduction)
 
 
 def _segment_reduce(
@@ -133,54 +115,36 @@ def _gather(*args: Argument, sparse_grad: bool = False, **kwargs: Argument) -> T
     return torch.gather(*args, **kwargs) if sparse_grad else NotImplemented
 
 
-def _rows(
-    input: Tensor, weight: Tensor, *, max_norm: float | None, norm_type: float, **rest: Argument
-) -> Tensor:
-    """With a dense gradient. `max_norm` writes to the weight, which `torch.func` would not allow."""
-    if max_norm is not None:
-        is_shared = not batched(weight)
-        with private.temporarily_clear_interpreter_stack() if is_shared else contextlib.nullcontext():
-            table, rows = map(private.plain, (weight, input)) if is_shared else (weight, input)
-            torch.embedding_renorm_(table.detach(), rows.contiguous(), max_norm, norm_type)
-    return F.embedding(input, weight, **rest | {"sparse": False})
+def _embedding(weight: Tensor, indices: Tensor, padding: int, by_frequency: bool, is_sparse: bool) -> Tensor:
+    return torch.embedding(weight, indices, padding, by_frequency) if is_sparse else NotImplemented
 
 
-def _embedding(input: Tensor, weight: Tensor, **rest: Argument) -> Tensor:
-    return _rows(input, weight, **rest) if rest["sparse"] or rest["max_norm"] is not None else NotImplemented
+def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *args: Argument) -> Argument:
+    by_frequency, mode, _, scales, has_last_offset, padding = args
+    bounds = offsets if has_last_offset else F.pad(offsets, (0, 1), value=indices.shape[0])
+    padding = -1 if padding is None else padding % weight.shape[0]
+    rows = torch.embedding(weight, indices, padding, by_frequency)
+    bags = segments.pooled(rows, indices == padding, bounds, segments.BAG_MODES[mode], scales)
+    return bags.to(weight.dtype), None, None, None
 
 
-def _embedding_bag(
-    input: Tensor,
-    weight: Tensor,
-    *,
-    offsets: Tensor | None,
-    mode: str,
-    per_sample_weights: Tensor | None,
-    include_last_offset: bool,
-    **rest: Argument,
-) -> Tensor:
-    if mode not in segments.BAG_MODES or input.is_nested or input.ndim != (2 if offsets is None else 1):
-        return NotImplemented
-    if offsets is None:
-        bounds = torch.arange(input.shape[0] + 1, device=input.device) * input.shape[1]
-    else:
-        bounds = offsets if include_last_offset else F.pad(offsets, (0, 1), value=input.shape[0])
-    indices, padding = input.flatten(), rest["padding_idx"]
-    is_padding = indices == (-1 if padding is None else padding % weight.shape[0])
-    rows = _rows(indices, weight, **rest)
-    return segments.pooled(rows, is_padding, bounds, mode, per_sample_weights).to(weight.dtype)
+def _as_functional_calls_it(
+    count: int, replacement: Function, *args: Argument, **kwargs: Argument
+) -> Argument:
+    """`torch.nn.functional` passes all `count` arguments, in order. Any other call is left to torch."""
+    return replacement(*args) if len(args) == count else NotImplemented
 
 
 EAGER_ONLY: dict[Function, Function] = {
-    F.multi_margin_loss: partial(_margin_loss, losses.multi_margin),
-    F.multilabel_margin_loss: partial(_margin_loss, losses.multilabel_margin),
-    F.soft_margin_loss: partial(_margin_loss, losses.soft_margin),
-    F.ctc_loss: _ctc_loss,
+    private.multi_margin_loss: partial(_margin_loss, losses.multi_margin),
+    private.multilabel_margin_loss: partial(_margin_loss, losses.multilabel_margin),
+    private.soft_margin_loss: partial(_margin_loss, losses.soft_margin),
+    torch.ctc_loss: partial(_as_functional_calls_it, 7, _ctc_loss),
+    torch.embedding: partial(_as_functional_calls_it, 5, _embedding),
+    torch.embedding_bag: partial(_as_functional_calls_it, 9, _embedding_bag),
     torch.segment_reduce: _segment_reduce,
     private.fake_quantize: elementwise.fake_quantize,
     private.fake_quantize_per_channel: _fake_quantize_per_channel,
     **dict.fromkeys([torch.gather, Tensor.gather], _gather),
-    F.embedding: _embedding,
-    F.embedding_bag: _embedding_bag,
 }
 """The ops with sparse gradients, or with kernels that no transform or compiler can follow."""

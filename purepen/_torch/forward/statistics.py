@@ -2,52 +2,30 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from purepen._core.options import Function
-from purepen._torch.arrays import Arguments, Keywords, given
+from purepen._torch.arrays import Arguments, Keywords
 from purepen._torch.rules.common import batched
 from purepen._torch.seen import Seen
 
-# Where running_mean stands in each spelling of a norm with statistics, and the flag that updates them.
-NORMS: dict[Function, tuple[int, str]] = {
-    F.batch_norm: (1, "training"),
-    torch.batch_norm: (3, "training"),
-    torch.native_batch_norm: (3, "training"),
-    torch.ops.aten.batch_norm.default: (3, "training"),
-    F.instance_norm: (1, "use_input_stats"),
-    torch.instance_norm: (3, "use_input_stats"),
-}
+_BATCH_NORMS: list[Function] = [torch.batch_norm, torch.native_batch_norm, torch.ops.aten.batch_norm.default]
+NORMS = {*_BATCH_NORMS, torch.instance_norm}
+_NAMES = "input weight bias running_mean running_var training use_input_stats momentum eps cudnn_enabled"
 
 
-def updated(func: Function, args: Arguments, kwargs: Keywords) -> list[Tensor]:
-    """The running statistics that a call of one of `NORMS` overwrites."""
-    names = enumerate(("running_mean", "running_var"), NORMS[func][0])
-    found = [given(args, kwargs, *place) for place in names] if _is_training(func, args, kwargs) else []
-    return [statistic for statistic in found if statistic is not None]
+def updated(args: Arguments) -> list[Tensor]:
+    """The running statistics that one of `NORMS` overwrites, among its `prepared` arguments."""
+    return [statistic for statistic in args[3:5] if statistic is not None and args[5]]
 
 
-def prepared(seen: Seen, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-    """The arguments of one of `NORMS`. Under `vmap` it gets no statistics, which each sample would update."""
-    (first, flag), training = NORMS[func], _is_training(func, args, kwargs)
-    args, kwargs = list(args), dict(kwargs)
-    x = args.pop(0) if args else kwargs.pop("input")
-    seen.batch_norm |= training and flag == "training" and (x.requires_grad or batched(x))
+def prepared(seen: Seen, norm: Function, args: Arguments, kwargs: Keywords) -> Arguments:
+    """A norm's arguments, in order. Under `vmap` it gets no statistics, which each sample would update."""
+    in_order = [*args, *(kwargs[name] for name in _NAMES.split() if name in kwargs)]
+    x, weight, bias, mean, variance, training, *rest = in_order
+    seen.batch_norm |= training and norm in _BATCH_NORMS and (x.requires_grad or batched(x))
+    if mean is not None and not training:
+        mean, variance = mean.detach(), variance.detach()
+    elif mean is not None and batched(x) and not batched(mean):
+        mean, variance, seen.statistics = None, None, True
     # torch's CPU kernel misreads a lone sample whose strides are channels-last but for the batch's.
-    args.insert(0, x.contiguous() if x.shape[:1] == (1,) else x)
-    for position, name in enumerate(("running_mean", "running_var"), first):
-        if (statistic := given(args, kwargs, position, name)) is None:
-            continue
-        if not training:
-            statistic = statistic.detach()
-        elif batched(x) and not batched(statistic):
-            statistic, seen.statistics = None, True
-        if len(args) > position:
-            args[position] = statistic
-        else:
-            kwargs[name] = statistic
-    return tuple(args), kwargs
-
-
-def _is_training(func: Function, args: Arguments, kwargs: Keywords) -> bool:
-    return bool(args[5] if len(args) > 5 else kwargs.get(NORMS[func][1], func is F.instance_norm))
+    return x.contiguous() if x.shape[:1] == (1,) else x, weight, bias, mean, variance, training, *rest

@@ -1,4 +1,4 @@
-"""The replacements, by the spelling that a function mode receives.
+"""The ops that `torch.func`, forward mode or the compiler cannot take as they are, and their replacements.
 
 Each takes its op's arguments, and returns `NotImplemented` wherever torch's own op will do. The rules on
 nodes apply to what it leaves, as to any other graph.
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument
-from purepen._torch.compat import private
-from purepen._torch.forward import convolution, rearranging, recurrent, spelled_out
+from purepen._torch.compat import private, trees
+from purepen._torch.forward import convolution, normalisation, rearranging, recurrent, spelled_out
 from purepen._torch.rules.common import batched
 from purepen._torch.rules.rewrites import determinants, norms
 from purepen._torch.rules.rewrites.recurrent import KINDS
@@ -30,8 +30,7 @@ def _only(is_needed: Callable[..., bool], table: Mapping[Function, Function]) ->
 
 
 def _any_batched(*arguments: Argument) -> bool:
-    leaves = private.pytree.tree_leaves(arguments) if private.in_transform() else ()
-    return batched(*[leaf for leaf in leaves if isinstance(leaf, Tensor)])
+    return private.in_transform() and batched(*trees.tensors(arguments))
 
 
 # `vmap` refuses these, or runs them a sample at a time with a warning. The convolutions are for speed.
@@ -40,9 +39,6 @@ _UNDER_VMAP: dict[Function, Function] = {
     **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], convolution.unstrided),
     F.interpolate: rearranging.interpolate,
     Tensor.unfold: rearranging.unfold,
-    F.max_unpool1d: functools.partial(rearranging.max_unpool, 1),
-    F.max_unpool2d: functools.partial(rearranging.max_unpool, 2),
-    F.max_unpool3d: functools.partial(rearranging.max_unpool, 3),
     private.pad_sequence: rearranging.pad_sequence,
     torch.bilinear: spelled_out.bilinear,
     **dict.fromkeys([F.rrelu, torch.rrelu], spelled_out.rrelu),
@@ -74,7 +70,14 @@ REPLACEMENTS: dict[Function, Function] = {
     **_only(lambda *_: private.in_forward_mode(), _IN_FORWARD_MODE),
     **_only(lambda *_: not is_eager(), _IN_EITHER),
     **_only(lambda *_: not is_eager() or private.is_tracing(), spelled_out.EAGER_ONLY),
+    **normalisation.REPLACEMENTS,
     F.hardsigmoid: spelled_out.hardsigmoid,
     F.mish: spelled_out.mish,
     **{getattr(torch, kind): functools.partial(recurrent.layers, kind) for kind in KINDS},
 }
+
+ENTERED: set[Function] = {
+    *(F.batch_norm, F.instance_norm, F.embedding, F.embedding_bag),
+    *(F.multi_margin_loss, F.multilabel_margin_loss, F.soft_margin_loss, F.ctc_loss),
+}
+"""The functions whose Python runs as it is, to check and order the arguments of an op that is replaced."""

@@ -14,7 +14,7 @@ from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords
-from purepen._torch.compat import messages, private
+from purepen._torch.compat import messages, private, trees
 from purepen._torch.compat.patches import OURS
 from purepen._torch.compat.private import Node
 
@@ -56,7 +56,7 @@ class NoAccumulation(TorchFunctionMode):
         if func in private.SETTING_FLAG and not args[0].requires_grad:
             self._its_own.add(args[0])
         elif func in (Tensor.backward, torch.autograd.backward):
-            outputs = [leaf for leaf in private.pytree.tree_leaves(args[0]) if isinstance(leaf, Tensor)]
+            outputs = trees.tensors(args[0])
             if not self._its_own.issuperset(graph.leaves_among(graph.nodes_behind(outputs))):
                 raise UnsupportedCritic(
                     f"The backward of {_name(private.running_node())} calls backward() itself, which would "

@@ -25,7 +25,7 @@ from purepen._torch.compat.private import pytree
 from purepen._torch.functions.checks import NoAccumulation, RefusedByVmap
 from purepen._torch.random.generators import FullPosition, rewound
 from purepen._torch.settings import autocast_off
-from purepen._torch.state.witness import Witness
+from purepen._torch.state.undo import UndoLog
 
 
 class Verdict(enum.Enum):
@@ -170,12 +170,12 @@ def _is_tracked(arg: object) -> bool:
 
 def _tried(function: type[Function], args: Arguments, first: Tensor) -> Verdict:
     for trial in _trials(args, first):
-        witness = Witness()
+        log = UndoLog()
         try:
-            with contextlib.suppress(Exception), torch.enable_grad(), witness, NoAccumulation():
+            with contextlib.suppress(Exception), torch.enable_grad(), log, NoAccumulation():
                 return _judged(function, trial, first.device)
         finally:
-            witness.undo()
+            log.undo()
     return Verdict.ONCE
 
 

@@ -128,13 +128,15 @@ class Generators:
             states.setdefault(own, own.get_state())
 
     @contextlib.contextmanager
-    def forked(self, drew: Callable[[], bool] | None = None, *, watches: bool = True) -> Iterator[None]:
+    def forked(
+        self, may_have_drawn: Callable[[], bool] | None = None, *, watches: bool = True
+    ) -> Iterator[None]:
         """What the critic draws in the block, it will draw again after it.
 
-        Where it can be told whether it `drew` from torch, other threads' draws are not rewound for nothing.
+        Unless it `may_have_drawn` from torch, where that is known, other threads' draws are not rewound.
         A generator of the critic's own is rewound if this block `watches` for it, or any mode has seen it.
         """
-        start, modes = (Position if drew else FullPosition)(self.device), private.function_modes()
+        start, modes = (Position if may_have_drawn else FullPosition)(self.device), private.function_modes()
         states = {own: own.get_state() for own in self._own}
         try:
             self._forks.append(states)
@@ -144,7 +146,7 @@ class Generators:
             if any(other is states for other in self._forks):  # unless an interrupt left it open until now
                 private.set_function_modes(modes)
                 self._forks = [other for other in self._forks if other is not states]
-                if states or (drew() if drew else not start.is_current()):
+                if states or ((not may_have_drawn or may_have_drawn()) and not start.is_current()):
                     self.drew = True
                     start.restore()
                 for generator, state in states.items():

@@ -15,7 +15,7 @@ from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.compat import private
-from purepen._torch.critics import TorchCritic, output_aside, witnessed
+from purepen._torch.critics import TorchCritic, output_aside, undone
 from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE
 from purepen._torch.state import snapshot, stored
@@ -103,7 +103,7 @@ def _passes(
 
 def _state_after(run: Run, problem: Problem, start: int, stop: int, factor: float = 1) -> list[object]:
     """All that the modules hold after a trial on those samples, times `factor`."""
-    with witnessed(run, []) as (trial, _), torch.no_grad():
+    with undone(run, []) as (trial, _), torch.no_grad():
         for critic, x, arrays in _passes(trial, problem, start, stop):
             critic.untracked([array * factor for array in x], arrays)
         found: list[object] = list(run.seen.written.values())

@@ -18,6 +18,7 @@ from purepen._torch import arrays as xp
 from purepen._torch import definition, graph
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic, refusals_explained
+from purepen._torch.forward.choice import as_a_pass
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import Parameters
 from purepen._torch.run import Passes, Run
@@ -61,7 +62,7 @@ def by_definition(run: Run, problem: Problem) -> Gradients | None:
         bound = run.bound(StandIns.of(parameters, spread(chosen, wanted, tensors)), run.route)
         bound.stand_ins.swap_in(run.snapshot)
         critics = [TorchCritic(bound, evaluation, "batch") for evaluation in alone.evaluations]
-        objective = alone.objective.with_functions(functools.partial(bound.watched, guards_scores=True))
+        objective = alone.objective.with_functions(functools.partial(as_a_pass, bound, guards_scores=True))
         value = objective.reduce(xp, measure(xp, critics, alone), alone.scalars)[0].sum()
         behind = () if is_nested else graph.nodes_behind([torch.func.debug_unwrap(value)])
         if not set(graph.leaves_among(behind)).isdisjoint(parameters.tensors):

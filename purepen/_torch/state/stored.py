@@ -9,31 +9,19 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 
+NO_GRAPH = (
+    "The critic stored this tensor during a purepen call, which keeps no graph, so backward() cannot "
+    "pass through it. Detach it; or have critic_fn return it, and compute its loss in extra= or in "
+    "gradient_loss's loss=."
+)
+
 
 def _refuse(*_: object) -> NoReturn:
-    raise RuntimeError(
-        "The critic stored this tensor during a purepen call, which keeps no graph, so backward() cannot "
-        "pass through it. Detach it; or have critic_fn return it, and compute its loss in extra= or in "
-        "gradient_loss's loss=."
-    )
-
-
-def _refuse_gradient(gradient: Tensor | None) -> None:
-    if gradient is not None:
-        _refuse()
-
-
-def spent(tensor: Tensor) -> Tensor:
-    """The values of a tensor whose graph is gone. With gradients enabled, `backward()` through it raises."""
-    tensor = tensor.detach()
-    if torch.is_grad_enabled() and xp.is_inexact(tensor):
-        tensor.requires_grad_().register_hook(unserializable_hook(_refuse_gradient))
-    return tensor
+    raise RuntimeError(NO_GRAPH)
 
 
 def close_leaves(leaves: Iterable[Tensor]) -> None:

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 
 import purepen
+from purepen._torch.forward.multi_head import multi_head
 from tests.torch.autograd import cuda_nodes
 from tests.torch.rules.compare import EAGER, WAYS, assert_same_to_second_order, derivatives, randn
 
@@ -62,6 +63,29 @@ def test_multi_head_attention(masks, need_weights):
         return torch.func.functional_call(layer, {"in_proj_weight": weight}, (x, x, x), options)[0]
 
     assert_same_to_second_order(fn, randn(3, 5, 6), randn(18, 6), rule="Attention|Softmax")
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"add_bias_kv": True}, {"add_zero_attn": True}, {"dropout": 0.5}, {"bias": False}],
+    ids=str,
+)
+def test_multi_head_attention_returns_torchs_weights(options, averages, is_batched, monkeypatch):
+    layer, x = nn.MultiheadAttention(6, 2, **options).double(), randn(5, 3, 6) if is_batched else randn(5, 6)
+
+    def attended():
+        torch.manual_seed(0)
+        return layer(x, x, x, attn_mask=torch.ones(5, 5).triu(1).bool(), average_attn_weights=averages)
+
+    def spelled_out(*args, **kwargs):
+        monkeypatch.undo()
+        return multi_head(*args, **kwargs)
+
+    expected = attended()
+    monkeypatch.setattr(F, "multi_head_attention_forward", spelled_out)
+    torch.testing.assert_close(attended(), expected)
 
 
 @pytest.mark.parametrize("method", ["batch", "vmap"])

@@ -9,22 +9,22 @@ from torch import nn
 from torch.nn import functional as F
 
 import purepen
-from purepen._torch.forward.normalisation import REPLACEMENTS
 from tests.platforms.spy import Spy
 from tests.torch.critics.harness import Net, quietly
 from tests.torch.rules.compare import assert_same_to_second_order, randn
-from tests.torch.rules.rewrites.harness import assert_same
+from tests.torch.rules.rewrites.harness import Replacing, assert_same
 from tests.torch.rules.test_normalisation import ARGUMENTS
 
-SPELLED_OUT = [op for op in ARGUMENTS if op in REPLACEMENTS and op is not F.group_norm]
+SPELLED_OUT = [op for op in ARGUMENTS if op.__name__ in ("layer_norm", "batch_norm", "instance_norm")]
 
 
 @pytest.mark.parametrize("op", SPELLED_OUT, ids=lambda op: f"{op.__module__}.{op.__name__}")
 def test_in_forward_mode_results_and_running_statistics_are_torchs(op):
     x, (w, b), running = randn(3, 4, 4), randn(2, 4), randn(2, 4).exp()
     ours, theirs = ([row.clone() for row in running] for _ in range(2))
-    with torch.autograd.forward_ad.dual_level():
-        found = REPLACEMENTS[op](x, *ARGUMENTS[op](w, b, *ours))
+    with torch.autograd.forward_ad.dual_level(), Replacing() as mode:
+        found = op(x, *ARGUMENTS[op](w, b, *ours))
+    assert [used.__name__ for used in mode.used] == [op.__name__]
     assert_same((found, ours), (op(x, *ARGUMENTS[op](w, b, *theirs)), theirs))
 
 

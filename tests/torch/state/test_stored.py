@@ -66,6 +66,13 @@ def test_it_is_the_one_stored_and_its_gradient_is_right_or_raises(call, in_a_lis
         assert_same(*([p.grad for p in model.parameters()] for model in (critic, twin)))
 
 
+def test_under_compile_autograd_grad_does_not_skip_it():
+    critic = Critic(torch.mean)
+    total = CALLS["critic_loss"](critic, compile=True)
+    with pytest.raises(RuntimeError, match="stored this tensor"):
+        torch.autograd.grad(total + critic.aux[0], list(critic.parameters()), allow_unused=True)
+
+
 @every_route
 def test_one_that_is_detached_or_returned_or_only_validated_is_fine(options):
     CALLS["critic_loss"](logging := Critic(lambda t: t.mean().detach()), **options).backward()

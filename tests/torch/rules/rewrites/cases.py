@@ -70,11 +70,6 @@ def segments(x, reduce, **options):
     return torch.segment_reduce(x, reduce, **options)
 
 
-def unpool(x, rank, **options):
-    pooled, indices = getattr(F, f"adaptive_max_pool{rank}d")(x, 2, return_indices=True)
-    return getattr(F, f"max_unpool{rank}d")(pooled, indices, 2, **options)
-
-
 def on_a_fixed_grid(x, **options):
     shape = (2, *(3, 2, 2)[: x.ndim - 2], x.ndim - 2)
     grid = 1.3 * torch.arange(math.prod(shape), dtype=x.dtype, device=x.device).sin().view(shape)
@@ -172,9 +167,6 @@ CASES = {
         lambda x: F.interpolate(x, scale_factor=0.7, mode="nearest-exact"), (1, 1, 5, 4, 6)
     ),
     "unfold": case(lambda x: x.unfold(1, 3, 2), (2, 8, 2)),
-    "unpool-1d": case(partial(unpool, rank=1, output_size=(5,), stride=2), (2, 2, 4)),
-    "unpool-2d": case(partial(unpool, rank=2), (1, 2, 4, 4)),
-    "unpool-3d": case(partial(unpool, rank=3), (1, 4, 4, 4)),
     "lp-pool-1d": case(lambda x: F.lp_pool1d(x, 2, 3, 2, ceil_mode=True), (1, 2, 6)),
     "lp-pool-2d": case(lambda x: F.lp_pool2d(x.abs(), 1.5, (2, 3)), (1, 1, 4, 6)),
     "lp-pool-3d": case(nn.LPPool3d(4, 2), (1, 1, 2, 2, 4)),

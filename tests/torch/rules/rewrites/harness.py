@@ -8,7 +8,9 @@ from torch.func import grad, vmap
 from torch.overrides import TorchFunctionMode
 
 import purepen
-from purepen._torch.forward.ops import KNOWN, TAKE_THE_ORDER
+from purepen._torch.compat.private import without_dispatch
+from purepen._torch.forward.ops import replacement_of
+from purepen._torch.forward.table import ENTERED
 from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.table import rules_for
 
@@ -22,8 +24,11 @@ class Replacing(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        replacement, order = KNOWN[func].replacement, {"order": 2} if func in TAKE_THE_ORDER else {}
-        result = replacement(*args, **kwargs, **order) if replacement else NotImplemented
+        if func in ENTERED:
+            with self:
+                return without_dispatch(func)(*args, **kwargs)
+        replacement = replacement_of(func)
+        result = replacement(*args, **kwargs) if replacement else NotImplemented
         if result is NotImplemented:
             return func(*args, **kwargs)
         self.used.add(func)

@@ -123,7 +123,6 @@ def test_nan_where_singular_values_tie(name):
                 "affine-grid",
                 "nearest-exact",
                 "unfold",
-                "unpool-2d",
                 "soft-margin",
                 "renorm",
                 "pdist-2",

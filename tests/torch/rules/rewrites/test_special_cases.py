@@ -161,17 +161,18 @@ def test_a_float32_lstm_has_the_float64_second_derivative(options):
 
 
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
-def test_max_norm_writes_to_the_weight_inside_torch_func(layer):
-    ours, indices = layer(5, 4, max_norm=0.5).double(), torch.tensor([[[0, 2]], [[2, 3]]])
+def test_max_norm_is_a_write_to_the_weight(layer):
+    ours, x, indices = layer(5, 4, max_norm=0.5).double(), doubles(1, 2)[:, None], torch.tensor([[0], [2]])
     theirs = copy.deepcopy(ours)
 
-    def scored(weight, indices):
-        return score(torch.func.functional_call(ours, {"weight": weight}, indices))
+    def critic(table, x, indices):
+        return (x * table(indices).flatten(1)).sum(1)
 
-    found = vmap(grad(ruled(scored)), (None, 0))(ours.weight, indices)
-    assert_same(found[1], torch.autograd.grad(score(theirs(indices[1])), theirs.weight)[0])
-    theirs(indices[0])
-    assert_same(ours.weight, theirs.weight)
+    found = purepen.per_sample_grads(critic, ours, x, kind="r1", args=(indices,))["weight"]
+    theirs(indices).sum(-1).square().sum().backward()
+    assert_same((found.sum(0), ours.weight), (theirs.weight.grad, theirs.weight))
+    with pytest.raises(purepen.UnsupportedCritic, match='method="batch"'):
+        purepen.penalty(critic, ours, x, kind="r1", args=(indices,), method="vmap")
 
 
 def test_bags_scale_gradients_by_frequency_as_embeddings_do():
@@ -299,7 +300,6 @@ def test_nan_shows_in_the_result(name):
         "ctc",
         "bilinear",
         "affine-grid",
-        "unpool-2d",
         "logaddexp",
         "atan2",
         "lp-pool-1d",
