@@ -86,10 +86,7 @@ class _Attempts:
                     raise Again("draws")
                 break
             except Again as again:
-                (need,) = again.args
-                if getattr(self._plan, need):
-                    raise AssertionError(f"purepen twice found that it needs {need}.") from again
-                self._plan = self._plan._replace(**{need: True})
+                self._plan = self._plan.after(again)
             except Exception:
                 if not stop_compiling():  # unless the critic has just loaded Dynamo, as flex attention does
                     raise

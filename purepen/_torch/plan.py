@@ -60,6 +60,12 @@ class Plan(NamedTuple):
     gathers_all: bool = False
     warms_up: bool = False
 
+    def after(self, restart: "Again") -> "Plan":
+        (need,) = restart.args
+        if getattr(self, need):
+            raise AssertionError(f"purepen twice found that it needs {need}.") from restart
+        return Plan._make(True if name == need else old for name, old in self._asdict().items())
+
 
 class Again(BaseException):
     """Start the call again, with this field of its `Plan` set. A critic could catch an `Exception`."""

@@ -153,7 +153,7 @@ class Program:
                     self.draws = run.generators.were_used()
                 break
             except Again as again:
-                self._plan = self._plan._replace(**{again.args[0]: True})
+                self._plan = self._plan.after(again)
             finally:
                 log.undo()
         self.batch_norm, self.statistics = run.seen.batch_norm, run.seen.statistics
