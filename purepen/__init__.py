@@ -16,7 +16,7 @@ from purepen._core.kinds import Kind
 from purepen._core.report import Report
 from purepen._core.stats import Stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Kind",

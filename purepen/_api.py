@@ -489,7 +489,7 @@ def _call(objective: Objective, options: Options) -> Call:
 
 @functools.cache
 def _backend(framework: str, backend: str, compile: bool) -> Callable[[Objective, Options], Call]:
-    """Each is imported on first use, so that a call loads no framework that it does not need."""
+    """The backend's class, imported on first use so that a call loads no framework that it does not need."""
     match framework, backend:
         case "torch", "torch" if compile:
             from purepen._torch.compiled.call import CompiledCall

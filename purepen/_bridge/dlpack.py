@@ -25,7 +25,7 @@ def start_jax() -> None:
 
 
 def to_jax(tensor: Tensor) -> jax.Array:
-    """Half precision becomes float32; float64 stays, whatever the caller's x64 setting."""
+    """The tensor as a JAX array. Half precision becomes float32, and float64 stays even without x64."""
     with jax.enable_x64(True):
         return from_torch(xp.widen(tensor.detach()), copy=False)
 

@@ -1,4 +1,4 @@
-"""For `compile=True`: a number of a `Kind` that changes between calls becomes an input, and not new code."""
+"""A number of a `Kind` that changes between calls becomes an input of compiled code, and not new code."""
 
 import copy
 import dataclasses
@@ -21,7 +21,7 @@ class Annealing:
         self._changed: set[str] = set()
 
     def numbers(self, kind: Kind | None, as_array: Callable[[float], Array]) -> dict[str, float | Array]:
-        """Those of `kind`, by name. Each that has ever changed is a 0-d array."""
+        """The numbers of `kind`, by name. Each that has ever changed is a 0-d array."""
         first = self._first = self._first or kind
         found = {name: number for name in _NUMBERS if (number := getattr(kind, name, None)) is not None}
         if kind is not first:

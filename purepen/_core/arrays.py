@@ -58,20 +58,20 @@ class Arrays(Protocol):
         """The same values, with no gradient."""
 
     def reported(self, array: Array, /) -> Array:
-        """For a result beside the value. torch keeps no graph for it; JAX can differentiate it as usual."""
+        """An array to report beside the value. torch keeps no graph for it; JAX can differentiate it."""
 
     def reported_root(self, squares: Array, /) -> Array:
-        """Likewise, with a finite gradient at zero."""
+        """A square root to report, with a finite gradient at zero."""
 
     # Indices
     def as_index(self, array: Array, like: Array, /) -> Array:
         """Integers, in the dtype that indexes and on the device of `like`."""
 
     def numbers_if_known(self, array: Array, /) -> list[int] | None:
-        """None if they are being traced or captured."""
+        """The array's numbers, or None if they are being traced or captured."""
 
     def searchsorted(self, ends: Array, numbers: Array, /) -> Array:
-        """For each number, how many of `ends` are no larger."""
+        """How many of `ends` are no larger than each of the `numbers`."""
 
     def segment_sum(self, array: Array, owners: Array, size: int, /) -> Array: ...
 
@@ -93,7 +93,7 @@ class Arrays(Protocol):
         """Draws from the global generator, where the framework has one."""
 
     def fresh_normal(self, like: Array, /) -> Array | None:
-        """Likewise, in at least float32."""
+        """Normal draws from that generator, in at least float32."""
 
     # Arithmetic
     def broadcast_to(self, array: Array, shape: tuple[int, ...], /) -> Array: ...
@@ -102,10 +102,10 @@ class Arrays(Protocol):
     def where(self, condition: Array, yes: Array, no: Array, /) -> Array: ...
     def amax(self, array: Array, /) -> Array: ...
     def std(self, array: Array, /) -> Array:
-        """With Bessel's correction."""
+        """The standard deviation, with Bessel's correction."""
 
     def sum_of_squares(self, rows: Array, /) -> Array:
-        """Over all axes but the first, of at least two."""
+        """The sum of squares over all axes but the first, of at least two."""
 
     def sqrt(self, array: Array, /) -> Array: ...
     def log(self, array: Array, /) -> Array: ...

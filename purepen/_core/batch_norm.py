@@ -13,7 +13,7 @@ _OURS = str(Path(__file__).parents[1] / "_")
 
 
 def is_on_stack(stack: Iterable[CodeType]) -> bool:
-    """Innermost first. Only the critic's own part of it counts, which lies between two parts of ours."""
+    """Whether a batch norm is in the critic's part of a stack, innermost first, between two parts of ours."""
     rest = itertools.dropwhile(_is_ours, stack)
     own = itertools.takewhile(lambda code: not _is_ours(code), rest)
     return any(NAME.search(code.co_qualname.rpartition("<locals>")[2]) for code in own)

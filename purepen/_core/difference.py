@@ -19,7 +19,7 @@ _TOLERANCE = 0.005
 
 
 class Reading(NamedTuple):
-    """Of the kernel at one point."""
+    """The kernel's gradients and outputs at one point."""
 
     gradients: list[Array]
     outputs: list[Array]
@@ -98,7 +98,7 @@ def along(
 
 
 def _norm(xp: Arrays, arrays: Sequence[Array]) -> Array:
-    """Scaled first, since the squares of tiny gradients would vanish."""
+    """The joint norm of the arrays, scaled first, since the squares of tiny gradients would vanish."""
     arrays = [abs(xp.widen(array)) for array in arrays if math.prod(array.shape)]
     largest = xp.amax(xp.concatenate([xp.amax(array)[None] for array in arrays]))
     largest = xp.where(largest == 0, 1.0, largest)

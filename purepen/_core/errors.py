@@ -75,7 +75,7 @@ def require_extra(extra: str, needed_by: str, *modules: str) -> None:
 
 
 def require_torch(needed_by: str) -> None:
-    """It is missing from an install that was made for JAX alone."""
+    """Raise unless torch is there. An install that was made for JAX alone lacks it."""
     if find_spec("torch") is None:
         raise MissingExtra(
             f"{needed_by} needs torch, which is not installed: pip install torch", name="torch"
@@ -90,7 +90,7 @@ class MissingExtra(ModuleNotFoundError, ValueError):
 
 
 def warn(message: str) -> None:
-    """At the caller's line, so that Python's default filter shows it once."""
+    """Warn at the caller's line, so that Python's default filter shows it once."""
     frame, depth, outermost = inspect.currentframe(), 0, 0
     while frame is not None:
         depth += 1

@@ -17,7 +17,7 @@ Scores: TypeAlias = Tree
 
 
 class Output(NamedTuple):
-    """Of one pass: the scores and, if the objective needs that, all that the critic returned."""
+    """The scores of one pass and, if the objective needs that, all that the critic returned."""
 
     scores: Scores
     whole: Packed | tuple[()] = ()
@@ -26,7 +26,7 @@ class Output(NamedTuple):
 Term: TypeAlias = Callable[[list[Array], Output], T]
 """What is made of the input gradients and the output."""
 Cotangent: TypeAlias = Callable[[Array], Array]
-"""From an array of scores, the weights with which they are summed."""
+"""A function from an array of scores to the weights with which they are summed."""
 
 
 def each(scores: Scores) -> list[Array]:
@@ -77,7 +77,7 @@ class Critic(Protocol):
     def output_pair(
         self, x: list[Array], other: list[Array], arrays: list[Array], *, refuses_half: bool
     ) -> tuple[Output, Output]:
-        """At two points, with the same state and randomness."""
+        """The outputs at two points, with the same state and randomness."""
 
     def differentiate(
         self, term: Term[T], x: list[Array], arrays: list[Array], cotangent: Cotangent | None = None
@@ -123,7 +123,7 @@ class Evaluation:
         return xp.unflatten(self.structure, list(map(xp.copy, x))), args, kwargs
 
     def output(self, xp: Arrays, found: Tree, rows: int) -> Output:
-        """From what was `picked`, checked."""
+        """Check what was `picked`, and make an `Output` of it."""
         if not self.keeps_output:
             return Output(self._scores(xp, found, rows))
         scores, whole = self._scores(xp, found[0], rows), Packed(*found[1:])

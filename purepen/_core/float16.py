@@ -6,7 +6,7 @@ All numbers here are exponents of two.
 """
 
 WINDOW = (-7, 0)
-"""Where the input gradient's largest element is brought, after a trial pass..."""
+"""The range into which a trial pass brings the input gradient's largest element..."""
 
 FACTOR = (-12, 10)
 """...by a factor within these bounds, since the scores' own cotangent must fit too."""

@@ -15,7 +15,7 @@ from purepen._core.arrays import Array, Tree
 
 Framework = Literal["torch", "jax"]
 _DEEPEST = 100
-"""Both frameworks flatten a pytree by recursion, several frames to a level."""
+"""The most levels that a pytree may have. Both frameworks flatten one by recursion."""
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -34,7 +34,7 @@ _MOST_CHANNELS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """It holds no array, so that it can key compiled code. A subclass adds `measure` and `reduce`."""
+    """What a public function computes. It holds no array, so that it can key compiled code."""
 
     kind: Kind | None
     reduction: Reduction = "mean"
@@ -62,7 +62,7 @@ class Objective:
         raise NotImplementedError
 
     def with_functions(self, wrap: Callable[[Function], Function]) -> Self:
-        """With `wrap` around each of the user's functions that `reduce` calls."""
+        """A copy with `wrap` around each of the user's functions that `reduce` calls."""
         return self
 
     @property
@@ -73,7 +73,7 @@ class Objective:
 
     @property
     def scored(self) -> tuple[Place, ...]:
-        """Where the critic's output itself is differentiated."""
+        """The places at which the critic's output itself is differentiated."""
         return ()
 
     @property
@@ -83,7 +83,7 @@ class Objective:
 
     @property
     def kept(self) -> tuple[Place, ...]:
-        """Where all of that output is needed, and not only the scores."""
+        """The places at which all of that output is needed, and not only the scores."""
         return ()
 
     @property
@@ -154,7 +154,7 @@ class Penalty(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class CriticLoss(Penalty):
-    """Its functions are `on_packed`. Without a `loss` it can do without `fake`; `has_fake` tells."""
+    """A loss and a penalty. Its functions are `on_packed`. Without a `loss` it may have no fakes."""
 
     loss: str | Function | None = None
     extra: Function | None = None
@@ -168,7 +168,7 @@ class CriticLoss(Penalty):
         return PerSample(critic.output(batch.x, batch.arrays), segments=batch.segments)
 
     def reduce(self, xp: Arrays, results: Results, scalars: Scalars) -> tuple[Array, Tree]:
-        """Beside the total, `Stats` without its buffers and with the functions' `aux` packed."""
+        """The total, and `Stats` without its buffers and with the functions' `aux` packed."""
         outputs = [results.get(place, PerSample()).output for place in ("real", "fake")]
         real, fake = (output and output.scores for output in outputs)
         penalty = None if self.kind is None else self._penalty(xp, results)

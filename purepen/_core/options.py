@@ -28,9 +28,9 @@ Method: TypeAlias = Literal["batch", "vmap"]
 Reduction: TypeAlias = Literal["mean", "none"]
 SecondDerivative: TypeAlias = Literal["exact", "difference"]
 Function: TypeAlias = Callable[..., Any]
-"""One of the user's: a critic, a `score`, a `loss` or an `extra`."""
+"""A function of the user's: a critic, a `score`, a `loss` or an `extra`."""
 Key: TypeAlias = Any
-"""None, an int (traced or not), a `torch.Generator` or a JAX key."""
+"""A seed: None, an int (traced or not), a `torch.Generator` or a JAX key."""
 _FORWARDS = ("forward", "__call__", "_wrapped_call_impl")
 
 
@@ -42,7 +42,7 @@ class Arguments(NamedTuple):
     options: tuple[str, str]
 
     def by_key(self) -> dict[str, object]:
-        """As an error names them."""
+        """The arguments, under the names that an error gives them."""
         keyed = zip(self.options, (enumerate(self.args), self.kwargs.items()), strict=True)
         return {f"{option}[{key!r}]": value for option, items in keyed for key, value in items}
 
@@ -88,7 +88,7 @@ class Options:
 
     @staticmethod
     def of(arguments: Mapping[str, Any], data_name: str = "real", **others: Any) -> "Options":
-        """From a public function's `locals()`, of which the objective takes the rest."""
+        """The options among a public function's `locals()`. The objective takes the rest."""
         named = {name: value for name, value in arguments.items() if name in _FIELDS}
         return Options(**named | others | {"real": arguments[data_name]}, data_name=data_name)
 

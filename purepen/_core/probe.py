@@ -45,7 +45,7 @@ class Probe:
             raise interacting(needed_by)
 
     def refuse_shared_arrays(self, needed_by: str = "Splitting the batch") -> None:
-        """If a sample's score depends on the other rows of its arguments, and not on the other samples."""
+        """Raise if a score depends on the other rows of the arguments, and not on the other samples."""
         if self.samples < 2 or not self.inputs[1]:
             return
         try:
@@ -69,7 +69,7 @@ class Probe:
             return self.samples, self._scores(self.inputs, self.samples)
 
     def refuse_unjoinable_output(self) -> None:
-        """Unless the output on a few samples is that on two parts of them, joined. Rows are checked apart."""
+        """Raise unless the output on a few samples is that on two parts of them, joined."""
         xp, count = self.xp, min(self.samples, 5)
         spans = [(0, count), (0, count // 2), (count // 2, count)] if count > 1 else []
         wholes = [self.forward(*take(xp, self.inputs, self.samples, *span)).whole for span in spans]
@@ -156,7 +156,7 @@ class Probe:
         return None
 
     def _repeats(self, before: list[Array], count: int) -> bool:
-        """With randomness from outside the framework it does not, and then only a NaN is evidence."""
+        """Whether the critic gives the same scores again. If it does not, only a NaN is evidence."""
         again = self._scores(self._first(count), count)
         return not any(self._differs(*pair) for pair in _comparable(before, again))
 
@@ -168,7 +168,7 @@ class Probe:
         return take(self.xp, self.inputs, self.samples, 0, count)
 
     def _scores(self, inputs: tuple[list[Array], list[Array]], count: int) -> list[Array]:
-        """With the rest of the output, if that is kept; less its means, which depend on all samples."""
+        """The scores, and the rest of the output if that is kept, less its means over all samples."""
         scores, whole = self.forward(*inputs)
         own = [a for a, is_mean in whole.with_means() if not is_mean] if whole else []
         arrays = [*arrays_in(self.xp, scores), *own]

@@ -1,4 +1,4 @@
-"""From an objective and the caller's arguments to the evaluations of the critic, and their arrays."""
+"""Make the evaluations of the critic, and their arrays, from an objective and the caller's arguments."""
 
 from typing import NamedTuple
 

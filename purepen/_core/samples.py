@@ -29,7 +29,7 @@ class Samples(NamedTuple):
     segments: Segments | None = None
 
     def summed(self, array: Array) -> Array:
-        """Over each sample's rows."""
+        """The sum over each sample's rows."""
         if array.shape[0] == self.size:
             return array
         if self.segments is None:
@@ -50,7 +50,7 @@ class Samples(NamedTuple):
         return self.totals(array) / (self.segments.sizes * math.prod(array.shape[1:]))
 
     def spread(self, numbers: Array, like: Array) -> Array:
-        """One for each sample, as an array that broadcasts to `like`."""
+        """A number for each sample, as an array that broadcasts to `like`."""
         if self.segments is not None and like.shape[0] != self.size:
             numbers = numbers[self.segments.owners]
         elif like.shape[0] != self.size:
@@ -59,7 +59,7 @@ class Samples(NamedTuple):
 
 
 def rows_of(x: Sequence[Array]) -> int:
-    """Of the data. Only that of `gradient_loss` can lack a batch axis."""
+    """The data's number of rows. Only the data of `gradient_loss` can lack a batch axis."""
     return x[0].shape[0] if x[0].ndim else 1
 
 

@@ -1,4 +1,4 @@
-"""From a sample's gradient to its squared norm, and from that to its term of the penalty."""
+"""The squared norm of a sample's gradient, and its term of the penalty."""
 
 from purepen._core.arrays import Array, Arrays
 from purepen._core.evaluation import Scores, each
@@ -28,7 +28,7 @@ def squared_slopes(xp: Arrays, kind: Kind, before: Scores, after: Scores, sample
 
 
 def term(xp: Arrays, kind: Kind, squares: Array) -> Array:
-    """In compiled code, a number of the kind that is annealed is a 0-d array, with no value to branch on."""
+    """Each sample's term. In compiled code an annealed number is a 0-d array, with no value to branch on."""
     knows_target, knows_power = not xp.is_own(kind.target), not xp.is_own(kind.power)
     if knows_target and knows_power and kind.target == 0 and kind.power % 2 == 0:
         return squares if kind.power == 2 else squares ** (int(kind.power) // 2)

@@ -114,7 +114,7 @@ class _Packer(NamedTuple):
 
 
 def arrays_in(xp: Arrays, tree: Tree) -> list[Array]:
-    """Of one of the library's own trees."""
+    """The arrays in one of the library's own trees."""
     found: list[Array] = []
     xp.tree_map(found.append, tree)
     return found

@@ -57,7 +57,7 @@ def convert(argument: str, array: Tree, device: Device) -> Array:
 
 
 def from_torch(tensor: Tree, *, copy: bool) -> Array:
-    """By DLPack, for which JAX needs dense strides, even on axes of size 1. Without `copy` it may share."""
+    """A tensor as a JAX array, by DLPack, which needs dense strides. Without `copy` they may share memory."""
     if tensor.is_cuda:
         require_cuda()
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
@@ -190,7 +190,7 @@ def fresh_normal(like: Array) -> None:
 
 
 def fresh_uniform(size: int, like: Array) -> None:
-    """Likewise."""
+    """JAX has no global generator."""
 
 
 def lerp(start: Array, end: Array, weight: Array) -> Array:

@@ -29,7 +29,7 @@ def run(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def annealed(objective: Objective, critic_fn: object) -> Objective:
-    """With an array for each of the kind's numbers that has changed, since a float is part of the program."""
+    """The objective with an array for each of the kind's numbers that has changed, and would compile anew."""
     annealing = _annealing(getattr(critic_fn, "__code__", type(critic_fn).__qualname__), form_of(objective))
     return with_numbers(objective, annealing.numbers(objective.kind, jnp.asarray))
 

@@ -20,7 +20,7 @@ from purepen._jax import definition, float16, jaxprs
 
 T = TypeVar("T")
 Forward = Callable[[list[Array], list[Array]], Output]
-"""From the data's arrays and the other per-sample arrays."""
+"""A pass of the critic, on the data's arrays and the other per-sample arrays."""
 Summands = Callable[[list[Array], list[Array]], tuple[Scores, Tree]]
 """A critic as `definition.py` takes it."""
 
@@ -40,7 +40,7 @@ class JaxCritic:
     def output_pair(
         self, x: list[Array], other: list[Array], arrays: list[Array], *, refuses_half: bool
     ) -> tuple[Output, Output]:
-        """One trace serves both points, so whatever the critic's Python draws is the same at each."""
+        """The outputs at two points, from one trace, so that the critic's Python draws the same at each."""
         try:
             traced, shapes = jaxprs.trace(lambda x: self.output(x, arrays), x)
         except jaxprs.NEEDS_VALUES:

@@ -40,12 +40,12 @@ def plain(closed: ClosedJaxpr | Jaxpr) -> Jaxpr:
 
 
 def without_constants(jaxpr: Jaxpr) -> Jaxpr:
-    """They become its first inputs."""
+    """The jaxpr with its constants as its first inputs."""
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
 
 
 def bind(equation: Equation, *operands: Array) -> list[Array]:
-    """Through `eval_jaxpr`, which knows how each version of JAX passes an equation's parameters."""
+    """Evaluate one equation, by `eval_jaxpr`, which knows how each version of JAX passes its parameters."""
     inputs = [Var(variable.aval) for variable in equation.invars]
     alone = _empty().replace(invars=inputs, outvars=equation.outvars, eqns=[equation.replace(invars=inputs)])
     return jax.core.eval_jaxpr(alone, [], *operands)
@@ -62,7 +62,7 @@ def is_inexact(variable: Variable) -> bool:
 
 
 def user_line(equation: Equation) -> str | None:
-    """Where it was written. Frames outside its own jaxpr may be an earlier caller's, and are left out."""
+    """The user's line that made the equation. Frames outside its jaxpr may be an earlier caller's."""
     files = filter(None, (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES))
     places = [path.parent if (path := Path(file)).stem == "__init__" else path for file in files]
     for frame in getattr(equation.source_info.traceback, "frames", ()):
@@ -79,7 +79,7 @@ def inner_jaxprs(equation: Equation) -> list[Jaxpr]:
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
-    """At any depth."""
+    """The jaxpr's equations, at any depth."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in inner_jaxprs(equation):

@@ -23,7 +23,7 @@ def batch_sharding(array: Array) -> NamedSharding | None:
 
 
 def spread(tree: Tree, batch: NamedSharding | None) -> Tree:
-    """Each array's batch, if the devices divide it."""
+    """Shard each array's batch, if the devices divide it."""
     if batch is None:
         return tree
     axes = batch.spec[0]
@@ -32,7 +32,7 @@ def spread(tree: Tree, batch: NamedSharding | None) -> Tree:
 
 
 def gathered(tree: Tree) -> Tree:
-    """Each array's batch whole on every device, since JAX slices and loops over no other."""
+    """Put each array's whole batch on every device, since JAX slices and loops over no other."""
     return jax.tree.map(lambda a: _with(a, batch, None) if (batch := batch_sharding(a)) else a, tree)
 
 
@@ -42,7 +42,7 @@ def _with(array: Array, batch: NamedSharding, axes: Tree) -> Array:
 
 
 def for_each_shard(parameters: Tree, data: Array) -> Tree:
-    """Under `shard_map`, JAX sums a shared parameter's gradient over the shards. It does not for these."""
+    """Copies of the parameters whose gradients `shard_map` does not sum over the shards."""
     return jax.tree.map(
         lambda p: p + jnp.zeros_like(gathered(data), jnp.result_type(p), shape=()), parameters
     )

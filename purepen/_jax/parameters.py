@@ -57,7 +57,7 @@ class Parameters:
         self.arrays = [self._leaves[slot] for slot in self._slots]
 
     def names(self) -> list[str]:
-        """Of `arrays`."""
+        """A name for each of `arrays`."""
         paths = [path for path, _ in jax.tree.leaves_with_path(self._tree(list(self._leaves), self.arrays))]
         names = (jax.tree_util.keystr(paths[slot], simple=True, separator=".") for slot in self._slots)
         return [name.removesuffix(".value") if self._graph else name or "params" for name in names]
@@ -86,7 +86,7 @@ class Parameters:
     def state_after(
         self, run: Callable[[Tree], object], arrays: Sequence[Array], state: Tree, *, advances: bool
     ) -> Tree:
-        """Once `run` has had the model. Those nested in a pytree have no state that `advances`."""
+        """The state after `run` has had the model. Models nested in a pytree have none that `advances`."""
         if not (self.is_nnx or advances):
             return state
         models = _models_in(tree := self.tree(arrays, state))
@@ -104,7 +104,7 @@ class Parameters:
         return state
 
     def current_state(self) -> Tree:
-        """That of the caller's own model, to which a `loss` or `extra` may have written."""
+        """The state of the caller's own model, to which a `loss` or `extra` may have written."""
         now = _variables(_copied(self._given))
         self._changed.update(changes := _changes(now, self._start))
         return self.state | changes
@@ -125,14 +125,14 @@ class Parameters:
             raise
 
     def buffers(self, state: Tree) -> Tree:
-        """As `nnx.update` takes them."""
+        """The state, as `nnx.update` takes it."""
         if not (self.is_nnx and state):
             return None
         nnx = sys.modules["flax.nnx"]
         return nnx.from_flat_state({p: v for p, v in state.items() if not isinstance(v, nnx.Param)})
 
     def gradient_tree(self, gradients: Sequence[Array], batch: tuple[int, ...] = ()) -> Tree:
-        """With the structure of `params`: zeros for other arrays, None for what is not a number array."""
+        """The gradients with the structure of `params`: zeros for other arrays, and None for the rest."""
         leaves = [
             jnp.zeros((*batch, *leaf.shape), leaf.dtype)
             if is_array(leaf) and not xp.is_inexact(leaf)
@@ -176,7 +176,7 @@ def _holds_ref(variable: Tree) -> bool:
 
 
 def _copied(model: Tree) -> Tree:
-    """With variables of its own, which hold plain arrays. `nnx.clone` would share each `jax.Ref`."""
+    """A copy of the model whose variables hold plain arrays. `nnx.clone` would share each `jax.Ref`."""
     nnx = sys.modules["flax.nnx"]
     graph, state = nnx.split(model)
 
@@ -187,7 +187,7 @@ def _copied(model: Tree) -> Tree:
 
 
 def _variables(model: Tree) -> dict[Tree, Tree]:
-    """Of a model or an `nnx.State`, by path."""
+    """The variables of a model or an `nnx.State`, by path."""
     nnx = sys.modules["flax.nnx"]
     return dict(nnx.to_flat_state(nnx.state(model) if _is_nnx(model) else model))
 

@@ -62,7 +62,7 @@ def unflatten(structure: Structure, leaves: Sequence[object]) -> Tree:
 
 
 def tree_map(fn: Callable[..., object], first: Tree, *others: Tree) -> Tree:
-    """Over the library's own trees: lists and tuples, named or not. `pytree` is ten times slower."""
+    """Map over the library's own trees: lists and tuples, named or not. `pytree` is ten times slower."""
     if not isinstance(first, list | tuple):
         return first if first is None or type(first) is Skeleton else fn(first, *others)
     children = list(map(tree_map, itertools.repeat(fn), first, *others))
@@ -205,7 +205,7 @@ def segment_sum(array: Tensor, owners: Tensor, size: int) -> Tensor:
 
 
 def word(value: int, like: Tensor) -> int:
-    """It stays on the host, where arithmetic launches no kernel."""
+    """A word stays a Python int, on which arithmetic launches no kernel."""
     return value
 
 
@@ -261,7 +261,7 @@ def sum_of_squares(rows: Tensor) -> Tensor:
 
 
 class PurepenSumOfSquares(torch.autograd.Function):
-    """Its backward makes one tensor the size of the data, where torch's makes three at the call's peak."""
+    """A sum of squares whose backward makes one tensor the size of the data, where torch's makes three."""
 
     @staticmethod
     def forward(ctx: Context, rows: Tensor) -> Tensor:

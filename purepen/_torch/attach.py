@@ -17,11 +17,11 @@ from purepen._torch.settings import NO_CHANGE
 
 class Pullback(Protocol):
     def __call__(self, cotangent: Tensor | None, /, *, again: bool) -> list[Tensor | None]:
-        """From the value's cotangent (None for one), the leaves' gradients. It may be called `again`."""
+        """The leaves' gradients for the value's cotangent (None for one). `again` allows another call."""
 
 
 def attach(value: Tensor, originals: Sequence[Tensor], pullback: Pullback, linked: Sequence[bool]) -> Tensor:
-    """Only the `linked` originals get an edge in the graph, so that the others' hooks stay silent."""
+    """The value with its node. Only `linked` originals get an edge, so that the others' hooks stay silent."""
     linked = linked if any(linked) else [True] * len(originals)
     return _attached((value, pullback, linked), *itertools.compress(originals, linked))
 
@@ -55,7 +55,7 @@ class Stored:
 
 
 def may_have_gradients(pullback: Pullback, count: int) -> list[bool]:
-    """For each of the first `count` leaves."""
+    """Whether each of the first `count` leaves may get a gradient."""
     if not isinstance(pullback, Stored):
         return [True] * count
     return [g is not None for g in pullback.gradients] + [False] * (count - len(pullback.gradients))
@@ -75,7 +75,7 @@ def owning_memory(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 def with_zeros(pullback: Pullback, originals: Sequence[Tensor], chosen: Sequence[bool]) -> Pullback:
-    """In place of None, for the `chosen` originals."""
+    """A pullback that gives the `chosen` originals zeros in place of None."""
 
     def filled(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         every = itertools.zip_longest(originals, chosen, pullback(cotangent, again=again))
@@ -87,7 +87,7 @@ def with_zeros(pullback: Pullback, originals: Sequence[Tensor], chosen: Sequence
 def sparse(
     pullback: Pullback, originals: Sequence[Tensor], weights: Set[Tensor], *, is_native: bool
 ) -> Pullback:
-    """With sparse gradients for `weights`. Where it `is_native`, a dense one is so for a reason."""
+    """A pullback that gives `weights` sparse gradients. If it `is_native`, a dense one has its reason."""
 
     def with_sparse(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         found = []

@@ -17,20 +17,20 @@ from purepen._core.options import Method
 from purepen._core.samples import rows_of
 from purepen._torch import arrays as xp
 from purepen._torch import definition, graph
+from purepen._torch.attempt import Attempt, Passes
 from purepen._torch.compat import messages, private, trees
 from purepen._torch.forward.choice import forward_pass
 from purepen._torch.functions import checks
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import dtype_mismatch
-from purepen._torch.plan import Again
 from purepen._torch.random.transcript import Transcript
 from purepen._torch.rules import piecewise
 from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.table import rules_for
-from purepen._torch.run import Passes, Run
 from purepen._torch.settings import NO_CHANGE
 from purepen._torch.state.leaks import LeakFinder
 from purepen._torch.state.undo import UndoLog
+from purepen._torch.traits import Restart
 
 T = TypeVar("T")
 
@@ -38,8 +38,8 @@ T = TypeVar("T")
 class TorchCritic:
     """`purepen._core.evaluation.Critic`: `grad` of the summed scores, or `vmap(grad)`."""
 
-    def __init__(self, run: Run, evaluation: Evaluation, method: Method) -> None:
-        self.run, self.evaluation, self.method = run, evaluation, method
+    def __init__(self, attempt: Attempt, evaluation: Evaluation, method: Method) -> None:
+        self.attempt, self.evaluation, self.method = attempt, evaluation, method
         self._transcripts: list[Transcript] | None = None
         self._sees_ops = False
 
@@ -49,7 +49,7 @@ class TorchCritic:
     def untracked(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         """A pass that sees each op. It has no graph, unless the critic takes a gradient of its own."""
         self._sees_ops = True
-        if not self.run.plan.inner_gradient:
+        if not self.attempt.traits.inner_gradient:
             with torch.no_grad():
                 return TorchCritic.output(self, x, arrays)
         with torch.enable_grad():
@@ -64,15 +64,15 @@ class TorchCritic:
         def aside(point: list[Tensor], output: Callable[..., Output]) -> Output:
             """A pass after which the critic's state and the generators are as before."""
             twin = copy.copy(self)
-            trial = self.run.block(Passes.TRIAL)
+            trial = self.attempt.block(Passes.TRIAL)
             # Keras keeps its state in frozen parameters, as does an older way to write spectral norm.
             frozen = [t for t in trial.stand_ins.tensors if not t.requires_grad and xp.is_small(t)]
             trial.guarded = [*trial.guarded, *([] if private.is_tracing() else frozen)]
-            with self.run.generators.forked(watches=False), trial as twin.run:
+            with self.attempt.generators.forked(watches=False), trial as twin.attempt:
                 return output(twin, point, arrays)
 
         self._transcripts = None if private.is_tracing() else transcripts
-        if self.run.plan.warms_up:
+        if self.attempt.traits.warms_up:
             aside(other, TorchCritic.untracked)
             transcripts.clear()
         moved, output = aside(other, type(self).output), self.output(x, arrays)
@@ -80,7 +80,7 @@ class TorchCritic:
             raise scale_lost_in_rounding()
         if transcripts and not transcripts[0].matches(transcripts[1]):
             if transcripts[0].parts_for_no_reason(transcripts[1]):
-                raise _other_draws() if self.run.plan.warms_up else Again("warms_up")
+                raise _other_draws() if self.attempt.traits.warms_up else Restart("warms_up")
             # They may differ just because the points do. Then each point must repeat itself.
             transcripts.clear()
             for point in (x, x, x, other, other):
@@ -122,8 +122,8 @@ class TorchCritic:
             )
 
     def _put_rules_inside(self, scores: list[Tensor], first_node: int) -> None:
-        """On the nodes that `torch.func.grad` is about to run."""
-        route = self.run.route
+        """Put the rules on the nodes that `torch.func.grad` is about to run."""
+        route = self.attempt.route
         rules = rules_for(is_last=not route.is_open_ended, prunes=route.prunes)
         ruled = Hooks(rules).put_behind(scores, first_node)
         flat = [node for node in ruled if route.fills_grad and rules[type(node)].reason == "zeros"]
@@ -135,36 +135,41 @@ class TorchCritic:
 
     def forward(self, x: list[Tensor], arrays: list[Tensor], *, order: int = 1) -> Output:
         """A pass that will be differentiated `order` times."""
-        run, evaluation = self.run, self.evaluation
+        attempt, evaluation = self.attempt, self.evaluation
         data, args, kwargs = evaluation.operands(xp, x, arrays)
-        forward, first_node = forward_pass(run, order, sees_ops=self._sees_ops), private.next_node_number()
+        forward, first_node = (
+            forward_pass(attempt, order, sees_ops=self._sees_ops),
+            private.next_node_number(),
+        )
         hooks = RemovableHandle.next_id
         try:
-            if run.parameters.may_close_over or evaluation.score is not None:
-                run.settings.find_modules(run.meet)
+            if attempt.parameters.may_close_over or evaluation.score is not None:
+                attempt.settings.find_modules(attempt.meet)
             with forward, NO_CHANGE if self._transcripts is None else self._transcribed(data):
-                output = run.parameters.critic_fn(*run.stand_ins.leading, data, *args, **kwargs)
+                output = attempt.parameters.critic_fn(*attempt.stand_ins.leading, data, *args, **kwargs)
                 picked = evaluation.picked(xp, data, output)
         except RuntimeError as error:
-            floats = [tensor for tensor in run.stand_ins.tensors if tensor.is_floating_point()]
+            floats = [tensor for tensor in attempt.stand_ins.tensors if tensor.is_floating_point()]
             foreign = len(x) == 1 and floats and all(tensor.dtype != x[0].dtype for tensor in floats)
             if foreign and messages.is_dtype_mismatch(error):
                 raise dtype_mismatch("The data", x[0], floats[0]) from error
             raise
         finally:
-            run.settings.find_modules(None)
-        run.seen.hook |= RemovableHandle.next_id != hooks
+            attempt.settings.find_modules(None)
+        attempt.seen.hook |= RemovableHandle.next_id != hooks
         picked, output = forward.returned((picked, output))
-        if run.route.is_open_ended:
+        if attempt.route.is_open_ended:
             _put_rules_outside(picked, first_node, skips_innermost=order > 1)
-        if run.modules.wrappers.found:
-            run.modules.wrappers.note_output(output)
+        if attempt.modules.wrappers.found:
+            attempt.modules.wrappers.note_output(output)
         return evaluation.output(xp, picked, rows_of(x))
 
     def _transcribed(self, data: Tree) -> Transcript:
         assert self._transcripts is not None
-        run, inputs = self.run, xp.flatten(data)[0]
-        self._transcripts.append(Transcript(inputs, run.generators, enters_blocks=run.modules.is_first))
+        attempt, inputs = self.attempt, xp.flatten(data)[0]
+        self._transcripts.append(
+            Transcript(inputs, attempt.generators, enters_blocks=attempt.modules.is_first)
+        )
         return self._transcripts[-1]
 
     def vmapped(self, forward: Callable[..., Output], x: list[Tensor], arrays: list[Tensor]) -> Output:
@@ -175,12 +180,12 @@ class TorchCritic:
 
     def _joined(self, results: Tree, x: list[Tensor], arrays: list[Tensor]) -> Tree:
         if self.evaluation.squeezed and len(x[0]) > self.evaluation.pack:
-            output_aside(self.run, self.evaluation, x, arrays)  # raises if the scores were a mean
+            output_aside(self.attempt, self.evaluation, x, arrays)  # raises if the scores were a mean
         return rejoined(xp, results)
 
 
 def _put_rules_outside(output: Tree, first_node: int, *, skips_innermost: bool) -> None:
-    """On the graph at each level of the caller's `torch.func`, which may take any number of derivatives."""
+    """Put the rules on each level of the caller's `torch.func`, which may take any number of derivatives."""
     tensors, hooks = trees.tensors(output), Hooks(rules_for(is_last=False, prunes=False))
     while tensors:
         hooks.put_behind(() if skips_innermost else tensors, first_node)
@@ -196,27 +201,27 @@ def _other_draws() -> UnsupportedCritic:
     )
 
 
-def output_aside(run: Run, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]) -> Output:
+def output_aside(attempt: Attempt, evaluation: Evaluation, x: list[Tensor], arrays: list[Tensor]) -> Output:
     """An extra pass on the whole of `x`, which leaves nothing behind."""
-    with undone(run, [*x, *arrays]) as (trial, leaks):
+    with undone(attempt, [*x, *arrays]) as (trial, leaks):
         output = TorchCritic(trial, evaluation, "batch").untracked(x, arrays)
     output = xp.tree_map(Tensor.clone, output)
-    run.seen.leaked |= leaks.leaked
+    attempt.seen.leaked |= leaks.leaked
     return output
 
 
 @contextlib.contextmanager
-def undone(run: Run, data: list[Tensor]) -> Iterator[tuple[Run, LeakFinder]]:
+def undone(attempt: Attempt, data: list[Tensor]) -> Iterator[tuple[Attempt, LeakFinder]]:
     """A trial with no effect on later draws, or on any tensor. What it overwrote is noted in `seen`."""
-    log, seen = UndoLog(), run.seen
-    with run.block(Passes.TRIAL) as run:
+    log, seen = UndoLog(), attempt.seen
+    with attempt.block(Passes.TRIAL) as attempt:
         try:
-            forked = run.generators.forked(lambda: log.may_have_drawn or seen.custom)
+            forked = attempt.generators.forked(lambda: log.may_have_drawn or seen.custom)
             with forked, LeakFinder(data, log) as leaks, log:
-                yield run, leaks
+                yield attempt, leaks
         finally:
             log.undo()
-        copies = {xp.address(copy) for copy, _ in run.snapshot.swapped.values()}
+        copies = {xp.address(copy) for copy, _ in attempt.snapshot.swapped.values()}
         seen.written.update({key: t for key, t in log.written.items() if xp.address(t) not in copies})
         seen.changed |= bool(log.written)
 

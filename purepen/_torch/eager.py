@@ -19,6 +19,7 @@ from purepen._core.options import Method
 from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import float16, graph
+from purepen._torch.attempt import Attempt
 from purepen._torch.backward import merge, narrow, pruning, zeros
 from purepen._torch.backward.merge import Merge
 from purepen._torch.backward.second import Backward
@@ -26,32 +27,31 @@ from purepen._torch.compat import messages, private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.forward.survey import survey
 from purepen._torch.functions import checks
-from purepen._torch.graph import Part
-from purepen._torch.plan import Again
+from purepen._torch.graph import Subgraph
 from purepen._torch.rules.hooks import Hooks
 from purepen._torch.rules.table import rules_for
-from purepen._torch.run import Run
 from purepen._torch.settings import autocast_off
+from purepen._torch.traits import Restart
 
 T = TypeVar("T")
 
 
 class EagerCritic(TorchCritic):
-    def __init__(self, backward: Backward, run: Run, evaluation: Evaluation, method: Method) -> None:
-        super().__init__(run, evaluation, method)
+    def __init__(self, backward: Backward, attempt: Attempt, evaluation: Evaluation, method: Method) -> None:
+        super().__init__(attempt, evaluation, method)
         self.backward = backward
 
     def output(self, x: list[Tensor], arrays: list[Tensor]) -> Output:
         """`x` needs no gradient here, so a frozen backbone keeps no activations."""
-        backward, run = self.backward, self.run
-        has_graph = backward.differentiates or run.plan.inner_gradient or self.evaluation.is_split
+        backward, attempt = self.backward, self.attempt
+        has_graph = backward.differentiates or attempt.traits.inner_gradient or self.evaluation.is_split
         with torch.set_grad_enabled(has_graph):
-            output = super().output(backward.tracked(x) if run.plan.inner_gradient else x, arrays)
-        survey(run, part := backward.leaves.read(tensors := self._differentiable(output)), 1)
+            output = super().output(backward.tracked(x) if attempt.traits.inner_gradient else x, arrays)
+        survey(attempt, part := backward.leaves.read(tensors := self._differentiable(output)), 1)
         if not backward.differentiates:
             return xp.tree_map(Tensor.detach, output)
         backward.keep_rewritten_weights(tensors)
-        if run.seen.float16:
+        if attempt.seen.float16:
             scores = each(output.scores)
             with backward.guarded():
                 first = part.first_activation(x[0].shape[0])
@@ -62,7 +62,7 @@ class EagerCritic(TorchCritic):
     def differentiate(
         self, term: Term[T], x: list[Tensor], arrays: list[Tensor], cotangent: Cotangent | None = None
     ) -> T:
-        if self.method == "vmap" and not self.run.plan.float16:
+        if self.method == "vmap" and not self.attempt.traits.float16:
             return super().differentiate(
                 functools.partial(self._after_torch_func, term), x, arrays, cotangent
             )
@@ -80,10 +80,10 @@ class EagerCritic(TorchCritic):
     def _input_gradients(
         self, output: Output, x: list[Tensor], cotangent: Cotangent | None, *, is_constant: bool
     ) -> tuple[list[Tensor], Output]:
-        backward, run, seen = self.backward, self.run, self.run.seen
+        backward, attempt, seen = self.backward, self.attempt, self.attempt.seen
         if not (scores := [array for array in each(output.scores) if array.requires_grad]):
             raise no_path()
-        custom = survey(run, part := backward.leaves.read(scores), 2)
+        custom = survey(attempt, part := backward.leaves.read(scores), 2)
         weights = list(map(cotangent or torch.ones_like, scores))
         if seen.float16:
             scale = float16.inner_scale(scores, weights, x)
@@ -96,7 +96,7 @@ class EagerCritic(TorchCritic):
                 weights, functions = backward.tracked(weights), checks.CustomFunctions()
                 functions.check_first_pass(custom)
             is_scored = self.evaluation.place in backward.objective.scored
-            may_merge = is_scored and is_constant and run.route.is_large and self.method == "batch"
+            may_merge = is_scored and is_constant and attempt.route.is_large and self.method == "batch"
             merged = merge.Merge(output.scores, x, part, seen) if may_merge else None
             gradients = self._with_rules(scores, x, weights, part, merged)
             if custom:  # a backward may read a tensor that its forward did not
@@ -114,26 +114,38 @@ class EagerCritic(TorchCritic):
         return gradients, output
 
     def _with_rules(
-        self, scores: list[Tensor], x: list[Tensor], weights: list[Tensor], part: Part, merged: Merge | None
+        self,
+        scores: list[Tensor],
+        x: list[Tensor],
+        weights: list[Tensor],
+        part: Subgraph,
+        merged: Merge | None,
     ) -> list[Tensor]:
         """The input gradients, with a graph. The pass frees the forward graph if no later one needs that."""
-        objective, place, is_large = self.backward.objective, self.evaluation.place, self.run.route.is_large
+        objective, place, is_large = (
+            self.backward.objective,
+            self.evaluation.place,
+            self.attempt.route.is_large,
+        )
         is_used = place in objective.scored or place in objective.kept
         if merged and not merged.obstacle:
             keep = merged.needs_graph or bool(objective.kept)
         else:
             keep = (
-                is_used or not is_large or self.run.seen.float16 or not zeros.stays_out(part, part.edges(x))
+                is_used
+                or not is_large
+                or self.attempt.seen.float16
+                or not zeros.stays_out(part, part.edges(x))
             )
         # On a small critic, dropping zeros pays only if the second pass then stays out of the forward graph.
         # A convolution without its rule would then send None in their place, which a hook does not expect.
-        prunes, takes_all = is_large or not is_used, is_large or self.run.seen.hook
+        prunes, takes_all = is_large or not is_used, is_large or self.attempt.seen.hook
         rules = rules_for(is_last=not objective.functions, prunes=prunes, is_large=takes_all)
         try:
             with Hooks(rules) as hooks:
                 hooks.special = merged.rules if merged else {}
                 hooks.put_on(part.nodes)
-                if is_large and not self.run.seen.hook and (first := narrow.first_layer(part, x)):
+                if is_large and not self.attempt.seen.hook and (first := narrow.first_layer(part, x)):
                     (g,) = _gradients(scores, [GradientEdge(first, 0)], weights, keep=keep, record=True)
                     rule = hooks.special.get(first) or rules[type(first)]
                     gradients = [narrow.input_gradient(first, rule, g, x[0])]
@@ -153,8 +165,8 @@ class EagerCritic(TorchCritic):
         self.backward.owe_zeros(graph.edges(sources), self.evaluation.place)
 
     def _after_torch_func(self, term: Term[T], gradients: list[Tensor], output: Output) -> T:
-        if self.run.seen.float16:
-            raise Again("float16")
+        if self.attempt.seen.float16:
+            raise Restart("float16")
         self.backward.leaves.read([*self._differentiable(output), *gradients])
         return term(gradients, output)
 

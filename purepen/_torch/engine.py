@@ -14,8 +14,8 @@ from purepen._core.options import Function, Method
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback, Stored
+from purepen._torch.attempt import Attempt, Passes
 from purepen._torch.forward.choice import as_a_pass
-from purepen._torch.run import Passes, Run
 from purepen._torch.split.interaction import advance_as_whole_batch
 from purepen._torch.state.stand_ins import leaf_for
 
@@ -30,59 +30,59 @@ class Result(NamedTuple):
 
 
 class Engine(Protocol):
-    def __call__(self, run: Run, problem: Problem, /, *, differentiates: bool) -> Result:
+    def __call__(self, attempt: Attempt, problem: Problem, /, *, differentiates: bool) -> Result:
         """Solve a problem that has no chunks. A scalar's gradient is taken at once, so no graph is left."""
 
 
-def on_leaves(run: Run, problem: Problem, *, only_scalars: bool = False) -> tuple[Run, Problem]:
-    """With a leaf for each trainable input, so that the call's graph ends there."""
+def on_leaves(attempt: Attempt, problem: Problem, *, only_scalars: bool = False) -> tuple[Attempt, Problem]:
+    """The problem with a leaf for each trainable input, so that the call's graph ends there."""
     batches, scalars = [] if only_scalars else problem.batches, problem.scalars
     inputs: list[Array] = [scalars.weight, *scalars.spreads, *scalars.constants]
     for batch in batches:
         inputs += [*batch.x, *batch.toward, *batch.alpha, *batch.masks, *batch.arrays, *batch.noise]
-    is_owed = run.stand_ins.asked is None
+    is_owed = attempt.stand_ins.asked is None
     if not (trainable := dict.fromkeys(filter(xp.is_trainable, inputs))):
-        return run, problem
+        return attempt, problem
     leaves = {id(value): leaf_for(value, requires_grad=is_owed) for value in trainable}
     batches, scalars = xp.tree_map(lambda value: leaves.get(id(value), value), (batches, scalars))
-    run = run.bound(run.stand_ins, run.route)
-    run.inputs = list(leaves.values())
-    run.stand_ins.origins.update(zip(run.inputs, trainable, strict=True) if is_owed else ())
-    return run, problem._replace(batches=problem.batches if only_scalars else batches, scalars=scalars)
+    attempt = attempt.bound(attempt.stand_ins, attempt.route)
+    attempt.inputs = list(leaves.values())
+    attempt.stand_ins.origins.update(zip(attempt.inputs, trainable, strict=True) if is_owed else ())
+    return attempt, problem._replace(batches=problem.batches if only_scalars else batches, scalars=scalars)
 
 
-def block_for(run: Run, problem: Problem) -> Run:
+def block_for(attempt: Attempt, problem: Problem) -> Attempt:
     """The block in which an engine solves the problem. A chunk leaves the state to the whole batch."""
     if isinstance(problem.objective, Chunk):
-        return run.block(Passes.TRIAL)
-    return run.block(Passes.ORDINARY if problem.objective.advances_state else Passes.PURE)
+        return attempt.block(Passes.TRIAL)
+    return attempt.block(Passes.ORDINARY if problem.objective.advances_state else Passes.PURE)
 
 
 def run_objective(
-    run: Run,
+    attempt: Attempt,
     problem: Problem,
-    make_critic: Callable[[Run, Evaluation, Method], Critic],
+    make_critic: Callable[[Attempt, Evaluation, Method], Critic],
     wrap: Callable[[Function], Function] | None = None,
 ) -> tuple[Array, Tree]:
-    """Within `block_for`. `wrap` goes around each of the user's functions but the critic."""
-    is_vmapped = problem.is_split and run.passes is not Passes.TRIAL
-    with run.block(Passes.TRIAL) if is_vmapped else contextlib.nullcontext(run) as inner:
+    """The objective's value and `aux`, within `block_for`. `wrap` goes around the user's losses."""
+    is_vmapped = problem.is_split and attempt.passes is not Passes.TRIAL
+    with attempt.block(Passes.TRIAL) if is_vmapped else contextlib.nullcontext(attempt) as inner:
         critics = [make_critic(inner, evaluation, problem.method) for evaluation in problem.evaluations]
         results = measure(xp, critics, problem)
-    return reduced(run, problem, results, wrap)
+    return reduced(attempt, problem, results, wrap)
 
 
 def reduced(
-    run: Run, problem: Problem, results: Results, wrap: Callable[[Function], Function] | None = None
+    attempt: Attempt, problem: Problem, results: Results, wrap: Callable[[Function], Function] | None = None
 ) -> tuple[Array, Tree]:
     objective = problem.objective
-    if problem.is_split and run.passes is not Passes.TRIAL:
-        advance_as_whole_batch(run, problem)
+    if problem.is_split and attempt.passes is not Passes.TRIAL:
+        advance_as_whole_batch(attempt, problem)
 
     def watched(function: Function) -> Function:
         # Copies of a whole output would hide that one of its tensors was computed from another.
         takes_scores = getattr(function, "name", "") == "loss" and not objective.shows_gradients
-        function = as_a_pass(run, function, guards_scores=takes_scores)
+        function = as_a_pass(attempt, function, guards_scores=takes_scores)
         return function if wrap is None else wrap(function)
 
     return objective.with_functions(watched).reduce(xp, results, problem.scalars)

@@ -56,7 +56,7 @@ def cut_gradients(cuts: list[Scaled], scaled: list[Tensor], scale: Tensor) -> li
 def pull(
     value: Tensor, cotangent: Tensor, cuts: list[Scaled], parameters: list[Tensor]
 ) -> list[Tensor | None]:
-    """One pass for each cut, since a loss and a penalty may differ by more than float16's range."""
+    """The parameters' gradients, by a pass for each cut: a loss and a penalty may differ beyond float16."""
     leaves = [leaf for cut in cuts for leaf in cut.leaves]
     found = private.gradients([value], [*leaves, *parameters], [cotangent], keep=True, record=False)
     total: list[Tensor | None] = list(found[len(leaves) :])

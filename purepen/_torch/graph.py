@@ -32,7 +32,7 @@ def nodes_behind(tensors: Iterable[Tensor], besides: Iterable[Node] = ()) -> lis
 
 
 def behind(starts: Iterable[Node], besides: Iterable[Node] = ()) -> list[Node]:
-    """With `starts` themselves. The walk stops at the nodes in `besides`."""
+    """The nodes behind `starts`, and those themselves. The walk stops at the nodes in `besides`."""
     seen = {None, *besides}
     nodes: list[Node] = list(set(starts) - seen)
     seen.update(nodes)
@@ -54,7 +54,7 @@ def edges(tensors: Iterable[Tensor]) -> list[Node]:
 
 
 def node_of(end: object) -> Node:
-    """Of a tensor or a gradient edge. None for anything that `autograd.grad` would refuse."""
+    """The node of a tensor or a gradient edge. None for anything that `autograd.grad` would refuse."""
     if isinstance(end, GradientEdge):
         return end.node
     if not (isinstance(end, Tensor) and end.requires_grad):
@@ -89,7 +89,7 @@ def copy_saved(nodes: Iterable[Node], addresses: Container[int]) -> None:
     copies.clear()
 
 
-class Part:
+class Subgraph:
     """The nodes behind `tensors` that have those `numbers`, less those `besides`.
 
     Attributes:
@@ -113,7 +113,7 @@ class Part:
 
     @functools.cached_property
     def parents(self) -> dict[Node, list[Node]]:
-        """Those of each node, in the order in which the nodes were made. So each follows its parents."""
+        """Each node's parents, in the order in which the nodes were made. So each follows its parents."""
         order = sorted(self.nodes, key=private.node_number)
         return {node: list(filter(None, map(_node_of_edge, node.next_functions))) for node in order}
 

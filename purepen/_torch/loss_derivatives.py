@@ -22,21 +22,21 @@ from purepen._core.trees import Packed, inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords
+from purepen._torch.attempt import Attempt
 from purepen._torch.compat import messages, private
 from purepen._torch.compat.private import Node, pytree
-from purepen._torch.run import Run
 
 _BY_HAND = "or run the network yourself, and take its gradients with purepen.autograd.grad"
 
 
-def needs_graph(run: Run, problem: Problem, options: Options) -> bool:
+def needs_graph(attempt: Attempt, problem: Problem, options: Options) -> bool:
     """Whether `gradient_loss` must record a graph for its loss, in a call whose result gets none."""
     if not isinstance(problem.objective, GradientLoss):
         return False
-    return run.plan.inner_gradient or any(map(xp.is_trainable, xp.flatten(options.real)[0]))
+    return attempt.traits.inner_gradient or any(map(xp.is_trainable, xp.flatten(options.real)[0]))
 
 
-def allowed_in(problem: Problem, run: Run, options: Options, *, is_detached: bool = False) -> Problem:
+def allowed_in(problem: Problem, attempt: Attempt, options: Options, *, is_detached: bool = False) -> Problem:
     """The problem, with functions that may differentiate. If it `is_detached`, its value gets no graph."""
     objective, copies = problem.objective, dict[int, Tensor]()
     if is_detached:
@@ -44,7 +44,7 @@ def allowed_in(problem: Problem, run: Run, options: Options, *, is_detached: boo
         for given, copy in zip(xp.flatten(options.real)[0], problem.batches[0].x, strict=True):
             if xp.is_trainable(given) and given.is_inference() and not options.detach:
                 copies[id(given)] = copy.requires_grad_()
-    watched = functools.partial(_Watched, run=run, problem=problem, options=options, copies=copies)
+    watched = functools.partial(_Watched, attempt=attempt, problem=problem, options=options, copies=copies)
     return problem._replace(objective=objective.with_functions(lambda own: watched(own.name, own.function)))  # type: ignore[attr-defined]
 
 
@@ -70,22 +70,22 @@ def refuse_to_compile(
 class _Watched(OnPacked):
     """`copies` holds, by its id, the ordinary copy of each tensor of `x` that was made in inference mode."""
 
-    run: Run
+    attempt: Attempt
     problem: Problem
     options: Options
     copies: dict[int, Tensor]
 
     def __call__(self, first: Packed, second: Packed | None) -> tuple[Array, Tree]:
-        stand_ins, options = self.run.stand_ins, self.options
+        stand_ins, options = self.attempt.stand_ins, self.options
         # FSDP2's parameters are in no graph by hand either.
-        gathered = set(stand_ins.tensors if self.run.parameters.units else ())
+        gathered = set(stand_ins.tensors if self.attempt.parameters.units else ())
         origins = {leaf: own for leaf, own in stand_ins.origins.items() if leaf not in gathered}
         detached = [options.real, options.fake] if options.detach else []
         detached += [options.args, options.kwargs] if options.detach_args else []
         detached = list(filter(xp.is_trainable, pytree.tree_leaves(detached) if detached else ()))
         arguments = list(filter(xp.is_trainable, inexact_in(xp, (first, second))))
         cut = self._cut(arguments)
-        if not (cut or origins or detached or self.run.plan.inner_gradient):
+        if not (cut or origins or detached or self.attempt.traits.inner_gradient):
             return super().__call__(first, second)
         with _Derivatives(self, arguments, cut, origins, detached):
             return super().__call__(first, second)
@@ -98,7 +98,7 @@ class _Watched(OnPacked):
             return 'method="vmap"', 'Use method="batch"'
         if self.options.backend == "jax":
             return 'backend="jax"', 'Use backend="torch"'
-        if self.run.seen.float16:
+        if self.attempt.seen.float16:
             return "the scaling that float16 needs", "Use bfloat16 or float32"
         is_of_scores = self.name == "loss" and not self.problem.objective.shows_gradients
         if is_of_scores and any(_cloned_leaf(scores) is not None for scores in arguments):
@@ -107,7 +107,7 @@ class _Watched(OnPacked):
 
 
 class _Derivatives(TorchFunctionMode):
-    """Around one call of the user's function.
+    """Continues or refuses the derivatives that one call of the user's function takes.
 
     Attributes:
         origins: The caller's tensor for each leaf that stands for one.
@@ -184,7 +184,7 @@ class _Derivatives(TorchFunctionMode):
         own = range(self.first_node, private.next_node_number())
         if self.cut and not all(private.node_number(end) in own for end in ends):
             raise self._refusal(*self.cut)
-        parameters = _nodes(self.function.run.parameters.tensors)
+        parameters = _nodes(self.function.attempt.parameters.tensors)
         if set(graph.behind(_nodes(self.detached))).intersection(ends).difference(parameters):
             raise self._refusal("detach=True or detach_args=True", "Pass False")
 

@@ -20,7 +20,7 @@ MayShard = Callable[[Sequence[sharding.Unit]], bool]
 
 
 def named_submodules(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Each with the prefix of its keys in `state_dict`. `named_modules` takes time quadratic in the depth."""
+    """The modules with their prefixes in `state_dict`. `named_modules` takes time quadratic in the depth."""
     named, pending = [], [("", root)]
     while pending:
         prefix, module = pending.pop()
@@ -44,7 +44,7 @@ def submodules(roots: Sequence[nn.Module]) -> list[nn.Module]:
 def _own_parameters(
     modules: Sequence[nn.Module], replaced: Sequence[int], *, some_lazy: bool
 ) -> list[Tensor]:
-    """Each once, but for those with the `replaced` ids."""
+    """The modules' parameters, each once, less those with the `replaced` ids."""
     found = [tensor for module in modules for tensor in getattr(module, PARAMETERS).values()]
     own = dict(zip(map(id, found), found, strict=True))
     for key in (id(None), *replaced):
@@ -157,7 +157,7 @@ class Parameters:
         return given + [own[id(tensor)] for tensor in self.own]
 
     def named_roots(self) -> list[tuple[str, nn.Module]]:
-        """Where there are several, each with its place in `params`."""
+        """The roots, each with its place in `params` if there are several."""
         if len(self.roots) < 2:
             return [("", root) for root in self.roots]
         found = pytree.tree_flatten_with_path(self._tree(list(self._leaves), ()))[0]
@@ -171,7 +171,7 @@ class Parameters:
         return (self._tree(list(self._leaves), tensors),) if self.takes_params else ()
 
     def held(self) -> list[Tensor | None]:
-        """For each of `tensors`, the modules' own that it stands for, if any."""
+        """The module's own tensor that each of `tensors` stands for, if any."""
         return [*([None] * self.given if self.takes_params else self._named_tensors), *self.own]
 
     def in_place_of_own(self) -> dict[Tensor, Tensor]:

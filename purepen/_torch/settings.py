@@ -40,8 +40,8 @@ def ensuring(fn: Callable[[], T], clean_up: Callable[[], object]) -> T:
         raise
 
 
-class Settings:
-    """As they are when a call begins."""
+class TorchSettings:
+    """The settings as they are when a call begins."""
 
     def __init__(self) -> None:
         self._grad_enabled, self._caching = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
@@ -70,7 +70,7 @@ class Settings:
             self._checkpoints.append(hooks)
 
     def find_modules(self, meet: Callable[[nn.Module], None] | None) -> None:
-        """From now on, `meet` each module that this thread calls: a function may close over any."""
+        """Have `meet` see each module that this thread calls from now on: a function may close over any."""
         _local.meet = meet
         if meet is None:
             return
@@ -81,7 +81,7 @@ class Settings:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """As far as Dynamo's guards can tell. The next pass that needs the global hook adds it again."""
+        """Put back what Dynamo's guards can see. The next pass that needs the global hook adds it again."""
         self._stop_finding_modules()
         try:
             torch.set_autocast_cache_enabled(self._caching)
@@ -116,8 +116,8 @@ class Settings:
                 private.set_stance(_stances[0])
 
 
-_calls: set[Settings] = set()
-"""Those under way, on any thread."""
+_calls: set[TorchSettings] = set()
+"""The settings of the calls under way, on any thread."""
 _stances: list[object] = []
 """The user's stance of `torch.compile`, while ours is in its place."""
 _lock = threading.RLock()
@@ -189,7 +189,7 @@ def collector_off() -> Iterator[None]:
 
 
 def attention_kernels() -> list[SDPBackend]:
-    """Those that `scaled_dot_product_attention` may choose from just now."""
+    """The kernels that `scaled_dot_product_attention` may choose from just now."""
     allowed = {
         SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
         SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
@@ -200,6 +200,6 @@ def attention_kernels() -> list[SDPBackend]:
 
 
 def allows_tf32() -> bool:
-    """Where torch has `fp32_precision`, reading `allow_tf32` raises once the two have been mixed."""
+    """Whether products may use TF32. Reading `allow_tf32` raises once `fp32_precision` has been set too."""
     precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     return torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32"

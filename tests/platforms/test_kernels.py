@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import purepen
 from purepen._core import attention
+from purepen._torch.attempt import Attempt
 from purepen._torch.compat import private
 from purepen._torch.forward.recurrent import layer_by_layer
-from purepen._torch.run import Run
 from tests.platforms.spy import Spy
 from tests.torch.critics.harness import Net, result
 
@@ -99,7 +99,7 @@ def test_recurrent_weights_are_not_flattened_again(function, device, monkeypatch
     critic, x = FUSED["lstm"]().to(device), torch.randn(4, 3, 16, device=device)
     expected = list(purepen.value_and_grad(critic, None, x, kind="r1")[1].values())
     monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_as_on_a_gpu)
-    monkeypatch.setattr(Run, "replaces", lambda self: True)  # as for any recurrent layer on a GPU
+    monkeypatch.setattr(Attempt, "replaces", lambda self: True)  # as for any recurrent layer on a GPU
     if function == "func.grad":
         value = functools.partial(purepen.penalty, critic, real=x, kind="r1")
         found = torch.func.grad(value)(dict(critic.named_parameters())).values()

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class MarkedCritic(JaxCritic):
-    """Under `method="vmap"` it differentiates the vmapped critic, whose sum gives each sample's gradient."""
+    """A critic with marks. Under `method="vmap"` they are around the vmapped critic's summed scores."""
 
     def __init__(self, forward: Forward, evaluation: Evaluation, method: Method, *, needs_path: bool) -> None:
         super().__init__(forward, evaluation, method)
@@ -37,7 +37,7 @@ class MarkedCritic(JaxCritic):
 
 
 class OracleCall(JaxCall):
-    """It shares the JAX backend's formulas and checks, and none of its rewrites or derivatives."""
+    """A call with the JAX backend's formulas and checks, and none of its rewrites or derivatives."""
 
     needs_path = refuses_other_gradients = True
 

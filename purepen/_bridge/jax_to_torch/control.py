@@ -17,7 +17,7 @@ Run = Callable[[ClosedJaxpr | Jaxpr, list[Value]], list[Value]]
 
 
 class Body(NamedTuple):
-    """It takes the equation's operands after the first `skipped`. Its first results go round to `carried`."""
+    """A jaxpr that takes its equation's operands after the first `skipped`, and passes on the `carried`."""
 
     jaxpr: Jaxpr
     skipped: int = 0
@@ -25,7 +25,7 @@ class Body(NamedTuple):
 
 
 def body_of(equation: Equation) -> Body:
-    """Of any of `PRIMITIVES` but `cond`."""
+    """The body of an equation of any of `PRIMITIVES` but `cond`."""
     params, name = equation.params, equation.primitive.name
     jaxpr = plain(params["body_jaxpr"] if name == "while" else called_by(equation))
     if name == "while":
@@ -40,7 +40,7 @@ def body_of(equation: Equation) -> Body:
 
 
 def called_by(equation: Equation) -> ClosedJaxpr | Jaxpr:
-    """Of a custom rule, this is the primal function."""
+    """The jaxpr that an equation calls. For a custom rule, that is the primal function."""
     return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
 
 

@@ -45,7 +45,7 @@ def compare(objective: Objective, options: Options) -> Report:
 
 
 class _ByJax(JaxCall):
-    """Its parameters and data are doubled, and its critic's casts overruled."""
+    """A JAX call whose parameters and data are in float64, and whose critic's casts are overruled."""
 
     def __init__(self, objective: Objective, options: Options, usual_x64: bool) -> None:
         super().__init__(objective, options)

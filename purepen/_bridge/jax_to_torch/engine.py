@@ -20,7 +20,7 @@ from purepen._jax import arrays as xp
 from purepen._jax import jaxprs
 
 Chosen = dict[int, Array]
-"""Some of a program's inputs or their gradients, by position."""
+"""A program's chosen inputs, or their gradients, by position."""
 
 
 def run(
@@ -59,7 +59,7 @@ def _is_traced(arrays: Sequence[Tree]) -> bool:
 
 
 def _differentiable(program: Jaxpr, watcher: Watcher | None) -> Callable[..., list[Array]]:
-    """Its derivative is another marked program, so that torch takes every order."""
+    """The program as a function whose derivative is another marked program, so torch takes every order."""
 
     def forward(*primals: CustomVJPPrimal) -> tuple[list[Array], Tree]:
         inputs = [primal.value for primal in primals]

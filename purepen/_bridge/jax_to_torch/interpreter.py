@@ -33,7 +33,7 @@ Watcher = Callable[[Equation, list[Value]], None]
 def interpret(
     jaxpr: Jaxpr, inputs: Sequence[Tree], watcher: Watcher | None = None, device: torch.device | None = None
 ) -> list[jax.Array]:
-    """On the inputs' device, or on `device`.
+    """Evaluate the jaxpr in torch, on the inputs' device or on `device`.
 
     `watcher` sees each call of a `custom_jvp` or `custom_vjp` function that is differentiated.
     """
@@ -120,7 +120,7 @@ class _Interpreter:
 
 
 def _suits_torch(equation: Equation, takes_integers: bool) -> bool:
-    """Only JAX has keys and arithmetic on unsigned words, and it has its own rules for most on integers."""
+    """Whether torch is to compute it. Keys, unsigned words and most arithmetic on integers stay with JAX."""
     dtypes = {variable.aval.dtype for variable in (*equation.invars, *equation.outvars)}
     if any(map(stays_with_jax, dtypes)):
         return False

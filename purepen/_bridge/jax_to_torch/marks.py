@@ -28,7 +28,7 @@ def tracked(arrays: Sequence[Array]) -> list[Array]:
 def value_and_pullback(
     fn: Callable[[list[Array]], tuple[Array, Tree]], arrays: Sequence[Array], *, needs_path: bool = False
 ) -> Tree:
-    """As `jax.vjp` with `has_aux`. Call the pullback once, before any that was made earlier.
+    """Marks for `jax.vjp` with `has_aux`. Call the pullback once, before any that was made earlier.
 
     With `needs_path`, a value that does not depend on `arrays` is an error.
     """
@@ -42,10 +42,10 @@ def value_and_pullback(
 
 
 def gradient(fn: Callable[[list[Array]], Array], arrays: Sequence[Array]) -> list[Array]:
-    """As `jax.grad(fn)(arrays)`."""
+    """Marks for `jax.grad(fn)(arrays)`."""
     return value_and_pullback(lambda arrays: (fn(arrays), ()), arrays)[1](1.0)[0]
 
 
 def per_sample_grads(penalty: Callable[[Tree, Tree], Array], params: Sequence[Array], samples: Tree) -> Tree:
-    """One sample after another."""
+    """Marks for each sample's gradient, one sample after another."""
     return jax.lax.map(lambda sample: gradient(lambda params: penalty(params, sample), params), samples)

@@ -20,11 +20,11 @@ from purepen._jax.jaxprs import Equation
 
 Gradient = Callable[[Callable[[list[Array]], Array], list[Array]], list[Array]]
 _TRUSTED = (str(Path(jax.__file__).parent), str(Path(__file__).parents[2]))
-"""Where the rules are JAX's own, or ours."""
+"""The folders whose custom rules are JAX's own, or ours."""
 
 
 def notes(forward: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[str, ...]:
-    """Each rule is tried on what it gets when `forward` runs. What is differentiated must be marked."""
+    """Notes on the custom rules that are wrong, each tried on what it gets in the marked `forward`."""
     calls: dict[Equation, list[Value]] = {}
     interpret(jaxprs.without_constants(forward.jaxpr), [*forward.consts, *inputs], calls.__setitem__)
     wrong: dict[str, None] = {}
@@ -40,7 +40,7 @@ def notes(forward: ClosedJaxpr, inputs: Sequence[Array]) -> tuple[str, ...]:
 
 
 def refusing_other_gradients() -> Watcher:
-    """It raises at a rule of the user's that gives another first derivative than its function has."""
+    """A watcher that raises at a custom rule whose first derivative is not its function's."""
     tried: set[Equation] = set()
 
     def watcher(equation: Equation, operands: list[Value]) -> None:
@@ -80,7 +80,7 @@ def _is_consistent(equation: Equation, operands: Sequence[Value], orders: int, t
 def _derivatives(
     gradient: Gradient, function: Callable[[list[Array]], list[Array]], orders: int, inputs: list[Array]
 ) -> list[Array]:
-    """Of a fixed function of the results that is curved, so that every term takes part."""
+    """The derivatives of a fixed, curved function of the results, in which every term takes part."""
 
     def derivative(fn: Callable[[list[Array]], list[Array]]) -> Callable[[list[Array]], list[Array]]:
         def curved(inputs: list[Array]) -> Array:

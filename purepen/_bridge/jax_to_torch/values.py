@@ -19,7 +19,7 @@ Value: TypeAlias = Any
 
 @functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype | None:
-    """In which torch computes what JAX would hold in `dtype`: half precision becomes float32."""
+    """The dtype in which torch computes what JAX would hold in `dtype`. Half precision becomes float32."""
     if jnp.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
         return None
     if dtype in (np.uint16, np.uint32):  # torch has few kernels for them
@@ -51,7 +51,7 @@ def _for_torch(devices: Sequence[Tree]) -> torch.device:
 
 
 def held(value: Tree, like: Tree, device: torch.device) -> Value:
-    """In the framework that will most likely use it."""
+    """The value, in the framework that will most likely use it."""
     is_jax = stays_with_jax(getattr(like, "dtype", jax.dtypes.float0))
     return to_jax(value, like) if is_jax else to_torch(value, like, device)
 

@@ -19,9 +19,9 @@ from purepen._core.problem import Problem
 from purepen._core.report import Report
 from purepen._core.trees import arrays_in
 from purepen._torch import arrays as xp
-from purepen._torch.attempts import in_precision, perform
+from purepen._torch.attempt import Attempt, Passes
 from purepen._torch.call import TorchCall, by_tensor
-from purepen._torch.run import Passes, Run
+from purepen._torch.restarts import in_precision, perform
 from purepen._torch.state.stand_ins import StandIns
 
 
@@ -37,29 +37,29 @@ def compare(objective: Objective, options: Options) -> Report:
         options = dataclasses.replace(options, score=functools.partial(dtypes.show_to, options.score))
     by_torch, by_jax = TorchCall(objective, options), _Reporting(objective, options)
 
-    def compared(run: Run, problem: Problem) -> Report:
+    def compared(attempt: Attempt, problem: Problem) -> Report:
         try:
-            ours = _quantities(by_torch, run, problem, others)
+            ours = _quantities(by_torch, attempt, problem, others)
         except UnsupportedCritic as error:
             return Report((), (str(error),))
         except (AssertionError, RuntimeError, TypeError) as error:
             return Report((), (_needs_its_precision(error),))
 
         def explain() -> tuple[str, ...]:
-            calls = run.seen.custom_calls = []
-            _quantities(by_torch, run, problem._replace(method="batch"), others)
+            calls = attempt.seen.custom_calls = []
+            _quantities(by_torch, attempt, problem._replace(method="batch"), others)
             return suspects.notes(calls)
 
         assert objective.kind is not None
         weight = xp.as_tensor(problem.scalars.weight, torch.device("cpu")).item()
-        theirs = _quantities(by_jax, run, problem, others)
+        theirs = _quantities(by_jax, attempt, problem, others)
         return report(ours, theirs, cancelled=objective.kind.target * abs(weight), explain=explain)
 
-    def task(run: Run, problem: Problem) -> Report:
-        run.parameters.critic_fn = dtypes.labelling(options.critic_fn)
+    def task(attempt: Attempt, problem: Problem) -> Report:
+        attempt.parameters.critic_fn = dtypes.labelling(options.critic_fn)
         problem = in_precision(problem, torch.float64)
         with everything_float64(problem.data.device), dtypes.shown(), torch.enable_grad():
-            return compared(run, problem)
+            return compared(attempt, problem)
 
     return perform(objective, options, task, any_dtype=True)
 
@@ -72,19 +72,23 @@ def _needs_its_precision(error: Exception) -> str:
     )
 
 
-def _in_float64(call: TorchCall, run: Run, problem: Problem, others: list[Tensor], *, tracks: bool) -> Run:
-    parameters = run.parameters
+def _in_float64(
+    call: TorchCall, attempt: Attempt, problem: Problem, others: list[Tensor], *, tracks: bool
+) -> Attempt:
+    parameters = attempt.parameters
     stand_ins = StandIns.as_leaves(parameters, parameters.asked_for(), torch.float64)
     stand_ins = stand_ins.widened(parameters.modules, others, torch.float64)
-    run = call.bind(run.block(Passes.TRIAL), problem, stand_ins._replace(asked=None if tracks else set()))
-    run.guarded = [*stand_ins.tensors, *stand_ins.origins]
-    return run
+    attempt = call.bind(
+        attempt.block(Passes.TRIAL), problem, stand_ins._replace(asked=None if tracks else set())
+    )
+    attempt.guarded = [*stand_ins.tensors, *stand_ins.origins]
+    return attempt
 
 
-def _quantities(call: TorchCall, run: Run, problem: Problem, others: list[Tensor]) -> Quantities:
+def _quantities(call: TorchCall, attempt: Attempt, problem: Problem, others: list[Tensor]) -> Quantities:
     """`others` are the critic's buffers, and the trainable tensors that it closes over."""
-    parameters, bound = run.parameters, _in_float64(call, run, problem, others, tracks=True)
-    with run.generators.forked():
+    parameters, bound = attempt.parameters, _in_float64(call, attempt, problem, others, tracks=True)
+    with attempt.generators.forked():
         result = call.solve(bound, problem, differentiates=True)
     # Unequal weights, so that errors in two samples' gradients cannot cancel.
     value, tensors = result.value, bound.stand_ins.tensors
@@ -92,8 +96,8 @@ def _quantities(call: TorchCall, run: Run, problem: Problem, others: list[Tensor
     own = set(tensors)
     rest = [leaf for leaf in bound.stand_ins.origins if leaf.requires_grad and leaf not in own]
     gradients = by_tensor(result, cotangent, [*tensors, *rest])
-    with run.generators.forked():
-        found = {"value": value, "input gradients": _input_gradients(call, run, problem, others)}
+    with attempt.generators.forked():
+        found = {"value": value, "input gradients": _input_gradients(call, attempt, problem, others)}
 
     for name, want, gradient, like in zip(
         parameters.names(), parameters.asked_for(), gradients, tensors, strict=False
@@ -105,11 +109,13 @@ def _quantities(call: TorchCall, run: Run, problem: Problem, others: list[Tensor
     return {name: tensor.clone().numpy(force=True) for name, tensor in found.items()}
 
 
-def _input_gradients(call: TorchCall, run: Run, problem: Problem, others: list[Tensor]) -> Tensor:
-    """At the kind's own points: shaped like the data if that is one array, else flattened."""
+def _input_gradients(call: TorchCall, attempt: Attempt, problem: Problem, others: list[Tensor]) -> Tensor:
+    """The input gradients at the kind's points: shaped like the data if that is one array, else flat."""
     kind = problem.objective.kind
     assert kind is not None
     problem = problem._replace(objective=InputGradients(dataclasses.replace(kind, term="two-sided")))
-    result = call.solve(_in_float64(call, run, problem, others, tracks=False), problem, differentiates=False)
+    result = call.solve(
+        _in_float64(call, attempt, problem, others, tracks=False), problem, differentiates=False
+    )
     found = arrays_in(xp, result.aux)
     return found[0] if len(found) == 1 else torch.cat([gradient.flatten() for gradient in found])

@@ -26,13 +26,13 @@ from purepen._core.trees import arrays_in, inexact_in, with_arrays, with_inexact
 from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.attach import Stored
+from purepen._torch.attempt import Attempt
 from purepen._torch.backward import zeros
 from purepen._torch.backward.leaves import Leaves
 from purepen._torch.backward.second import sealed
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Result, block_for, run_objective
-from purepen._torch.run import Run
 from purepen._torch.state import stored
 
 T = TypeVar("T")
@@ -47,13 +47,13 @@ class Inputs:
         places: Those at which it would give one to the critic's data.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.device = run.generators.device
+    def __init__(self, attempt: Attempt) -> None:
+        self.device = attempt.generators.device
         self.tensors: list[Tensor] = []
         self.values: list[Tensor] = []
         self.runs: list[list[Replayed]] = []
         self.functions: list[Replayed] = []
-        self.leaves, self.reached = Leaves(run.first_node), set[private.Node]()
+        self.leaves, self.reached = Leaves(attempt.first_node), set[private.Node]()
         self.places = set[Place]()
         self._numbers: dict[tuple[int, int], int] = {}
 
@@ -87,12 +87,12 @@ class Inputs:
 
 
 class RecordingCritic(TorchCritic):
-    """Under `method="vmap"` it records the vmapped critic, whose sum gives each sample's gradient."""
+    """A critic whose passes are recorded. Under `method="vmap"`, the vmapped critic is."""
 
     def __init__(
-        self, inputs: Inputs, objective: Objective, run: Run, evaluation: Evaluation, method: Method
+        self, inputs: Inputs, objective: Objective, attempt: Attempt, evaluation: Evaluation, method: Method
     ) -> None:
-        super().__init__(run, evaluation, method)
+        super().__init__(attempt, evaluation, method)
         self.inputs, self.objective, self.runs = inputs, objective, list[Replayed]()
         inputs.runs.append(self.runs)
 
@@ -101,7 +101,7 @@ class RecordingCritic(TorchCritic):
 
     def _recorded(self, x: list[Tensor], arrays: list[Tensor], *, only_gradient: bool) -> tuple[Output, bool]:
         def forward(x: list[Tensor]) -> Output:
-            stored.close_leaves(x if self.run.inputs else ())  # the data may be owed a gradient
+            stored.close_leaves(x if self.attempt.inputs else ())  # the data may be owed a gradient
             output = TorchCritic.output(self, x, arrays)
             part = self.inputs.leaves.read(each(output.scores))
             edges, reached = part.edges(x), self.inputs.reached
@@ -127,15 +127,15 @@ class RecordingCritic(TorchCritic):
         return term(x, output)
 
 
-def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
+def solve(attempt: Attempt, problem: Problem, *, differentiates: bool) -> Result:
     start_jax()
-    with block_for(run, problem) as run:
-        inputs = Inputs(run)
-        by_torch, recorded = _recorded(run, problem, inputs, differentiates=differentiates)
+    with block_for(attempt, problem) as attempt:
+        inputs = Inputs(attempt)
+        by_torch, recorded = _recorded(attempt, problem, inputs, differentiates=differentiates)
         wanted = [inputs.tensors[number] for number in recorded.wanted]
         inputs.reached.update(graph.edges(filter(xp.is_trainable, _in_formulas(problem, inputs.places))))
         reached = [not inputs.reached.isdisjoint(graph.edges([tensor])) for tensor in wanted]
-        sealed(run, problem, inputs.leaves)
+        sealed(attempt, problem, inputs.leaves)
     arrays = inputs.in_jax()
     at_once = bool(wanted) and problem.objective.reduction == "mean"
     found, known = _run(solver(recorded, differentiates=at_once), arrays, None)
@@ -160,7 +160,9 @@ def solve(run: Run, problem: Problem, *, differentiates: bool) -> Result:
     return Result(value, aux, leaves, Stored(pullback(None, again=False)))
 
 
-def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: bool) -> tuple[Tree, Recorded]:
+def _recorded(
+    attempt: Attempt, problem: Problem, inputs: Inputs, *, differentiates: bool
+) -> tuple[Tree, Recorded]:
     """The objective's result by torch, which has only the right structure, and all that JAX needs."""
     device = problem.data.device
 
@@ -178,13 +180,13 @@ def _recorded(run: Run, problem: Problem, inputs: Inputs, *, differentiates: boo
 
     critic = functools.partial(RecordingCritic, inputs, problem.objective)
     with torch.no_grad(), PlainAttention():
-        by_torch = run_objective(run, problem, critic, recording)
+        by_torch = run_objective(attempt, problem, critic, recording)
 
     numbers, structure = jax.tree.flatten((problem.batches, problem.scalars))
     arrays = tuple(inputs.number(xp.as_tensor(number, device)) for number in numbers)
-    trainable, asked = [n for n, t in enumerate(inputs.tensors) if t.requires_grad], run.stand_ins.asked
+    trainable, asked = [n for n, t in enumerate(inputs.tensors) if t.requires_grad], attempt.stand_ins.asked
     wanted = [n for n in trainable if differentiates and (asked is None or inputs.tensors[n] in asked)]
-    run.seen.others |= len(wanted) < len(trainable)
+    attempt.seen.others |= len(wanted) < len(trainable)
     older = [inputs.tensors[n] for n in trainable if n not in wanted and not inputs.tensors[n].is_leaf]
     if asked and not asked.isdisjoint(graph.leaves_among(graph.nodes_behind(older))):
         raise UnsupportedCritic(

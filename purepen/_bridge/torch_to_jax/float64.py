@@ -39,7 +39,7 @@ def _hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 SPELLED_OUT: dict[Function, Function] = {F.hardswish: _hardswish, private.weight_norm: weight_norm}
-"""Their CUDA kernels have a float32 constant or root in them, even for float64."""
+"""The ops whose CUDA kernels have a float32 constant or root in them, even for float64."""
 
 
 @contextlib.contextmanager

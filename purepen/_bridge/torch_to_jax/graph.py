@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from purepen._bridge.torch_to_jax.program import Program, Spec, Step
+from purepen._bridge.torch_to_jax.program import AtenCall, AtenProgram, Spec
 from purepen._core.errors import UnsupportedCritic
 
 
@@ -27,7 +27,7 @@ Value = tuple[Node, int]
 
 
 class Linked(NamedTuple):
-    program: Program
+    program: AtenProgram
     captured: list[Tensor]
     connected: bool
 
@@ -73,9 +73,9 @@ class Graph:
         for node in nodes:
             if node.source is None:
                 reads = tuple([first[read] + index for read, index in node.reads])
-                steps.append(Step(node.op, node.args, reads, node.results))
+                steps.append(AtenCall(node.op, node.args, reads, node.results))
                 first[node] = count
                 count += len(node.results)
 
-        program = Program(tuple(steps), tuple(first[node] + index for node, index in outputs), device)
+        program = AtenProgram(tuple(steps), tuple(first[node] + index for node, index in outputs), device)
         return Linked(program, captured, connected=not needed.isdisjoint(self.inputs))

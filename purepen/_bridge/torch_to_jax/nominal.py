@@ -72,7 +72,7 @@ class Dtypes:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        """To the user's code that runs outside a forward pass, as a custom `backward` does.
+        """Show the nominal dtypes to the user's code outside a forward pass, such as a custom `backward`.
 
         A tensor that outlives the block, in a cache say, is then cast to its nominal dtype.
         """
@@ -149,7 +149,7 @@ class _Nominal(TorchFunctionMode):
         return result
 
     def _nominal(self, func: Function, args: Sequence[Argument], kwargs: dict[str, Argument]) -> torch.dtype:
-        """Of the op's results, by torch's rules of promotion."""
+        """The nominal dtype of the op's results, by torch's rules of promotion."""
         if (asked := dtype_asked_by(func, args, kwargs)) is not None and _is_inexact_dtype(asked):
             return asked.to_real()
         operands = _inexact_in(args, kwargs)

@@ -12,13 +12,13 @@ from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Context
 from purepen._torch.attach import FINAL, refusing
+from purepen._torch.attempt import Attempt
 from purepen._torch.call import TorchCall, by_tensor, outcome_of
 from purepen._torch.compat import private
-from purepen._torch.run import Run
 from purepen._torch.state.stand_ins import StandIns
 
 
-def evaluate(call: TorchCall, run: Run, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
+def evaluate(call: TorchCall, attempt: Attempt, problem: Problem, tensors: Sequence[Tensor]) -> Outcome:
     objective = problem.objective
     if private.in_forward_mode() or (objective.reduction == "none" and "Grad" in private.transforms()):
         raise UnsupportedCritic(
@@ -30,12 +30,12 @@ def evaluate(call: TorchCall, run: Run, problem: Problem, tensors: Sequence[Tens
     constants: list[Tree] = []
 
     def solve(*inputs: Argument) -> tuple[Tensor, ...]:
-        """On plain tensors: the value, a gradient for each floating-point input, then the rest."""
+        """The value, a gradient for each floating-point input, and then the rest, from plain tensors."""
         plain = [item.detach().requires_grad_() if xp.is_inexact(item) else item for item in inputs]
         tensors, batches, scalars = private.pytree.tree_unflatten(plain, layout)
         inner = problem._replace(batches=batches, scalars=scalars)
-        stand_ins = StandIns.of(run.parameters, tensors)
-        bound = call.bind(run, inner, stand_ins._replace(asked=None if scalar else set()))
+        stand_ins = StandIns.of(attempt.parameters, tensors)
+        bound = call.bind(attempt, inner, stand_ins._replace(asked=None if scalar else set()))
         result = call.solve(bound, inner, differentiates=scalar)
         value, aux, buffers = outcome_of(bound, inner, result)
         result = result._replace(

@@ -29,7 +29,7 @@ _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 @dataclass(frozen=True, slots=True)
 class Op:
     name: str
-    """Without namespace, overload or the underscore of an in-place op."""
+    """The op's name, without namespace, overload or the underscore of an in-place op."""
     functional: OpOverload
     """The same op without its side effect, where torch has one."""
     key: str

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Slot(enum.Enum):
+class Placeholder(enum.Enum):
     """Stands in a step's arguments wherever a tensor stood."""
 
     TENSOR = enum.auto()
@@ -16,7 +16,7 @@ class Slot(enum.Enum):
     __hash__ = object.__hash__
 
 
-TENSOR = Slot.TENSOR
+TENSOR = Placeholder.TENSOR
 _LEAST_TURNS = 8
 
 Spec = tuple[tuple[int, ...], torch.dtype]
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
-class Step(NamedTuple):
+class AtenCall(NamedTuple):
     op: str
     """A key of the translation table."""
     args: tuple[Any, ...]
@@ -46,10 +46,10 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class AtenProgram:
     """Values are numbered: the inputs, then the captured tensors, then each step's results."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[AtenCall, ...]
     outputs: tuple[int, ...]
     device: str
     _hash: int = field(init=False, repr=False, compare=False)

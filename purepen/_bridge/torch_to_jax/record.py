@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from purepen._bridge.torch_to_jax.functions import FunctionWatch
-from purepen._bridge.torch_to_jax.program import Program
-from purepen._bridge.torch_to_jax.recorder import Recorder
+from purepen._bridge.torch_to_jax.program import AtenProgram
+from purepen._bridge.torch_to_jax.recorder import AtenRecorder
 from purepen._bridge.torch_to_jax.tracker import Tracker
 
 
 class Recording(NamedTuple):
-    program: Program
+    program: AtenProgram
     captured: list[Tensor]
     """What the program reads besides its inputs, in order of first use: the very tensor for one that
     requires grad and was made outside the function, and a copy as it was when read for any other."""
@@ -34,7 +34,7 @@ def record(fn: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Reco
         UnsupportedCritic: an output needs an op that has no translation, or a value that left torch.
     """
     tracker = Tracker(inputs)
-    recorder = Recorder(tracker)
+    recorder = AtenRecorder(tracker)
     # A cast that autocast cached earlier would hide the parameter that it came from.
     cache_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

@@ -36,7 +36,7 @@ def _results(returned: Any) -> Sequence[Any]:
     return returned if isinstance(returned, (list, tuple)) else (returned,)
 
 
-class Recorder(private.TorchDispatchMode):
+class AtenRecorder(private.TorchDispatchMode):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()
         self._tracker = tracker

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from purepen._bridge.torch_to_jax.program import Program
+from purepen._bridge.torch_to_jax.program import AtenProgram
 from purepen._bridge.torch_to_jax.replay import replay
 from purepen._core.arrays import Structure, Tree
 from purepen._core.evaluate import evaluate
@@ -29,7 +29,7 @@ CACHE_SIZE = 64
 class Replayed(NamedTuple):
     """A recorded function. `captured` numbers the problem's inputs that it reads."""
 
-    program: Program
+    program: AtenProgram
     captured: tuple[int, ...]
     structure: Structure
 
@@ -39,7 +39,7 @@ class Replayed(NamedTuple):
 
 
 def structure_of(result: Tree) -> Structure:
-    """Without the user's own Python values, which would have each call compile again."""
+    """The result's structure without the user's Python values, which would have each call compile again."""
     is_skeleton: Callable[[object], bool] = lambda node: isinstance(node, Skeleton)  # noqa: E731
     return jax.tree.structure(
         jax.tree.map(lambda n: None if is_skeleton(n) else 0, result, is_leaf=is_skeleton)
@@ -92,7 +92,7 @@ def _compiled(function: Function, runs: Iterable[Replayed]) -> Function:
 
 @functools.lru_cache(CACHE_SIZE)
 def input_gradients(replayed: Replayed) -> Callable[..., list[Array]]:
-    """From the inputs and the data, the gradients of that pass's summed scores."""
+    """A function from the inputs and the data to the gradients of that pass's summed scores."""
 
     def gradients(inputs: Sequence[Array], x: list[Array]) -> list[Array]:
         return definition.input_gradient(weighted(lambda x, _: replayed(inputs, x), None), x, [])[0]
@@ -102,7 +102,7 @@ def input_gradients(replayed: Replayed) -> Callable[..., list[Array]]:
 
 @functools.lru_cache(CACHE_SIZE)
 def solver(recorded: Recorded, *, differentiates: bool) -> Callable[..., tuple[Tree, list[Array]]]:
-    """From the inputs and the value's cotangent (None for one), the objective's result and the gradients."""
+    """A function from the inputs and the value's cotangent (None for one) to the result and the gradients."""
 
     def solve(inputs: list[Array], cotangent: Array | None) -> tuple[Tree, list[Array]]:
         def of_wanted(wanted: list[Array]) -> tuple[Array, Tree]:

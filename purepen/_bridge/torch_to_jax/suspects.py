@@ -59,7 +59,7 @@ def _tolerance(args: Sequence[Argument]) -> float:
 def _is_consistent(
     function: type[Function], args: Sequence[Argument], orders: int, tolerance: float
 ) -> bool | None:
-    """None if that cannot be told, as when its backward raises or its forward leaves torch."""
+    """Whether a Function's backward is its forward's derivative, or None if that cannot be told."""
 
     def forward(*args: Argument) -> Argument:
         return forward_of(function, spare_context(args), args)
@@ -73,7 +73,7 @@ def _is_consistent(
 
 
 def _derivatives(fn: Callable[..., Argument], args: Sequence[Argument], orders: int) -> list[Tensor]:
-    """Of a fixed function of `fn`'s outputs that is curved, so that every term takes part."""
+    """The derivatives of a fixed, curved function of `fn`'s outputs, in which every term takes part."""
     args = tuple(graph.fresh(arg) if isinstance(arg, Tensor) else arg for arg in args)
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     if not inputs:

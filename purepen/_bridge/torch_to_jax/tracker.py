@@ -52,7 +52,7 @@ class Tracker:
         self.made: dict[int, Tensor] = {}
         """Every tensor that an op returned, by id."""
         self.parts: dict[int, int] = {}
-        """For each result of `unsafe_split`, which split. Its parts share a storage but no element."""
+        """The split behind each result of `unsafe_split`. Its parts share a storage but no element."""
         self.resolved: set[int] = set()
         """Copies that are live though they do not require grad."""
         self.draws: set[int] = set()

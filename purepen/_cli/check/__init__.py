@@ -86,7 +86,7 @@ def _examine(subject: Subject, seconds: int) -> dict[str, Result]:
 
 
 def _watch(worker: "subprocess.Popen[bytes]", journal: Path, seconds: int) -> int | None:
-    """Its exit status, or None if time runs out."""
+    """Wait for the worker, and return its exit status, or None if time runs out."""
     start = time.monotonic()
     with contextlib.closing(Progress(sys.stderr, seconds)) as progress:
         while (elapsed := time.monotonic() - start) < seconds:
@@ -99,7 +99,7 @@ def _watch(worker: "subprocess.Popen[bytes]", journal: Path, seconds: int) -> in
 
 
 def _entries(journal: str) -> dict[str, Any]:
-    """Its last line may be unfinished."""
+    """The journal's entries, less its last line, which may be unfinished."""
     return dict(json.loads(line) for line in journal.split("\n")[:-1])
 
 

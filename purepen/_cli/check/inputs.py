@@ -17,7 +17,7 @@ FLAGS = {
 
 
 class Input(NamedTuple):
-    """One of those flags. `sizes` holds the number of classes, or the shape."""
+    """A flag that describes one of the critic's inputs. `sizes` holds the number of classes, or the shape."""
 
     flag: str
     keyword: str | None

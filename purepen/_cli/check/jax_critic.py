@@ -67,7 +67,7 @@ class JaxCritic:
         return Result("skipped", "are merged only for torch critics")
 
     def costs(self, trial: Trial) -> Costs:
-        """Both under `jit`. The memory is what XLA reserves for the results and all temporaries."""
+        """Both penalties' costs under `jit`. The memory is what XLA reserves for results and temporaries."""
         kind = purepen.Kind.named(trial.kind)
 
         def ours(
@@ -98,7 +98,7 @@ class JaxCritic:
         return Costs(steps, {who: size for who, (_, size) in compiled.items()}, failure)
 
     def wait(self) -> None:
-        """Each step waits for its own result."""
+        """Nothing is left to wait for, since each step waits for its own result."""
 
 
 def _compiled(penalty: Callable[..., Array], inputs: tuple[Tree, ...]) -> tuple[Step, int]:

@@ -35,7 +35,7 @@ def _each_sample(model: Function, /, *args: Array, **kwargs: Array) -> Tree:
 
 
 def _equinox(model: Function, x: Array, args: tuple[Array, ...], kwargs: dict[str, Array]) -> Function:
-    """By that library's convention a module takes one sample, but some are written for a batch."""
+    """A critic function for an Equinox module, which by convention takes one sample, but may take a batch."""
     errors = []
     for critic_fn in (_each_sample, _whole_batch):
         try:

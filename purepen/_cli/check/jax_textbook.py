@@ -9,7 +9,7 @@ from jax import Array
 from purepen import Kind
 
 Scores = Callable[[Array], Array]
-"""From a batch to one number for each sample."""
+"""A function from a batch to one number for each sample."""
 
 
 def textbook_penalty(critic: Scores, real: Array, fake: Array, alpha: Array, kind: Kind, key: Array) -> Array:

@@ -18,7 +18,7 @@ from purepen._core.errors import library_of
 from purepen._core.frameworks import framework_of, is_instance
 
 _LIBRARIES = ("torch.nn", "flax.nnx", "flax.linen", "equinox")
-"""Each has a class `Module`."""
+"""The libraries that have a class `Module`."""
 
 
 def load_critic(target: str) -> Tree:

@@ -14,11 +14,11 @@ from purepen._core.objectives import CriticLoss
 from purepen._core.options import Options
 from purepen._core.problem import Problem
 from purepen._core.stats import Outcome
+from purepen._torch.attempt import Attempt
 from purepen._torch.backward import merge
 from purepen._torch.call import TorchCall
-from purepen._torch.plan import Route
-from purepen._torch.run import Run
-from purepen._torch.seen import Obstacle
+from purepen._torch.route import Route
+from purepen._torch.traits import Obstacle
 
 _TORCH, _OURS = (Path(package.__file__ or "").parent for package in (torch, purepen))
 
@@ -31,9 +31,9 @@ class _Inquiry(TorchCall):
     def route(self) -> Route:
         return super().route()._replace(is_large=True)
 
-    def _value(self, run: Run, problem: Problem) -> Outcome:
-        outcome = super()._value(run, problem)
-        self.obstacle = run.seen.obstacle
+    def _value(self, attempt: Attempt, problem: Problem) -> Outcome:
+        outcome = super()._value(attempt, problem)
+        self.obstacle = attempt.seen.obstacle
         return outcome
 
 
@@ -60,7 +60,7 @@ def merging(trial: Trial, parameters: list[torch.Tensor]) -> Result:
 
 
 def _op_of(node: str) -> str:
-    """As `native_batch_norm` of `NativeBatchNormBackward0`."""
+    """The op behind a node's name, such as `native_batch_norm` for `NativeBatchNormBackward0`."""
     name = re.sub(r"^.*::|^Purepen|Backward\d*$", "", node).replace("Recomputed", "Checkpoint")
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 

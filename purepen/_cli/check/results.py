@@ -19,7 +19,7 @@ STAGES = {
 }
 """Each stage's key in the JSON and label in the text, in the order in which they run."""
 ORACLES = {"torch": "JAX", "jax": "torch"}
-"""By the critic's framework."""
+"""The oracle's name, by the critic's framework."""
 
 
 class Subject(NamedTuple):

@@ -69,7 +69,7 @@ def _parts(node: Tree) -> dict[str, Tree]:
 
 
 def _arrays_in(node: Tree) -> dict[str, Array]:
-    """By their paths."""
+    """The arrays in a pytree, by their paths."""
     if is_array(node):
         return {"": node}
     return {

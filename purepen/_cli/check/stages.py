@@ -15,7 +15,7 @@ from purepen._core.errors import MissingExtra, UnsupportedCritic, require_extra
 TIMING_SECONDS = 2.0
 ORACLE_SAMPLES = 4
 COSTLY = 2.0
-"""This many times the textbook's time or memory is a finding, unless the excess is a call's fixed cost."""
+"""The multiple of the textbook's time or memory that is a finding, unless it is a call's fixed cost."""
 FIXED_SECONDS, FIXED_BYTES = 5e-3, 2**20
 
 

@@ -16,7 +16,7 @@ from purepen._core.options import Function
 
 
 class Costs(NamedTuple):
-    """By whose penalty it is: a step that computes it and its gradient, and the memory which that needs."""
+    """Each contender's step, which computes a penalty and its gradient, and the memory that it needs."""
 
     steps: dict[str, Step]
     peak_bytes: dict[str, int]
@@ -32,13 +32,13 @@ class Critic(Protocol):
     params: Tree
 
     def array(self, values: np.ndarray) -> Array:
-        """On the critic's device and, if they are floats, in its dtype."""
+        """The values as an array on the critic's device and, if they are floats, in its dtype."""
 
     def first_call(self, x: Array, args: tuple[Array, ...], kwargs: dict[str, Array]) -> Tree:
-        """Its output. This builds what is built lazily, and may add to `kwargs`."""
+        """The critic's output. This builds what is built lazily, and may add to `kwargs`."""
 
     def sizes(self) -> list[int]:
-        """Of its parameters."""
+        """The number of elements in each of the critic's parameters."""
 
     def is_training(self) -> bool | None: ...
 
@@ -64,7 +64,7 @@ class Trial(NamedTuple):
 
     @property
     def options(self) -> dict[str, Tree]:
-        """Those that say how the critic is called."""
+        """The options that say how the critic is called."""
         score = None if self.score is None else self._scores
         return {"args": self.args, "kwargs": self.kwargs, "score": score}
 
@@ -73,7 +73,7 @@ class Trial(NamedTuple):
         return found[0] if len(found) == 1 else found
 
     def call(self, function: Function, *data: Array, **options: object) -> Tree:
-        """One of purepen's functions on the critic, by default with all of the data."""
+        """Call one of purepen's functions on the critic, by default with all of the data."""
         options = {"kind": self.kind, "key": 0, **self.options, **options}
         return function(self.critic.fn, self.critic.params, *(data or (self.real, self.fake)), **options)
 

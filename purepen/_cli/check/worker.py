@@ -17,7 +17,7 @@ from purepen._core.frameworks import is_instance
 
 
 def critic_of(model: Tree, device: str) -> Critic:
-    """Only the model's own framework has to be installed."""
+    """Wrap the model, importing only its own framework."""
     if is_instance(model, "torch.nn", "Module"):
         from purepen._cli.check.torch_critic import TorchCritic
 

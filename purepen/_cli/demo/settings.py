@@ -34,7 +34,7 @@ OBJECTIVES = {
     "dragan": Objective("logistic", 1.0),
     "approx-r1": Objective("logistic", 0.5),
 }
-"""For each kind, the loss that it is usually paired with, and a weight that suits 8 × 8 images."""
+"""The loss that each kind is usually paired with, and a weight that suits 8 × 8 images."""
 
 
 class Settings(NamedTuple):

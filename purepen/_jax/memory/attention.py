@@ -39,7 +39,7 @@ class Blocked:
 
     @staticmethod
     def at(node: Node, share: float) -> "Blocked | None":
-        """None unless the matrix is larger than a block. Its part of the batch has a `share` of the bytes."""
+        """The product at this node, if its matrix exceeds a block, which has a `share` of the bytes."""
         if node.equation.primitive.name != "dot_general":
             return None
         shapes = [operand.aval.shape for operand in node.equation.invars]
@@ -116,7 +116,7 @@ class Blocked:
 
 
 def checkpointed_twice(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """Each derivative uses up one `jax.checkpoint`, and the next would keep the activations."""
+    """Checkpoint `fn` for two derivatives. Each uses up one `jax.checkpoint`."""
     return jax.checkpoint(jax.checkpoint(fn))
 
 

@@ -40,7 +40,7 @@ def given(values: Sequence[Array]) -> list[Node]:
 def nodes(
     jaxpr: Jaxpr, inputs: list[Node], order: list[Node], inlines: Callable[[Jaxpr], bool]
 ) -> list[Node]:
-    """Those of its results. Each equation's are added to `order`."""
+    """The nodes of the jaxpr's results. Each equation's are added to `order`."""
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
 
     def node_of(variable: Variable) -> Node:

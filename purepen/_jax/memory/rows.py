@@ -14,7 +14,7 @@ _REDUCTIONS = frozenset(("reduce_sum", "reduce_max", "reduce_min", "reduce_and",
 
 
 class Sliced(NamedTuple):
-    """For each operand, the axis to slice, or None to take it whole; and the parameter with the shape."""
+    """The axis to slice of each operand, or None to take it whole; and the parameter with the shape."""
 
     axes: list[int | None]
     shape_parameter: str | None = None
@@ -47,7 +47,7 @@ def sliced(equation: Equation, axis: int) -> Sliced | None:
 
 
 def product_axes(params: Any, shapes: list[tuple[int, ...]]) -> list[list[int | None]]:
-    """For each axis of a `dot_general`'s result, the axis of each operand that it comes from."""
+    """The axis of each operand that each axis of a `dot_general`'s result comes from."""
     summed, batch = params["dimension_numbers"]
     left, right = (_others(len(shapes[side]), (*summed[side], *batch[side])) for side in (0, 1))
     shared: list[list[int | None]] = [[a, b] for a, b in zip(*batch, strict=True)]

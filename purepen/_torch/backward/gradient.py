@@ -56,13 +56,13 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
 
 
 def of_the_critics_own(backward: Callable[[], Gradients], nodes: Sequence[Node]) -> Gradients:
-    """Likewise within a call, which checks the custom Functions itself. `backward` may fill `.grad`."""
+    """Run the critic's own `backward` with the rules. The call checks the custom Functions itself."""
     with Hooks(rules_for(is_last=False, prunes=False)) as hooks:
         return _run(backward, hooks.put_on(nodes))
 
 
 def _run(backward: Callable[[], Gradients], ruled: Sequence[Node]) -> Gradients:
-    """On this thread, which numbers the new nodes in order. On a device's, torch fails on in-place ops."""
+    """Run the pass on this thread, which numbers new nodes in order. On a device's, in-place ops fail."""
     with torch.autograd.set_multithreading_enabled(False):
         return private.reading_twice(ruled, functools.partial(patches.unheard, backward))
 
@@ -70,7 +70,7 @@ def _run(backward: Callable[[], Gradients], ruled: Sequence[Node]) -> Gradients:
 def _of_each_cotangent(
     by_torch: Callable[..., Gradients], starts: Sequence[End], ends: Sequence[End], given: Tree
 ) -> Gradients:
-    """For `is_grads_batched`, whose `vmap` is older than `torch.func`'s and can take no rule."""
+    """The gradients for `is_grads_batched`, whose `vmap` is older than `torch.func`'s and takes no rule."""
     rules, cotangents = rules_for(is_last=False, prunes=False), _listed(given)
     with Hooks(rules) as hooks:
         nodes = hooks.put_on(graph.behind(map(graph.node_of, starts)))

@@ -1,4 +1,4 @@
-"""Where a call's graph ends: at the tensors that are owed a gradient. They are read off the graph itself."""
+"""The tensors that are owed a gradient, at which a call's graph ends. They are read off the graph."""
 
 import contextlib
 import gc
@@ -33,15 +33,15 @@ class Leaves:
         self.is_shared = False
         """Whether a backward pass may run on into a graph of the caller's, which must not be freed."""
 
-    def read(self, tensors: Sequence[Tensor]) -> graph.Part:
+    def read(self, tensors: Sequence[Tensor]) -> graph.Subgraph:
         """What is new of the graph behind `tensors`."""
         self._roots += tensors
         numbers = range(self._first_node, private.next_node_number())
-        part = graph.Part(tensors, numbers, self.nodes)
+        part = graph.Subgraph(tensors, numbers, self.nodes)
         others = [node for node in part.ends if type(node) is not LeafNode and node not in self.nodes]
         if not self.older.issuperset(others) and graph.reaches(graph.behind(others), self.own):
             # Activations after all, made on a thread that numbers its nodes apart.
-            part, others = graph.Part(tensors, range(2**64 - 1), self.nodes), []
+            part, others = graph.Subgraph(tensors, range(2**64 - 1), self.nodes), []
             self.is_shared = True
         self.older.update(others)
         self.nodes.update(part.nodes)
@@ -101,7 +101,7 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def hooks_muted(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """They would fire again as `backward()` delivers the gradient."""
+    """Silence the tensors' gradient hooks, which would fire again as `backward()` delivers the gradient."""
     muted, thread = list[tuple[dict[int, Function], int, _Muted]](), threading.get_ident()
     retained = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
     try:

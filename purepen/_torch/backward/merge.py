@@ -27,7 +27,7 @@ from purepen._torch.functions.checks import is_native
 from purepen._torch.rules.convolution import Convolution, convolution_of
 from purepen._torch.rules.rule import Gradients, Rule, closed_form
 from purepen._torch.rules.table import RULES
-from purepen._torch.seen import Obstacle, Seen
+from purepen._torch.traits import Observations, Obstacle
 
 Root = tuple[Tensor | GradientEdge, Tensor]
 """Where a backward pass starts, and with what."""
@@ -54,7 +54,7 @@ class Merge:
         needs_graph: Whether a node of the forward graph has to run again after it.
     """
 
-    def __init__(self, scores: Scores, x: Sequence[Tensor], part: graph.Part, seen: Seen) -> None:
+    def __init__(self, scores: Scores, x: Sequence[Tensor], part: graph.Subgraph, seen: Observations) -> None:
         """`part` is the graph of its forward pass."""
         self.obstacle: Obstacle | None = None
         self.rules: dict[Node, Rule] = {}
@@ -80,7 +80,7 @@ class Merge:
         if self.obstacle:
             self.forget_graph()
 
-    def _survey(self, x: Sequence[Tensor], part: graph.Part, *, has_hidden_code: bool) -> None:
+    def _survey(self, x: Sequence[Tensor], part: graph.Subgraph, *, has_hidden_code: bool) -> None:
         live, region, samples = set(part.edges(x)) - {None}, self._region, self.scores.shape[0]
         can_ask = self.scores.is_cpu and not private.is_tracing()  # elsewhere the host would have to wait
         for node, parents in part.parents.items():
@@ -120,7 +120,7 @@ class Merge:
         return None
 
     def forget_graph(self) -> None:
-        """After the pass. The nodes' hooks hold this, in a cycle that no collector sees."""
+        """Drop the nodes after the pass. Their hooks hold this object, in a cycle that no collector sees."""
         self.rules, self._entries, self._region = {}, {}, {}
 
     def _layer(self, node: Node, given: Gradients, results: Gradients) -> Gradients | None:
@@ -145,7 +145,7 @@ class Merge:
         return found
 
     def _elementwise(self, node: Node, given: Gradients, results: Gradients) -> None:
-        """For a bias or a gain."""
+        """The rule for a node at which a bias or a gain enters."""
         (g,), (position,) = given, self._entries[node]
         assert g is not None
         if node.name() == "MulBackward0":
@@ -161,7 +161,7 @@ class Merge:
     def _other(
         self, own: Rule | None, is_doubted: bool, node: Node, given: Gradients, results: Gradients
     ) -> Gradients | None:
-        """For a node that will be run again for its share, or that must be asked whether it keeps rows."""
+        """The rule for a node that will run again for its share, or must be asked whether it keeps rows."""
         found = own.gradients(node, given, results) if own else None
         entries, results = self._entries.get(node, []), results if found is None else found
         if self.obstacle:
@@ -205,7 +205,7 @@ class _Dense:
         return x @ weight
 
     def weight_gradient(self, g: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        """Laid out as `weight` is, which for a linear layer is transposed."""
+        """The weight's gradient, laid out as `weight` is, which for a linear layer is transposed."""
         return x.T @ g if weight.is_contiguous() else (g.T @ x).T
 
 
@@ -236,7 +236,7 @@ def _second(
 
 
 def roots(merges: Sequence[Merge], value: Tensor, cotangent: Tensor) -> list[Root]:
-    """Those of the backward pass from `value`, in whose graph the `merges` cut the scores off."""
+    """The roots of the backward pass from `value`, in whose graph the `merges` cut the scores off."""
     scores = [merge.scores for merge in merges]
     found = private.gradients([value], scores, [cotangent], keep=True, record=False) if merges else []
     pairs = [(merge, by_score) for merge, by_score in zip(merges, found, strict=True) if by_score is not None]

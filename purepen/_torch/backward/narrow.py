@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from purepen._torch import arrays as xp
 from purepen._torch.compat import private
 from purepen._torch.compat.private import NODE_TYPES, Node
-from purepen._torch.graph import Part
+from purepen._torch.graph import Subgraph
 from purepen._torch.rules.common import layout_of
 from purepen._torch.rules.convolution import Convolution, convolution_of
 from purepen._torch.rules.rule import Rule
@@ -23,7 +23,7 @@ _CONVOLUTION, _COPY = NODE_TYPES["ConvolutionBackward0"], NODE_TYPES["CloneBackw
 _MOST_CHANNELS = 8
 
 
-def first_layer(part: Part, x: Sequence[Tensor]) -> Node | None:
+def first_layer(part: Subgraph, x: Sequence[Tensor]) -> Node | None:
     """The node of such a convolution, if nothing else in the graph uses `x`."""
     if len(x) > 1 or not x[0].is_cpu or x[0].ndim < 3:
         return None
@@ -45,7 +45,7 @@ def is_slow(layer: Convolution, x: Tensor) -> bool:
 
 
 def input_gradient(node: Node, rule: Rule, g: Tensor, x: Tensor) -> Tensor:
-    """From the cotangent of the `first_layer`'s output, with the graph that the node's `rule` gives it."""
+    """The `first_layer`'s input gradient for the cotangent `g`, with the graph that its `rule` gives it."""
     with torch.no_grad():
         by_x = _by_phase(node, g, x)
     with torch.enable_grad():
@@ -55,7 +55,7 @@ def input_gradient(node: Node, rule: Rule, g: Tensor, x: Tensor) -> Tensor:
 
 
 def _by_phase(node: Node, g: Tensor, x: Tensor) -> Tensor:
-    """Each phase of the stride as a channel of one unstrided convolution, interleaved afterwards."""
+    """The input gradient, by one unstrided convolution with a channel for each phase of the stride."""
     stride, padding, *_ = convolution_of(node)
     axes, channels, weight = len(stride), x.shape[1], weight_by_phase(node._saved_weight, stride)
     ones, zeros, reach = [1] * axes, [0] * axes, [taps - 1 for taps in weight.shape[2:]]

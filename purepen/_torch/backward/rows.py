@@ -60,7 +60,7 @@ def are_by_sample(tensors: Sequence[Metadata], samples: int) -> bool:
 
 
 def is_unscaled(node: Node) -> bool:
-    """Of one of `UNSCALED`: whether it was given no `alpha` or `beta`."""
+    """Whether a node of `UNSCALED` was given no `alpha` or `beta`."""
     return getattr(node, "_saved_alpha", 1) == getattr(node, "_saved_beta", 1) == 1
 
 

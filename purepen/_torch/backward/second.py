@@ -15,68 +15,70 @@ from purepen._core.trees import inexact_in
 from purepen._torch import arrays as xp
 from purepen._torch import float16, graph
 from purepen._torch.attach import Pullback, Stored
+from purepen._torch.attempt import Attempt
 from purepen._torch.backward import merge
 from purepen._torch.backward.leaves import Leaves, hooks_muted
 from purepen._torch.compat import private
 from purepen._torch.compat.private import Node
 from purepen._torch.functions import checks
-from purepen._torch.plan import Again
-from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, autocast_off
 from purepen._torch.state import stored
 from purepen._torch.state.stored import Seal
+from purepen._torch.traits import Restart
 
 
 class Backward:
-    """It gathers what the passes leave. Their graph may have been cut for float16, or to merge two passes."""
+    """What the passes leave for the second backward pass. Float16 or a merge may have cut their graph."""
 
-    def __init__(self, run: Run, problem: Problem, *, differentiates: bool) -> None:
-        self._run, self._problem, self.differentiates = run, problem, differentiates
+    def __init__(self, attempt: Attempt, problem: Problem, *, differentiates: bool) -> None:
+        self._attempt, self._problem, self.differentiates = attempt, problem, differentiates
         self.objective = problem.objective
-        self.leaves = Leaves(run.first_node)
+        self.leaves = Leaves(attempt.first_node)
         self.scaled: list[float16.Scaled] = []
         self.merges: list[merge.Merge] = []
         self._zeros: set[Node] = set()
         has_later_pass = differentiates and len(problem.evaluations) > 1
-        self._versions = private.versions(run.stand_ins.tensors) if has_later_pass else None
+        self._versions = private.versions(attempt.stand_ins.tensors) if has_later_pass else None
 
     def tracked(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Each as it is if it requires a gradient, else as a leaf of our own."""
+        """The tensors, with a leaf of our own for each that requires no gradient."""
         tracked = list(map(graph.tracked, tensors))
         self.leaves.own += [new for new, old in zip(tracked, tensors, strict=True) if new is not old]
         return tracked
 
     def keep_rewritten_weights(self, results: list[Tensor]) -> None:
-        """After a pass. If it overwrote a weight, as Keras's spectral norm does, so will the next."""
-        tensors = self._run.stand_ins.tensors
+        """Copy the weights that a pass overwrote, as Keras's spectral norm does, since the next will too."""
+        tensors = self._attempt.stand_ins.tensors
         if self._versions is not None and (now := private.versions(tensors)) != self._versions:
             changed = [t for t, a, b in zip(tensors, now, self._versions, strict=True) if a != b]
             graph.copy_saved(graph.nodes_behind(results, self.leaves.older), set(xp.addresses(changed)))
 
     def guarded(self) -> AbstractContextManager[object]:
-        """For a backward pass."""
-        return checks.NoAccumulation() if self._run.seen.custom else NO_CHANGE
+        """The context for a backward pass, in which no custom Function may write to `.grad`."""
+        return checks.NoAccumulation() if self._attempt.seen.custom else NO_CHANGE
 
     def owe_zeros(self, nodes: Iterable[Node], place: Place) -> None:
         """Note the nodes to which torch's own second derivatives would have sent zeros."""
-        if self._run.route.fills_grad and not (self.objective.has_loss and place in self.objective.scored):
+        if self._attempt.route.fills_grad and not (
+            self.objective.has_loss and place in self.objective.scored
+        ):
             self._zeros.update(graph.behind(nodes))
 
     def of(self, value: Tensor | None) -> tuple[list[Tensor], Pullback]:
         """The leaves, and their gradients. For one value a sample those wait for the caller's weights."""
-        run, problem = self._run, self._problem
+        attempt, problem = self._attempt, self._problem
         leaves = self._leaves(value) if self.differentiates and value is not None else []
         if not leaves or value is None or not (value.requires_grad or self._zeros):
-            sealed(run, problem, self.leaves)
+            sealed(attempt, problem, self.leaves)
             return leaves, Stored([])
         if value.ndim:
             changing = [*leaves, *inexact_in(xp, (problem.batches, problem.scalars))]
             self.leaves.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
-            graph.copy_saved(self.leaves.nodes, {*run.held(), *xp.addresses(changing)})
+            graph.copy_saved(self.leaves.nodes, {*attempt.held(), *xp.addresses(changing)})
         pullback: Pullback = _Pullback(value, leaves, self)
-        pullback = seal.opened_for(pullback) if (seal := sealed(run, problem, self.leaves)) else pullback
-        spent = [] if value.ndim or not run.plan.stores else list(self.leaves.nodes)
-        run.seen.inputs += () if value.ndim else map(weakref.ref, self.leaves.own)
+        pullback = seal.opened_for(pullback) if (seal := sealed(attempt, problem, self.leaves)) else pullback
+        spent = [] if value.ndim or not attempt.traits.stores else list(self.leaves.nodes)
+        attempt.seen.inputs += () if value.ndim else map(weakref.ref, self.leaves.own)
         # The second pass may not enter the forward graph, which is then freed before it.
         self.leaves.forget()
         self._zeros.clear()
@@ -86,17 +88,24 @@ class Backward:
         return leaves, pullback
 
     def _leaves(self, value: Tensor) -> list[Tensor]:
-        run, problem, found = self._run, self._problem, self.leaves
+        attempt, problem, found = self._attempt, self._problem, self.leaves
         if problem.objective.kept or problem.objective.functions:  # which may use any tensor
             cuts = [*(m.scores for m in self.merges), *(leaf for cut in self.scaled for leaf in cut.leaves)]
             stored.close_leaves(cuts if problem.objective.functions else ())
             found.own += cuts
             found.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
-        holders = run.parameters.critic_fn, run.stand_ins.leading, problem.evaluations, problem.objective
-        leaves, asked = found.owed(holders, cuts=run.stand_ins.asked is None), run.stand_ins.asked
-        if run.stand_ins.by_id and any(id(leaf) in run.stand_ins.by_id for leaf in found.found.values()):
-            if not run.replaces():
-                raise Again("substitutes")
+        holders = (
+            attempt.parameters.critic_fn,
+            attempt.stand_ins.leading,
+            problem.evaluations,
+            problem.objective,
+        )
+        leaves, asked = found.owed(holders, cuts=attempt.stand_ins.asked is None), attempt.stand_ins.asked
+        if attempt.stand_ins.by_id and any(
+            id(leaf) in attempt.stand_ins.by_id for leaf in found.found.values()
+        ):
+            if not attempt.replaces():
+                raise Restart("substitutes")
             raise UnsupportedCritic(
                 "params stands in for a module's tensor, but critic_fn uses that tensor where it cannot be "
                 "replaced: on another thread, in TorchScript or an extension, or through a Function's apply "
@@ -104,35 +113,35 @@ class Backward:
                 "pass None."
             )
         if asked is not None:
-            run.seen.others |= not asked.issuperset(leaves)
+            attempt.seen.others |= not asked.issuperset(leaves)
             return [leaf for leaf in leaves if leaf in asked]
-        inputs = [tensor for tensor in run.inputs if tensor.requires_grad]
+        inputs = [tensor for tensor in attempt.inputs if tensor.requires_grad]
         return list(dict.fromkeys(leaves + inputs)) if inputs else leaves
 
 
-def sealed(run: Run, problem: Problem, leaves: Leaves) -> Seal | None:
-    """Only where a hook may have carried a chunk's tensor out, since it costs a hook on every node."""
-    return Seal(leaves.nodes) if isinstance(problem.objective, Chunk) and run.modules.have_hooks else None
+def sealed(attempt: Attempt, problem: Problem, leaves: Leaves) -> Seal | None:
+    """A seal on a chunk's nodes, if a hook may have carried a tensor out. It costs a hook on every node."""
+    return Seal(leaves.nodes) if isinstance(problem.objective, Chunk) and attempt.modules.have_hooks else None
 
 
 class _Pullback:
-    """It holds the graph and nothing of the critic's, since it may outlive the call."""
+    """A pullback that holds the graph and nothing of the critic's, since it may outlive the call."""
 
     def __init__(self, value: Tensor, leaves: Sequence[Tensor], backward: Backward) -> None:
-        run, zeros = backward._run, backward._zeros
+        attempt, zeros = backward._attempt, backward._zeros
         self._graph: tuple[Tensor, list[float16.Scaled], list[merge.Merge]] | None
         self._graph, self._leaves = (value, backward.scaled, backward.merges), leaves
         backward.merges = []
         # A weight in parametrize's cache may serve the caller's next pass too.
         self._is_shared = backward.leaves.is_shared or bool(private.parametrize_cache())
         self._guard = backward.guarded()
-        origins = run.stand_ins.origins  # a hook on a stand-in can fire only here
+        origins = attempt.stand_ins.origins  # a hook on a stand-in can fire only here
         self._delivered = [leaf for leaf in leaves if leaf not in origins] if origins else leaves
         self._zeros = set(map(id, graph.leaves_among(zeros))) if zeros else set()
         self._zeros.update(
             id(leaf) for leaf in (leaves if backward.leaves.older else ()) if leaf.grad_fn in zeros
         )
-        self._sparse = run.modules.sparse
+        self._sparse = attempt.modules.sparse
 
     def __call__(self, cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         leaves = self._leaves

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from purepen._torch.compat.private import Node
-from purepen._torch.graph import Part
+from purepen._torch.graph import Subgraph
 from purepen._torch.rules import piecewise
 
 _LINEAR = re.compile(
@@ -20,7 +20,7 @@ _BIASES = {
 }
 
 
-def behind_gradient(part: Part, inputs: Iterable[Node]) -> set[Node]:
+def behind_gradient(part: Subgraph, inputs: Iterable[Node]) -> set[Node]:
     """The nodes that a backward pass from the gradient by `inputs` would reach, were autograd to take it."""
     live = part.after(inputs)
     return part.behind(p for node in live.intersection(part.nodes) for p in referred_to(node, live) if p)
@@ -38,7 +38,7 @@ def referred_to(node: Node, live: set[Node]) -> Iterable[Node]:
     return parents
 
 
-def stays_out(part: Part, inputs: Iterable[Node]) -> bool:
+def stays_out(part: Subgraph, inputs: Iterable[Node]) -> bool:
     """Whether, under the rules, a backward pass from the gradient by `inputs` meets no node on their path."""
     live = part.after(inputs)
     for node in filter(live.__contains__, part.nodes):

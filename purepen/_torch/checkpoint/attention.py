@@ -16,7 +16,7 @@ from purepen._torch.compat.kernels import KernelMode
 
 
 def is_worth_keeping(query: Tensor, key: Tensor) -> bool:
-    """With as many keys as channels, attention is a seventh of a transformer block's products."""
+    """Whether attention is long, and a seventh of its block's products: as many keys as channels."""
     if query.is_nested or query.ndim != 4:
         return False
     return is_long(query.shape[2], key.shape[-2]) and key.shape[-2] >= query.shape[1] * query.shape[3]

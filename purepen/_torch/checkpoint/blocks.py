@@ -14,19 +14,21 @@ from purepen._torch.checkpoint.recorder import Recorder, Span, fault_of
 from purepen._torch.checkpoint.tape import Tape
 from purepen._torch.compat import private
 from purepen._torch.compat.private import pytree
-from purepen._torch.plan import Route
-from purepen._torch.seen import Seen
+from purepen._torch.route import Route
+from purepen._torch.traits import Observations
 
 _COPIED = 2**12
 
 
 class Checkpoints:
-    """Those of some passes. A block that no tape can stand for keeps its graph.
+    """The checkpoints of some passes. A block that no tape can stand for keeps its graph.
 
     So does a tensor that leaves a block by another way than its result, such as a hook.
     """
 
-    def __init__(self, held: Callable[[], Mapping[int, Tensor]], seen: Seen, device: torch.device) -> None:
+    def __init__(
+        self, held: Callable[[], Mapping[int, Tensor]], seen: Observations, device: torch.device
+    ) -> None:
         """`held` gives the critic's own tensors, by their address."""
         self._seen, self.recorder = seen, Recorder(device, functools.partial(_is_state, held))
 
@@ -98,5 +100,5 @@ def _has_distinct_elements(sizes: Sequence[int], strides: Sequence[int]) -> bool
 
 
 def _cut(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Where it can, an output stays the same object, which a hook may have caught."""
+    """Detach the outputs. Where it can, each stays the same object, which a hook may have caught."""
     return [tensor.detach() if private.is_view(tensor) else tensor.detach_() for tensor in outputs]

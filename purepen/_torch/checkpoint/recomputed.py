@@ -140,7 +140,7 @@ def _note_gradients(tensors: Sequence[Tensor], reached: set[int]) -> None:
 
 
 def _batched_like(cotangent: Tensor, result: Tensor) -> Tensor:
-    """Under `vmap`, the backward of an in-place op on a view cannot take one cotangent for all samples."""
+    """The cotangent with the result's `vmap` axis, which the backward of an in-place op on a view needs."""
     return cotangent + torch.zeros_like(result) if batched(result) and not batched(cotangent) else cotangent
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from purepen._core.options import Function
 from purepen._torch import arrays as xp
 from purepen._torch.arrays import Argument, Arguments, Keywords
-from purepen._torch.checkpoint.tape import Check, Draws, Slot, Step, Tape, first_of
+from purepen._torch.checkpoint.tape import Digest, Draws, Slot, Tape, TapedOp, first_of
 from purepen._torch.compat import private, trees
 from purepen._torch.forward import statistics
 from purepen._torch.random.draws import may_draw
@@ -60,7 +60,7 @@ class Recorder:
         self.is_on = self.is_inside = False
         self.device, self._kind, self._is_state = device, device.type, is_state
         self._spans: list[Span] = []
-        self._steps: list[Step] = []
+        self._steps: list[TapedOp] = []
         self._known: dict[int, _Known] = {}
         self._numbers = itertools.count()
 
@@ -100,7 +100,7 @@ class Recorder:
             span.is_doubtful = True
 
     def call(self, fn: Function, *args: Argument, **kwargs: Argument) -> Argument:
-        """One of our own functions, as a step if a span is open."""
+        """Call one of our own functions, and record it as one op if a span is open."""
         return self._run([fn], args, kwargs, None, draws=False) if self.is_on else fn(*args, **kwargs)
 
     def may_keep(self) -> bool:
@@ -157,12 +157,12 @@ class Recorder:
                 if type(result) is Tensor
                 else list(map(self._wrote, trees.leaves(result)))
             )
-            check = Check.of(name, result) if name else None
+            check = Digest.of(name, result) if name else None
         if (result is None and reads) or results.count(None) < len(results):
             if start and "generator" not in kwargs and start.position.is_current():
                 start = None  # so that other threads' draws are not rewound for nothing
             self._steps.append(
-                Step(ways, operands, tuple(kwargs), plain, nested, reads, results, settings, start, check)
+                TapedOp(ways, operands, tuple(kwargs), plain, nested, reads, results, settings, start, check)
             )
         return result
 

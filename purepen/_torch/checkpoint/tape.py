@@ -47,7 +47,7 @@ class Draws:
             yield
 
 
-class Check(NamedTuple):
+class Digest(NamedTuple):
     """A digest of what a kernel of the user's gave. Its Python may draw, or read something that changes."""
 
     name: str
@@ -55,7 +55,7 @@ class Check(NamedTuple):
     tolerance: float
 
     @staticmethod
-    def of(name: str, result: Argument) -> "Check | None":
+    def of(name: str, result: Argument) -> "Digest | None":
         floats = [leaf.detach() for leaf in pytree.tree_leaves(result) if xp.is_float(leaf) and leaf.numel()]
         if not floats or private.is_tracing() or floats[0].is_meta or xp.is_capturing(floats[0].device):
             return None
@@ -68,12 +68,12 @@ class Check(NamedTuple):
                 for axis in (0, 1)
             ]
             digest = torch.cat([torch.func.debug_unwrap(part).flatten() for part in sums])
-        return Check(
+        return Digest(
             name, torch.func.debug_unwrap(digest), max(torch.finfo(t.dtype).eps for t in floats) ** 0.5
         )
 
     def confirm(self, result: Argument) -> None:
-        again = Check.of(self.name, result)
+        again = Digest.of(self.name, result)
         if again is None or again.digest.shape != self.digest.shape:  # under another `vmap` than before
             return
         if xp.anywhere((again.digest - self.digest).norm() > self.tolerance * self.digest.norm()):
@@ -84,8 +84,8 @@ class Check(NamedTuple):
             )
 
 
-class Step(NamedTuple):
-    """One op.
+class TapedOp(NamedTuple):
+    """A recorded call of one op.
 
     Attributes:
         ways: Its replacement, if it took one, and then the op itself.
@@ -107,13 +107,13 @@ class Step(NamedTuple):
     results: list[int | None]
     settings: tuple[bool, torch.dtype | None]
     draws: Draws | None
-    check: Check | None
+    check: Digest | None
 
 
 class Tape:
     """`steps` as a function from the tensors in the slots `inputs` to those in `outputs`."""
 
-    def __init__(self, steps: list[Step], inputs: list[int], outputs: list[int], kind: str) -> None:
+    def __init__(self, steps: list[TapedOp], inputs: list[int], outputs: list[int], kind: str) -> None:
         self._inputs, self._outputs, self._kind = inputs, outputs, kind
         self.draws = any(step.draws for step in steps)
         needed: set[int | None] = {*outputs, None}
@@ -125,7 +125,7 @@ class Tape:
         self._stretches = [(settings, list(stretch)) for settings, stretch in stretches]
 
     def __call__(self, *tensors: Tensor, checks: bool = True) -> list[Tensor]:
-        """With `checks`, the tensors must have the values that were recorded."""
+        """Replay the ops. With `checks`, the tensors must have the values that were recorded."""
         values: dict[int | None, Tensor] = dict(zip(self._inputs, tensors, strict=True))
         for (records, dtype), stretch in self._stretches:
             with torch.set_grad_enabled(records), _autocast(self._kind, dtype):
@@ -136,7 +136,7 @@ class Tape:
         return [values[slot] for slot in self._outputs]
 
 
-def _replay(step: Step, values: dict[int | None, Tensor], *, checks: bool) -> None:
+def _replay(step: TapedOp, values: dict[int | None, Tensor], *, checks: bool) -> None:
     ways, args, keywords, plain, nested, _, results, _, draws, check = step
     args, kwargs = args.copy(), {}
     for position, slot in plain:

@@ -80,7 +80,7 @@ _SETTINGS: dict[str, object] = {
 
 
 def callback(backend: Function, on_miss: Callable[[str], None]) -> object:
-    """That of `torch.compile(fullgraph=True)`, or False under `TORCHDYNAMO_DISABLE`.
+    """The frame callback of `torch.compile(fullgraph=True)`, or False under `TORCHDYNAMO_DISABLE`.
 
     `on_miss` is told why each earlier capture did not serve.
     """
@@ -90,7 +90,7 @@ def callback(backend: Function, on_miss: Callable[[str], None]) -> object:
 
 
 def run(callback: Any, function: Callable[..., T], args: Sequence[object]) -> T:
-    """By the code that Dynamo has or that a `callback` makes, or else as plain Python.
+    """Call `function` by the code that Dynamo has or that a `callback` makes, or else as plain Python.
 
     Dynamo's own wrappers obey the stance, which a call has set to `force_eager`.
     """
@@ -118,7 +118,7 @@ def patched(changes: Changes, fn: Callable[[], T]) -> T:
 
 
 def followable(getter: Any) -> Function | None:
-    """In Python, an `operator.itemgetter` or `attrgetter`, which Dynamo cannot call. None for all else."""
+    """A Python twin of an `operator.itemgetter` or `attrgetter`, which Dynamo cannot call; else None."""
     if not isinstance(getter, operator.itemgetter | operator.attrgetter):
         return None
     is_item, keys = isinstance(getter, operator.itemgetter), getter.__reduce__()[1]
@@ -131,13 +131,13 @@ def followable(getter: Any) -> Function | None:
 
 
 def default_device() -> torch.device | None:
-    """That of `torch.set_default_device` or of `with torch.device(...)`, if either is in force."""
+    """The device of `torch.set_default_device` or of `with torch.device(...)`, if either is in force."""
     modes = (mode for mode in reversed(function_modes()) if isinstance(mode, DeviceContext))
     return next((mode.device for mode in modes), None)
 
 
 def cudnn_settings() -> tuple[object, ...]:
-    """Those that choose a kernel, and that Dynamo does not guard."""
+    """The settings that choose cuDNN's kernels, and that Dynamo does not guard."""
     cudnn: Any = torch.backends.cudnn
     return cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision if _BY_OP else cudnn.allow_tf32
 
@@ -146,14 +146,14 @@ _BY_OP = hasattr(torch.backends.cudnn, "conv")
 
 
 def copy_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """Into the first of each pair. On a GPU that is one kernel for each dtype."""
+    """Copy the second of each pair into the first. On a GPU that is one kernel for each dtype."""
     for dtype in {target.dtype for target, _ in pairs}:
         targets, sources = zip(*[pair for pair in pairs if pair[0].dtype is dtype], strict=True)
         torch._foreach_copy_(targets, sources)
 
 
 def fake_mode() -> Any:
-    """In a backend: the mode whose symbolic sizes Dynamo will guard."""
+    """The fake mode whose symbolic sizes Dynamo will guard. Only a backend can ask."""
     return TracingContext.get().fake_mode
 
 
@@ -162,7 +162,7 @@ def accepting_real_tensors() -> contextlib.AbstractContextManager[object]:
 
 
 def has_side_effects() -> bool:
-    """In a backend: whether the captured code changes any object that it did not make."""
+    """Whether the captured code changes any object that it did not make. Only a backend can ask."""
     changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
     is_new = AttributeMutationNew | ValueMutationNew
     return not all(isinstance(item.mutation_type, is_new) or _holds_what_it_held(item) for item in changed)
@@ -230,7 +230,7 @@ class Translator:
 
 
 class Detours(Protocol):
-    """Each gives what Dynamo is to take for the call's result, or None to leave the call to Dynamo."""
+    """Methods that give what Dynamo is to take for a call's result, or None to leave the call to Dynamo."""
 
     def module(self, dynamo: Translator, module: nn.Module, args: Any, kwargs: Any) -> Variable: ...
 

@@ -102,7 +102,7 @@ class Group:
 
 
 def groups(modules: Sequence[Any]) -> list[Group]:
-    """Those of `fully_shard` modules, each once. It reshards them."""
+    """The groups of these `fully_shard` modules, each once. The modules are resharded."""
     found = {}
     for module in modules:
         module.reshard()
@@ -123,7 +123,7 @@ def casts(module: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
 
 
 def input_device(module: Any) -> torch.device | None:
-    """Where the outermost `fully_shard` module moves its inputs."""
+    """The device to which the outermost `fully_shard` module moves its inputs."""
     device = module._get_fsdp_state()._device
     return None if device.type == "cpu" else device
 

@@ -100,8 +100,10 @@ def _custom_function(original: Function) -> object:
 
 _APPLY = vars(Custom)["apply"]
 APPLY_IS_NATIVE = not isinstance(_APPLY, classmethod)
-"""Then it asks no base class, and one that is held by name goes unseen. `Function.apply` itself is wrapped
-instead, and only during calls, since Dynamo would not recognise a held one beside the wrapper."""
+"""Whether `apply` is written in C. It then asks no base class, and one that is held by name goes unseen.
+
+`Function.apply` itself is wrapped instead, and only during calls, since Dynamo would not recognise a held one
+beside the wrapper."""
 _WRAPPED_APPLY = _custom_function(_APPLY)
 
 
@@ -110,7 +112,7 @@ def wrap_native_apply(*, wrapped: bool) -> None:
 
 
 def _reentrant_checkpoint(original: Function) -> object:
-    """It refuses `autograd.grad`."""
+    """Wrap the reentrant checkpoint, which refuses `autograd.grad`."""
     unbound = inspect.getattr_static(torch.utils.checkpoint.CheckpointFunction, "apply")
 
     def apply(cls: type, function: Function, preserve_rng_state: bool, *args: object) -> Argument:

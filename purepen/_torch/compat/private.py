@@ -112,13 +112,13 @@ def register_static(cls: type) -> None:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For bookkeeping in the middle of a forward pass: no mode records it and no transform wraps it."""
+    """A context for bookkeeping within a forward pass: no mode records it and no transform wraps it."""
     with function_modes_off(), torch._C._DisableTorchDispatch(), temporarily_clear_interpreter_stack():
         yield
 
 
 def with_autograd() -> contextlib.AbstractContextManager[object]:
-    """Inside a custom op, where torch has switched it off."""
+    """A context with autograd on, inside a custom op, where torch has switched it off."""
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
 
 
@@ -160,7 +160,7 @@ def running_function() -> tuple[type[torch.autograd.Function], Sequence[object]]
 
 @functools.lru_cache(256)
 def _function_of(forward: types.CodeType) -> type[torch.autograd.Function] | None:
-    """For a `forward` that takes no context."""
+    """The Function that has this `forward`, which takes no context."""
     classes = [torch.autograd.Function]
     for cls in classes:
         classes += cls.__subclasses__()
@@ -168,7 +168,7 @@ def _function_of(forward: types.CodeType) -> type[torch.autograd.Function] | Non
 
 
 def without_dispatch(function: Function, **names: Function) -> Function:
-    """One of torch's Python functions, made to run its body where it would hand itself to a mode.
+    """A copy of one of torch's Python functions, which runs its body and does not hand itself to a mode.
 
     The body finds `names` in place of its module's own.
     """
@@ -178,7 +178,7 @@ def without_dispatch(function: Function, **names: Function) -> Function:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Without the wrappers of `torch.func`."""
+    """The tensor without the wrappers of `torch.func`."""
     return torch.func.debug_unwrap(tensor) if is_wrapped(tensor) else tensor
 
 
@@ -229,7 +229,7 @@ def is_still_shared(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor]]:
-    """Each that it keeps for its backward, with the handle by which hooks are put on it."""
+    """The tensors that a node keeps for its backward, each with the handle that takes hooks."""
     for name in _saved_names(node.__class__):
         handles = getattr(node, name)
         tensors = getattr(
@@ -378,7 +378,7 @@ def is_lazy(module: torch.nn.Module) -> bool:
 
 
 def any_lazy(modules: Sequence[torch.nn.Module]) -> bool:
-    """All that are lazy have a hook, or are Keras's."""
+    """Whether any module `is_lazy`. Such a one has a hook, or is Keras's."""
     for module in modules:
         own = module.__dict__
         if (own.get("_forward_pre_hooks") or "built" in own) and is_lazy(module):
@@ -413,7 +413,7 @@ def global_pre_hooks() -> Any:
 
 
 def hidden_from_dynamo(function: Function) -> Function:
-    """Like torch's own functions, it is not compiled as a frame of its own. This does not load Dynamo."""
+    """Keep Dynamo from compiling the function as a frame of its own, without loading Dynamo."""
     frames: Any = torch._C._dynamo.eval_frame
     skipped = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, skipped)
@@ -441,7 +441,7 @@ def broadcasts_buffers(wrapper: Any) -> bool:
 
 
 def broadcast_buffers(wrapper: Any) -> None:
-    """As a forward pass would begin by doing. `announce_to_ddp` makes the next one due."""
+    """Broadcast DDP's buffers, as a forward pass first would. `announce_to_ddp` makes the next one due."""
     if wrapper.require_forward_param_sync and broadcasts_buffers(wrapper):
         wrapper._sync_buffers()
         wrapper.require_forward_param_sync = False
@@ -467,7 +467,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 def forget_optimised_script(module: Any) -> None:
-    """After a few runs TorchScript switches to derivatives of its own, which have no second."""
+    """Reset a scripted module, which after a few runs takes derivatives of its own that have no second."""
     for name in module._c._method_names():
         module._c._get_method(name)._debug_flush_compilation_cache()
 

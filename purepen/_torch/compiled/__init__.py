@@ -1,4 +1,5 @@
 """`compile=True`. Dynamo captures and guards the user's code, and Inductor compiles our engine on its graph.
 
-A `call` takes one of the `steps` through a `script`, of whose `capture` a `program` compiles a `replay`.
+`script.py` is the code that Dynamo follows, and `capture.py` keeps its graphs. `replay.py` runs one such
+graph as a critic, and `program.py` compiles the engine on that. `call.py` and `callers.py` run the result.
 """

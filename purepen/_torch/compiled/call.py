@@ -13,23 +13,23 @@ from purepen._core.frameworks import is_module, owner_of
 from purepen._core.problem import Problem, make_problem
 from purepen._core.stats import Outcome
 from purepen._torch import arrays as xp
-from purepen._torch.attempts import perform
+from purepen._torch.attempt import Attempt
 from purepen._torch.backward import merge
 from purepen._torch.call import TorchCall, by_autograd, is_transformed
 from purepen._torch.compat import dynamo
+from purepen._torch.compiled.callers import FullCaller, RepeatCaller
 from purepen._torch.compiled.capture import Script
 from purepen._torch.compiled.causes import cause_of
-from purepen._torch.compiled.program import Mode
-from purepen._torch.compiled.steps import Repeat, Step
+from purepen._torch.compiled.program import CompileMode
 from purepen._torch.engine import Engine, Result
-from purepen._torch.run import Run
+from purepen._torch.restarts import perform
 from purepen._torch.split import chunks
 from purepen._torch.split.interaction import refuse_if_unsplittable
 
 MOST_SCRIPTS = 32
 _scripts: collections.OrderedDict[Hashable, Script] = collections.OrderedDict()
 _repeatable: collections.OrderedDict[Hashable, Script] = collections.OrderedDict()
-"""Where a `Repeat` is worth trying. Dynamo's guards decide, so a key need only be quick to make."""
+"""The scripts worth a `RepeatCaller`. Dynamo's guards decide, so a key need only be quick to make."""
 
 
 class CompiledCall(TorchCall):
@@ -49,17 +49,17 @@ class CompiledCall(TorchCall):
         if (script := _repeatable.get(self._quick_key)) is None or not isinstance(first, Tensor):
             return super().value()
         problem = make_problem(xp, objective, options, first.device)
-        repeated = Repeat(options, problem).outcome(script)
+        repeated = RepeatCaller(options, problem).outcome(script)
         return repeated or perform(objective, options, self._value, problem=problem)
 
-    def solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
+    def solve(self, attempt: Attempt, problem: Problem, *, differentiates: bool) -> Result:
         objective = problem.objective
         if problem.is_split and not problem.chunk_size and (objective.advances_state or objective.functions):
             # Under `vmap` those need the critic's Python, which chunks keep outside their engine.
-            refuse_if_unsplittable(run, problem)
+            refuse_if_unsplittable(attempt, problem)
             whole = problem._replace(chunk_size=max(problem.samples))
-            return chunks.solve(self._solve, run, whole, differentiates=differentiates)
-        return super().solve(run, problem, differentiates=differentiates)
+            return chunks.solve(self._solve, attempt, whole, differentiates=differentiates)
+        return super().solve(attempt, problem, differentiates=differentiates)
 
     def engine(self) -> Engine:
         return self._solve
@@ -72,21 +72,21 @@ class CompiledCall(TorchCall):
         is_tracked = torch.is_grad_enabled() and not (is_transformed() or torch.is_inference_mode_enabled())
         return is_tracked and objective.has_gradient and not (is_split or has_stand_ins)
 
-    def _solve(self, run: Run, problem: Problem, *, differentiates: bool) -> Result:
-        critic_fn, modules = run.parameters.critic_fn, run.parameters.modules
+    def _solve(self, attempt: Attempt, problem: Problem, *, differentiates: bool) -> Result:
+        critic_fn, modules = attempt.parameters.critic_fn, attempt.parameters.modules
         code: Any = getattr(getattr(critic_fn, "func", critic_fn), "__code__", type(critic_fn))
-        mode = Mode(differentiates, self.options.replays, dynamo.default_device())
+        mode = CompileMode(differentiates, self.options.replays, dynamo.default_device())
         # What shapes a program and Dynamo does not see; and enough to tell unlike critics apart.
         key = (
             getattr(code, "__qualname__", code),
             tuple([type(module).__qualname__ for module in modules]),
-            tuple([(tensor.shape, tensor.requires_grad) for tensor in run.stand_ins.tensors]),
+            tuple([(tensor.shape, tensor.requires_grad) for tensor in attempt.stand_ins.tensors]),
             form_of(problem.objective),
-            *(problem.method, problem.is_split, run.route, mode),
+            *(problem.method, problem.is_split, attempt.route, mode),
         )
         script, critic = _remember(_scripts, key, _scripts.get(key) or Script()), (*modules, code)[0]
         _repeatable.pop(self._quick_key, None)
-        step, cause, may_pass = Step(run, problem, mode), None, False
+        step, cause, may_pass = FullCaller(attempt, problem, mode), None, False
         try:
             if id(critic) not in script.uncompiled and (result := step.result(script)):
                 if self._quick_key and step.is_repeatable:
@@ -96,8 +96,10 @@ class CompiledCall(TorchCall):
             cause, may_pass = cause_of(error), isinstance(error, dynamo.Failure)
 
         # A critic that is at fault raises its own error here. One that fills a cache can be captured next.
-        route = run.route._replace(compiles=False, is_large=merge.pays(problem.data, run.stand_ins.tensors))
-        result = by_autograd(run.bound(run.stand_ins, route), problem, differentiates=differentiates)
+        route = attempt.route._replace(
+            compiles=False, is_large=merge.pays(problem.data, attempt.stand_ins.tensors)
+        )
+        result = by_autograd(attempt.bound(attempt.stand_ins, route), problem, differentiates=differentiates)
         if cause := step.obstacle(script) if may_pass else cause:
             script.uncompiled[id(critic)] = critic
             warn(f"compile=True: this critic runs uncompiled, because {cause}.")

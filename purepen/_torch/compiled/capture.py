@@ -38,7 +38,7 @@ class Variant:
     Attributes:
         modules: Those that a function closes over. Dynamo guards that they are these very ones.
         is_pure: Whether Dynamo's code leaves every Python object as it is.
-        is_repeatable: Whether it has shown that it needs no `Run`.
+        is_repeatable: Whether it has shown that it needs no `Attempt`.
     """
 
     def __init__(self, program: Program, modules: Sequence[nn.Module], *, is_pure: bool) -> None:
@@ -77,7 +77,7 @@ class Script:
         self.uncompiled = weakref.WeakValueDictionary[int, object]()  # the critics that it could not serve
 
     def run(self, caller: Caller, arguments: Sequence[object], callback: object = False) -> Trees:
-        """By a variant, or else by the one that Dynamo's `callback` makes. None if there is neither."""
+        """Run a variant, or else the one that Dynamo's `callback` makes. None if there is neither."""
         outer, _local.caller = getattr(_local, "caller", None), caller
         try:
             return dynamo.run(callback, self._passes, arguments)

@@ -11,7 +11,7 @@ from purepen._torch.arrays import Argument
 from purepen._torch.compiled.causes import Uncompilable
 
 _ALLOWED = 1e-2
-"""Relative. Another order of summation moves a few activations across their kinks, so it cannot be tight."""
+"""The relative error allowed. Another order of summation moves a few activations across their kinks."""
 
 
 def compare(found: Sequence[Argument], expected: Callable[[float], Sequence[Argument]], eps: float) -> bool:

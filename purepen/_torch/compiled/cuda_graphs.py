@@ -104,7 +104,7 @@ def _fixed_by_a_graph(value: Argument) -> Hashable:
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
-    """From its first element to its last. An expanded tensor could not be written to as it is."""
+    """The memory from a tensor's first element to its last. An expanded tensor cannot be written to."""
     if tensor.is_contiguous():
         return tensor
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

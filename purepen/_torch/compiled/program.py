@@ -17,6 +17,7 @@ from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument
 from purepen._torch.attach import refusing
+from purepen._torch.attempt import Attempt
 from purepen._torch.call import by_autograd
 from purepen._torch.compat import dynamo, messages, private, trees
 from purepen._torch.compiled import check, tracing
@@ -26,25 +27,24 @@ from purepen._torch.compiled.replay import Replay, Stretches
 from purepen._torch.functions.precision import in_full_float32
 from purepen._torch.loss_derivatives import refuse_to_compile
 from purepen._torch.parameters import Parameters
-from purepen._torch.plan import Again, Plan
 from purepen._torch.random.generators import Generators, rewound
-from purepen._torch.run import Run
-from purepen._torch.settings import NO_CHANGE, Settings, autocast_off, ensuring
+from purepen._torch.settings import NO_CHANGE, TorchSettings, autocast_off, ensuring
 from purepen._torch.state.modules import Modules
 from purepen._torch.state.stored import NO_GRAPH
 from purepen._torch.state.undo import UndoLog
+from purepen._torch.traits import CriticTraits, Restart
 
 GRAPHED_ON = "cuda"
 _SORTS = {False: "constant", True: "differentiable"}
 
 
-class Mode(NamedTuple):
+class CompileMode(NamedTuple):
     differentiates: bool
     replays: bool
     default_device: torch.device | None
 
 
-class Layout(NamedTuple):
+class ResultLayout(NamedTuple):
     """What a program's results are, in their order. Its inputs are known by their positions.
 
     Attributes:
@@ -61,7 +61,7 @@ class Layout(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """Of one call. `outputs` are the captured graph's own, for the side effects of Dynamo's code."""
+    """One call's results. `outputs` are the captured graph's own, for the side effects of Dynamo's code."""
 
     value: Tensor
     aux: Tree
@@ -71,7 +71,7 @@ class Solution(NamedTuple):
 
 
 class Program:
-    """It is made within Dynamo's backend, so that whatever it assumes of a size is guarded.
+    """The compiled engine. It is made within Dynamo's backend, so what it assumes of a size is guarded.
 
     A gradient that `is_deferred` takes the value's cotangent as a last input. No tensor is kept alive.
 
@@ -80,10 +80,21 @@ class Program:
         reached: The inputs behind the critic's outputs.
     """
 
-    def __init__(self, module: GraphModule, inputs: list[Argument], run: Run, problem: Problem, mode: Mode):
+    def __init__(
+        self,
+        module: GraphModule,
+        inputs: list[Argument],
+        attempt: Attempt,
+        problem: Problem,
+        mode: CompileMode,
+    ):
         self._stretches, self._differentiates = Stretches.of(module), mode.differentiates
         refuse_to_compile(module, self._stretches.by_name, inputs)
-        self._route, self._plan, self.device = run.route, Plan(float16=run.plan.float16), problem.data.device
+        self._route, self._traits, self.device = (
+            attempt.route,
+            CriticTraits(float16=attempt.traits.float16),
+            problem.data.device,
+        )
         self._problem = problem._replace(
             objective=problem.objective.with_functions(lambda function: OnPacked(function.name, id)),  # type: ignore[attr-defined]
             evaluations=[dataclasses.replace(e, arguments=None, score=None) for e in problem.evaluations],
@@ -122,7 +133,7 @@ class Program:
         return problem.data.new_ones(problem.samples[0], dtype=xp.wide_dtype(problem.data))
 
     def __call__(self, inputs: Sequence[Argument], *, writes: bool = True) -> Solution:
-        """If it `writes`, it overwrites the inputs that the critic would."""
+        """Run the code. If it `writes`, it overwrites the inputs that the critic would."""
         if self._unchecked:
             in_full_float32(functools.partial(self._check, inputs))
         with autocast_off(self.device):
@@ -143,31 +154,31 @@ class Program:
         return Solution(value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), outputs)
 
     def _rehearse(self, inputs: Sequence[Argument]) -> None:
-        """On real values, which the engine's own checks need. A first run shows which inputs are written."""
+        """Run the engine on real values, which its checks need, and learn which inputs are written."""
         at = {n: xp.address(value) for n, value in enumerate(inputs) if isinstance(value, Tensor)}
         while True:
             log = _InputWrites(trees.tensors(inputs))
             try:
                 with rewound(self.device), log:
-                    run, _ = self._solve(inputs, learns=True)
-                    self.draws = run.generators.were_used()
+                    attempt, _ = self._solve(inputs, learns=True)
+                    self.draws = attempt.generators.were_used()
                 break
-            except Again as again:
-                self._plan = self._plan.after(again)
+            except Restart as again:
+                self._traits = self._traits.after(again)
             finally:
                 log.undo()
-        self.batch_norm, self.statistics = run.seen.batch_norm, run.seen.statistics
+        self.batch_norm, self.statistics = attempt.seen.batch_norm, attempt.seen.statistics
         written = set(map(xp.address, log.written.values()))
         self._written = {number for number in at if at[number] in written}
         if len(self._written) > len(written) or not written.isdisjoint(self._made_in):
             raise Uncompilable("it overwrites a tensor that it also holds a view of")
-        if run.generators.drew or run.seen.redraws:
+        if attempt.generators.drew or attempt.seen.redraws:
             raise Uncompilable("it draws at random, and approx-r1 or a difference needs the same draws twice")
 
     def _uncompiled(self, *inputs: Argument) -> list[Argument]:
         return self._solve(inputs)[1]
 
-    def _solve(self, inputs: Sequence[Argument], *, learns: bool = False) -> tuple[Run, list[Argument]]:
+    def _solve(self, inputs: Sequence[Argument], *, learns: bool = False) -> tuple[Attempt, list[Argument]]:
         cotangent = inputs[-1] if self.is_deferred else None
         inputs = [
             (value.clone() if n in self._written else value.detach().requires_grad_(is_tracked))
@@ -176,22 +187,22 @@ class Program:
             for n, (value, is_tracked) in enumerate(zip(inputs, self._tracked, strict=False))
         ]
         positions = {value: n for n, value in enumerate(inputs) if isinstance(value, Tensor)}
-        replay, settings = Replay(self._stretches, inputs), Settings()
+        replay, settings = Replay(self._stretches, inputs), TorchSettings()
         parameters = Parameters(replay.critic, list(positions), takes_params=True)
-        run = Run(parameters, Generators(None, self.device), settings, self._plan, Modules([]))
-        run.route, run.inputs = self._route, list(positions)
+        attempt = Attempt(parameters, Generators(None, self.device), settings, self._traits, Modules([]))
+        attempt.route, attempt.inputs = self._route, list(positions)
         written = [inputs[number] for number in sorted(self._written)]
 
         def solve() -> list[Argument]:
             settings.change()
-            result = by_autograd(run, replay.problem(self._problem), differentiates=self._differentiates)
+            result = by_autograd(attempt, replay.problem(self._problem), differentiates=self._differentiates)
             found = zip(result.leaves, result.pullback(cotangent, again=False), strict=False)
             gradients = {leaf: g.to_dense() for leaf, g in found if g is not None}
             if not all(leaf in positions for leaf in gradients):
                 raise Uncompilable("a custom Function uses a trainable tensor that it is not given")
             outputs, leaves = replay.rest(), [tensor for tensor in positions if tensor in gradients]
             sorts = [_SORTS[self._differentiates and xp.is_trainable(output)] for output in outputs]
-            self.layout = Layout(
+            self.layout = ResultLayout(
                 [positions[leaf] for leaf in leaves],
                 xp.tree_map(lambda _: 0, result[:2]),
                 [(positions[target], private.version(target) > 0) for target in written],
@@ -205,7 +216,7 @@ class Program:
             results = *map(gradients.get, leaves), *arrays_in(xp, result[:2]), *written, *made
             return [private.plain(t).detach() if isinstance(t, Tensor) else t for t in results]
 
-        return run, ensuring(solve, settings.restore)
+        return attempt, ensuring(solve, settings.restore)
 
     def _check(self, inputs: Sequence[Argument]) -> None:
         """Against the engine itself, at the first size and at the next."""

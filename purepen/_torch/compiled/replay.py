@@ -59,7 +59,7 @@ class Stretches(NamedTuple):
 
 
 def _make_runnable(module: GraphModule) -> None:
-    """With the real `apply` of each custom Function, and with checkpoints as plain calls."""
+    """Give the graph the real `apply` of each custom Function, and make its checkpoints plain calls."""
     graph, starts = module.graph, list[int]()
     for number, node in enumerate(nodes := list(graph.nodes)):
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
@@ -77,7 +77,7 @@ def _make_runnable(module: GraphModule) -> None:
 
 
 class Replay(Interpreter):
-    """Of one call, on `inputs`. Its `outputs` are what the passes returned."""
+    """Runs the graph for one call, on `inputs`. Its `outputs` are what the passes returned."""
 
     def __init__(self, stretches: Stretches, inputs: Sequence[Argument]) -> None:
         super().__init__(stretches.module, garbage_collect_values=False)
@@ -138,7 +138,7 @@ class Replay(Interpreter):
 
 
 def named(tree: Tree, replace: Argument) -> Tree:
-    """One of the library's trees, with `replace(name, arrays)` for each `Packed` that a `Name` heads."""
+    """The tree, with `replace(name, arrays)` for each `Packed` that a `Name` heads."""
     if type(tree) is Packed:
         first = next(iter(tree.skeleton.leaves), None)
         return replace(str(first), tree.arrays) if isinstance(first, Name) else tree

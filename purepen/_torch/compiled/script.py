@@ -88,7 +88,7 @@ def passes(
 
 
 def tensors_in(tree: Tree) -> list[Tensor]:
-    """In the order of `trees.packed`, which Dynamo cannot follow."""
+    """The tree's tensors in the order of `trees.packed`, which Dynamo cannot follow."""
     if isinstance(tree, Tensor) or tree is None:
         return [] if tree is None else [tree]
     found = []
@@ -103,7 +103,7 @@ def tensors_in(tree: Tree) -> list[Tensor]:
 
 
 def _scores(evaluation: Evaluation, output: Tree, rows: int) -> Scores:
-    """As `Evaluation.output` shapes them. The engine checks them."""
+    """The scores, as `Evaluation.output` shapes them. The engine checks them."""
     found = tensors_in(picked := output if evaluation.score is None else evaluation.score(output))
     if evaluation.needs_batch and evaluation.segments is None and rows == evaluation.pack:
         # Dynamo can get `in` wrong between symbolic sizes.

@@ -1,4 +1,4 @@
-"""From a function of tensors to compiled code, within Dynamo's backend."""
+"""Trace and compile a function of tensors, within Dynamo's backend."""
 
 import warnings
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
 
 
 def fakes_for(module: GraphModule, *, is_fixed: bool) -> list[Argument]:
-    """With the inputs' symbolic sizes and numbers; or with their values, which Dynamo then guards."""
+    """Fake inputs with symbolic sizes and numbers; or with their values, which Dynamo then guards."""
 
     def number(value: Argument) -> Argument:
         return int(value) if is_fixed and isinstance(value, torch.SymInt) else value
@@ -65,7 +65,7 @@ def _weight_norm_backward(g: Tensor, v: Tensor, gain: Tensor, norm: Tensor, dim:
 
 
 def channels_last(module: GraphModule, fakes: list[Argument]) -> GraphModule:
-    """With convolutions in their kernels' own layout. Inductor would leave their derivatives as they are."""
+    """The graph with convolutions in their kernels' layout. Inductor would leave their derivatives alone."""
     convolves = any(node.target in _CONVOLUTIONS for node in module.graph.nodes)
     try:
         return traced(_ChannelsLast(module).run, fakes) if convolves else module
@@ -90,7 +90,7 @@ class _ChannelsLast(Interpreter):
 
 
 def _gains(weight: Tensor) -> bool:
-    """On a CPU, a wide convolution along one axis alone is slower in channels-last."""
+    """Whether channels-last is faster. On a CPU it is not for a wide convolution along one axis alone."""
     is_slower = weight.is_cpu and weight.shape[-1] == 1 < weight.shape[-2] and weight.shape[0] >= 32
     return weight.ndim == 4 and weight.dtype is not torch.float64 and not is_slower
 

@@ -73,7 +73,7 @@ class Wrappers:
 
 
 def refuse_sharded_activations(function: str) -> None:
-    """Given the name of an autograd Function in a pass that is differentiated twice, or that of its node."""
+    """Raise if this Function or node, in a pass that is differentiated twice, makes a DTensor."""
     if function.removesuffix("Backward") == fsdp.TO_DTENSOR:
         raise UnsupportedCritic(
             "The critic makes DTensors of its activations, as under context_parallel, and neither a sample's "

@@ -15,7 +15,7 @@ Overrides = list[tuple[nn.Module, dict[str, object]]]
 
 
 def overrides(modules: Sequence[nn.Module]) -> Overrides:
-    """Those that switch off Lightning Fabric's guard and Opacus's hooks. DeepSpeed's are refused."""
+    """The attributes that switch off Lightning Fabric's guard and Opacus's hooks. DeepSpeed's are refused."""
     found: Overrides = []
     if "deepspeed" in sys.modules:
         _refuse_deepspeed(modules)
@@ -31,7 +31,7 @@ def overrides(modules: Sequence[nn.Module]) -> Overrides:
 
 
 def refuse_private_optimiser(tensors: Sequence[Tensor]) -> None:
-    """For the tensors that `backward()` is to give a `.grad`."""
+    """Raise if Opacus's optimiser would drop the `.grad` that `backward()` is to give these tensors."""
     if "opacus" in sys.modules and any("grad_sample" in vars(tensor) for tensor in tensors):
         raise UnsupportedCritic(
             "critic_fn is prepared by Opacus, whose optimiser reads .grad_sample and would drop what "

@@ -38,11 +38,11 @@ class Unit:
         return self.parameters[0].device_mesh
 
     def gathered(self, *shards: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
-        """From the parameters, or from this rank's part of each."""
+        """The whole parameters, from the sharded ones or from this rank's part of each."""
         return PurepenGather.apply(self, dtype or shards[0].dtype, *shards)
 
     def layout(self) -> list[tuple[int, torch.Size, int]]:
-        """For each parameter: its sharded axis, its shape with that axis first, and a padded shard's size."""
+        """Each parameter's sharded axis, its shape with that axis first, and a padded shard's size."""
         found, ranks = [], self.mesh.size(-1)
         for parameter in self.parameters:
             shape, axis = list(parameter.shape), parameter.placements[-1].dim
@@ -52,7 +52,7 @@ class Unit:
 
 
 class PurepenGather(torch.autograd.Function):
-    """One collective each way for a whole unit. The gradient is the mean over the ranks."""
+    """Gathers a unit in one collective. Its backward averages the gradient over the ranks in another."""
 
     @staticmethod
     def forward(ctx: Context, unit: Unit, dtype: torch.dtype, *shards: Tensor) -> tuple[Tensor, ...]:
@@ -101,7 +101,7 @@ class PurepenGather(torch.autograd.Function):
 
 
 def units_of(modules: Sequence[nn.Module]) -> list[Unit]:
-    """Outermost first. Their parameters are put in their sharded, trainable form."""
+    """The modules' units, outermost first. Their parameters are put in their sharded, trainable form."""
     if FSDP not in sys.modules or not any(map(_is_fsdps, set(map(type, modules)))):
         return []
     if any(is_instance(module, FSDP, "FullyShardedDataParallel") for module in modules):
@@ -160,7 +160,7 @@ def ranks_agree(units: Sequence[Unit], numbers: Tensor) -> bool:
 
 
 def in_step(pullback: Pullback, units: Sequence[Unit], *, is_averaged: bool) -> Pullback:
-    """With what FSDP2 does in a backward pass. A gradient that `is_averaged` needs one cotangent for all."""
+    """A pullback that also does FSDP2's part. A gradient that `is_averaged` needs one cotangent for all."""
 
     def checked(cotangent: Tensor | None, *, again: bool) -> list[Tensor | None]:
         if is_averaged and cotangent is not None and not ranks_agree(units, cotangent):
@@ -211,7 +211,7 @@ def _copied(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _free(*buffers: Tensor) -> None:
-    """Now, and not when the collective's own thread lets go of them."""
+    """Free the buffers now, and not when the collective's own thread lets go of them."""
     for buffer in buffers:
         buffer.untyped_storage().resize_(0)
 

@@ -16,18 +16,18 @@ from purepen._torch.parameters import submodules
 
 
 class Units:
-    """Each unit but the outermost is a checkpoint, whose first op is the gathering.
+    """Hooks that make each unit but the outermost a checkpoint, whose first op is the gathering.
 
     `shards` holds this rank's part of each parameter, by its id, unless they were all gathered beforehand.
     """
 
     def __init__(self, mode: Substituting, shards: dict[int, Tensor]) -> None:
-        self._mode, self._parameters, self._shards = mode, mode.run.parameters, shards
-        self._recorder, self._checkpoints = mode.recorder, mode.run.checkpoints
+        self._mode, self._parameters, self._shards = mode, mode.attempt.parameters, shards
+        self._recorder, self._checkpoints = mode.recorder, mode.attempt.checkpoints
         self._open: dict[int, list[tuple[Span | None, dict[int, Tensor | None]]]] = {}
 
     def replace_hooks(self) -> None:
-        """In each sharded module's tables, ours take the places of FSDP2's until the critic is put back."""
+        """Put our hooks in the places of FSDP2's, until the critic is put back."""
         sharded = [module for module in self._parameters.modules if is_sharded(module)]
         has_root = set(map(id, sharded)) <= set(map(id, submodules(sharded[:1])))
         for module in sharded:
@@ -39,7 +39,7 @@ class Units:
                     if fsdp.is_its_own(hook) or isinstance(
                         getattr(getattr(hook, "func", None), "__self__", None), Units
                     ):
-                        self._mode.run.snapshot.override(table, key, ours)
+                        self._mode.attempt.snapshot.override(table, key, ours)
 
     def _before(
         self, units: Sequence[Unit], is_kept: bool, module: nn.Module, args: Tree, kwargs: Tree

@@ -31,7 +31,7 @@ def attention(
     *,
     fast: bool = True,
 ) -> Tensor:
-    """If not `fast`, by plain ops alone, which have a forward mode and any number of derivatives."""
+    """Attention in blocks, or if not `fast` in plain ops, which have forward mode and every derivative."""
     query, key, value, attn_mask = map(autocast_to_lower, (query, key, value, attn_mask))
     if query.is_nested or not query.dtype == key.dtype == value.dtype:
         return NotImplemented

@@ -46,4 +46,4 @@ def _stacked(*rows: Tensor) -> Tensor | None:
 
 
 OPERATORS: dict[str, Function] = {"cond": cond, "while_loop": while_loop, "map_impl": map_rows, "scan": scan}
-"""By the name of the higher-order operator."""
+"""The Python for each higher-order operator, by its name."""

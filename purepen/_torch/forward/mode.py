@@ -4,18 +4,23 @@ from collections.abc import Sequence
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
+from purepen._torch.attempt import Attempt
 from purepen._torch.checkpoint.tape import first_of
 from purepen._torch.compat import patches, private
 from purepen._torch.functions import kernels
-from purepen._torch.plan import Route
-from purepen._torch.run import Run
+from purepen._torch.route import Route
 
 
 class PassMode(patches.Listener):
     """The part of a `ForwardPass` that the handlers in `ops.py` use."""
 
-    def __init__(self, run: Run, route: Route) -> None:
-        self.run, self.route, self.seen, self.recorder = run, route, run.seen, run.checkpoints.recorder
+    def __init__(self, attempt: Attempt, route: Route) -> None:
+        self.attempt, self.route, self.seen, self.recorder = (
+            attempt,
+            route,
+            attempt.seen,
+            attempt.checkpoints.recorder,
+        )
 
     def call(self, ways: Sequence[Function], args: Arguments, kwargs: Keywords) -> Argument:
         """The first result of `ways` that is not `NotImplemented`. Inside a checkpoint, it is recorded."""
@@ -38,4 +43,6 @@ class PassMode(patches.Listener):
         """Call a kernel, and give its result a node whose second derivative is a difference."""
         span = self.recorder.open()
         result = self.recorder.run([kernel], args, kwargs, name=name)
-        return patches.unheard(kernels.differenced, self.run.checkpoints, span, name, (args, kwargs), result)
+        return patches.unheard(
+            kernels.differenced, self.attempt.checkpoints, span, name, (args, kwargs), result
+        )

@@ -47,7 +47,7 @@ def _layer_norm(
 
 
 def _as_normalised(found: Tensor, x: Tensor) -> Tensor:
-    """In the dtype that a layer or group norm of `x` has. CUDA's autocast runs those in float32."""
+    """The result in the dtype of a layer or group norm of `x`. CUDA's autocast runs those in float32."""
     return found.to(wide_dtype(x) if x.is_cuda and autocasts(x) else x.dtype)
 
 
@@ -83,7 +83,7 @@ def _overwrite(old: Tensor, new: Tensor) -> None:
 
 
 def _group_norm(input: Tensor, *args: Argument, **kwargs: Argument) -> Tensor:
-    """Inside `torch.func` it fails on a channels-last input."""
+    """Group norm, which inside `torch.func` fails on a channels-last input."""
     if not in_transform():
         return NotImplemented
     return _as_normalised(F.group_norm(input.contiguous(), *args, **kwargs), input)
@@ -101,7 +101,7 @@ def _max_pool(
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """One matrix product. Under `vmap`, torch may give every token its own copy of the weight."""
+    """A linear layer as one product. Under `vmap`, torch may give every token its own copy of the weight."""
     if input.ndim < 3 or weight.ndim != 2 or not in_transform() or not input.numel():
         return NotImplemented
     return F.linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])

@@ -62,13 +62,13 @@ def beneath_transforms(mode: PassMode, func: Function, args: Arguments, kwargs: 
     if func in private.SETTING_FLAG and isinstance(args[0], nn.Parameter) and not private.is_wrapped(args[0]):
         return private.unseen(functools.partial(func, *args, **kwargs))
     written = [t for t in _targets(func, args, kwargs) if t.is_leaf or not torch.is_grad_enabled()]
-    if not (own := [t for at in map(xp.address, written) if (t := mode.run.held().get(at)) is not None]):
+    if not (own := [t for at in map(xp.address, written) if (t := mode.attempt.held().get(at)) is not None]):
         return NotImplemented
     mode.recorder.spoil("overwrites its state inside torch.func")
     if any(tensor.requires_grad for tensor in own):
         raise RuntimeError("A trainable parameter cannot be overwritten inside torch.func.")
     mode.seen.changed = True
-    mode.run.before_write([tensor for tensor in own if isinstance(tensor, nn.Parameter)])
+    mode.attempt.before_write([tensor for tensor in own if isinstance(tensor, nn.Parameter)])
     operands = trees.tensors((args, kwargs))
     if batched(*operands) or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)):
         return func(*args, **kwargs)
@@ -130,7 +130,7 @@ def _control_flow(mode: PassMode, func: Function, args: Arguments, kwargs: Keywo
 
 
 def _other_operator(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
-    """One that takes functions, and so may close over tensors."""
+    """Handle an operator that takes functions, and so may close over tensors."""
     if not mode.recorder.is_on:
         return NotImplemented
     result = mode.recorder.run([func], args, kwargs)
@@ -152,7 +152,7 @@ def _flex_attention(mode: PassMode, func: Function, args: Arguments, kwargs: Key
 
 
 def _attention(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
-    """Where torch's own op will do, a checkpoint's block may keep its results."""
+    """Replace attention; or, where torch's own op will do, let a checkpoint's block keep its results."""
     recorder, order = mode.recorder, mode.route.order
     if order and attention.is_needed(order, *args, **kwargs):
         return mode.call([attention.attention, func], args, kwargs)

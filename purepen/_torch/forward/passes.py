@@ -16,6 +16,7 @@ from purepen._core.errors import UnsupportedCritic
 from purepen._core.options import Function
 from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords
+from purepen._torch.attempt import Attempt
 from purepen._torch.backward import gradient
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.patches import APPLY_IS_NATIVE
@@ -23,18 +24,18 @@ from purepen._torch.distributed.ddp import refuse_sharded_activations
 from purepen._torch.forward import ops
 from purepen._torch.forward.mode import PassMode
 from purepen._torch.functions import checks, intermediates
-from purepen._torch.plan import Again, Route
 from purepen._torch.random import transcript
+from purepen._torch.route import Route
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.rule import Gradients
-from purepen._torch.run import Run
+from purepen._torch.traits import Restart
 
 
 class ForwardPass(PassMode):
     """The critic runs within its `with` block."""
 
-    def __init__(self, run: Run, route: Route, *, replaces: bool) -> None:
-        super().__init__(run, route)
+    def __init__(self, attempt: Attempt, route: Route, *, replaces: bool) -> None:
+        super().__init__(attempt, route)
         self.replaces = self.is_mode = replaces
         self._is_transformed, self._is_in_function = private.in_transform(), False
 
@@ -49,8 +50,8 @@ class ForwardPass(PassMode):
         patches.local.listener = self._outer
         if self.replaces:
             private.set_function_modes(self._below)
-        elif isinstance(error, torch.OutOfMemoryError) and not self.run.plan.replaces:
-            raise Again("replaces")  # attention may have made its whole matrix
+        elif isinstance(error, torch.OutOfMemoryError) and not self.attempt.traits.replaces:
+            raise Restart("replaces")  # attention may have made its whole matrix
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
@@ -78,20 +79,20 @@ class ForwardPass(PassMode):
     def needs_to_replace(self) -> None:
         """Start the call again, unless ops are being replaced already."""
         if not self.is_mode:
-            raise Again("replaces")
+            raise Restart("replaces")
 
     # What `patches.py` reports:
 
     def by_torch(self, checkpoint: Function) -> Function | None:
         """torch's own lasts for one derivative, and runs the block again as it is, within the call."""
-        will_do = self.route.order == 1 and not self.is_mode and self.run.can_rerun_blocks()
+        will_do = self.route.order == 1 and not self.is_mode and self.attempt.can_rerun_blocks()
         return functools.partial(transcript.as_one_op, checkpoint) if will_do else None
 
     def checkpointed(self, block: Function) -> Function:
         def recorded(*args: Argument, **kwargs: Argument) -> Argument:
-            if (span := self.run.checkpoints.begin(self.route)) is None:
+            if (span := self.attempt.checkpoints.begin(self.route)) is None:
                 return block(*args, **kwargs)
-            return patches.unheard(self.run.checkpoints.end, span, self.entering(block, *args, **kwargs))
+            return patches.unheard(self.attempt.checkpoints.end, span, self.entering(block, *args, **kwargs))
 
         return recorded
 
@@ -106,16 +107,16 @@ class ForwardPass(PassMode):
                 'backward() with create_graph=True inside it. Use backend="torch".'
             )
         tensors = [end for end in (*starts, *ends) if isinstance(end, Tensor)]
-        if not self.run.plan.inner_gradient and not all(tensor.requires_grad for tensor in tensors):
-            raise Again("inner_gradient")
+        if not self.attempt.traits.inner_gradient and not all(tensor.requires_grad for tensor in tensors):
+            raise Restart("inner_gradient")
         if not records:
             return patches.unheard(backward)
         nodes = graph.nodes_behind(start for start in starts if isinstance(start, Tensor))
         drops_out = any(attention.drops_out(node) for node in nodes if node.name() in attention.KERNELS)
         if self.route.order == 1 and (drops_out or checks.custom_nodes(nodes)):
-            raise Again("inner_gradient")
-        if drops_out and not self.run.plan.replaces:
-            raise Again("replaces")
+            raise Restart("inner_gradient")
+        if drops_out and not self.attempt.traits.replaces:
+            raise Restart("replaces")
         return gradient.of_the_critics_own(backward, nodes)
 
     def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
@@ -148,7 +149,7 @@ class ForwardPass(PassMode):
             self.seen.custom_calls.append((function, copies))
 
     def _in_unseen_function(self) -> None:
-        """On a torch that hides an `apply` which the critic holds by name."""
+        """Check the running Function, on a torch that hides an `apply` which the critic holds by name."""
         self.seen.custom = True
         if self.recorder.is_on:
             self.recorder.spoil("holds a Function's apply by name, which this torch hides")

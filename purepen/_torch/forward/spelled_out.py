@@ -43,7 +43,7 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 
 def _out_of_place(op: Function, input: Tensor, inplace: bool = False) -> Tensor:
-    """In place on a view, an op's node is hidden in another, where no rule finds it."""
+    """An in-place op, done on a copy. On a view its node is hidden in another, where no rule finds it."""
     return input.copy_(op(input.clone())) if inplace else NotImplemented
 
 
@@ -70,7 +70,7 @@ def grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str) -> Tensor:
-    """Under `vmap`, autocast would lower the matrix product inside the native op."""
+    """Distances in float32. Under `vmap`, autocast would lower the matrix product inside the native op."""
     x1, x2 = autocast_to_float32(x1), autocast_to_float32(x2)
     with autocast_off(x1.device):
         if private.in_forward_mode():

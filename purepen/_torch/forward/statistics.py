@@ -6,7 +6,7 @@ from torch import Tensor
 from purepen._core.options import Function
 from purepen._torch.arrays import Arguments, Keywords
 from purepen._torch.rules.common import batched
-from purepen._torch.seen import Seen
+from purepen._torch.traits import Observations
 
 _BATCH_NORMS: list[Function] = [torch.batch_norm, torch.native_batch_norm, torch.ops.aten.batch_norm.default]
 NORMS = {*_BATCH_NORMS, torch.instance_norm}
@@ -18,7 +18,7 @@ def updated(args: Arguments) -> list[Tensor]:
     return [statistic for statistic in args[3:5] if statistic is not None and args[5]]
 
 
-def prepared(seen: Seen, norm: Function, args: Arguments, kwargs: Keywords) -> Arguments:
+def prepared(seen: Observations, norm: Function, args: Arguments, kwargs: Keywords) -> Arguments:
     """A norm's arguments, in order. Under `vmap` it gets no statistics, which each sample would update."""
     in_order = [*args, *(kwargs[name] for name in _NAMES.split() if name in kwargs)]
     x, weight, bias, mean, variance, training, *rest = in_order

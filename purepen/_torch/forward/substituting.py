@@ -10,7 +10,7 @@ from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private, trees
 from purepen._torch.forward.passes import ForwardPass
-from purepen._torch.plan import Again
+from purepen._torch.traits import Restart
 
 _GETTERS = vars(Tensor.__base__)
 _ASKING = frozenset(
@@ -59,7 +59,7 @@ class Substituting(ForwardPass):
         return kwargs if swapped is values else dict(zip(kwargs, swapped, strict=True))
 
     def _operands(self, values: Arguments) -> Argument:
-        """With their stand-ins, also inside lists and tuples. The same object if there are none."""
+        """The values with their stand-ins, also in lists and tuples. The same object if there are none."""
         swapped = None
         for index, value in enumerate(values):
             new = (
@@ -68,7 +68,7 @@ class Substituting(ForwardPass):
                 else self.stand_ins.get(id(value), value)
             )
             if new is None and value is not None:
-                raise Again("gathers_all")
+                raise Restart("gathers_all")
             if new is not value:
                 swapped = swapped or list(values)
                 swapped[index] = new
@@ -80,7 +80,7 @@ class SeekingOriginals(ForwardPass):
 
     def __enter__(self) -> Self:
         self._before = private.function_modes()
-        self.seen.swapped = frozenset(self.run.stand_ins.by_id)
+        self.seen.swapped = frozenset(self.attempt.stand_ins.by_id)
         private.push_function_mode(_Originals(self.seen.swapped))
         return super().__enter__()
 
@@ -97,5 +97,5 @@ class _Originals(TorchFunctionMode):
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
     ) -> Argument:
         if not self._ids.isdisjoint(map(id, trees.leaves((args, kwargs)))):
-            raise Again("substitutes")
+            raise Restart("substitutes")
         return func(*args, **kwargs or {})

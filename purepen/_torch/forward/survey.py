@@ -4,14 +4,14 @@ import torch
 
 from purepen._core.attention import is_long
 from purepen._core.batch_norm import NAME
+from purepen._torch.attempt import Attempt
 from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import NODE_TYPES, Node
 from purepen._torch.functions import checks
-from purepen._torch.graph import Part
-from purepen._torch.plan import Again
+from purepen._torch.graph import Subgraph
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.normalisation import batch
-from purepen._torch.run import Run
+from purepen._torch.traits import Restart
 
 
 def _types(*names: str) -> set[type]:
@@ -28,30 +28,30 @@ _VIEW_WRITES = _types("CopySlices")
 _TELLING = _VIEW_WRITES | _BATCH_NORMS | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN_MULTI_HEAD | _NO_DERIVATIVE
 
 
-def survey(run: Run, part: Part, order: int) -> list[Node]:
+def survey(attempt: Attempt, part: Subgraph, order: int) -> list[Node]:
     """Note what the pass did in `run.seen`, and return the nodes of its custom Functions.
 
     The pass is to be differentiated `order` times. If it left a graph that cannot be, the call starts again.
     """
-    nodes, seen = part.nodes, run.seen
+    nodes, seen = part.nodes, attempt.seen
     kinds, custom = set(map(type, nodes)), checks.custom_nodes(nodes)
-    layers = () if kinds.isdisjoint(_VARIANCES) else private.keras_layers(run.modules.all.values())
-    names = [*run.modules.class_names, *(type(layer).__name__ for layer in layers)]
+    layers = () if kinds.isdisjoint(_VARIANCES) else private.keras_layers(attempt.modules.all.values())
+    names = [*attempt.modules.class_names, *(type(layer).__name__ for layer in layers)]
     if any(map(NAME.search, names)) or not kinds.isdisjoint(_BATCH_NORMS):
-        seen.batch_norm = seen.batch_norm or _normalises_the_batch(run, part)
+        seen.batch_norm = seen.batch_norm or _normalises_the_batch(attempt, part)
     if not custom and kinds.isdisjoint(_TELLING):
         return custom
     seen.custom |= bool(custom)
     if not seen.float16 and (custom or not kinds.isdisjoint(_CASTS)):
         seen.float16 = torch.float16 in private.output_dtypes([*nodes, *part.ends])
-    if seen.float16 and run.parameters.left_sharded:
-        raise Again("float16")  # each rank would scale in its own way
-    if not run.replaces() and _needs_other_ops(run, part, kinds, custom, order):
-        raise Again("replaces")
+    if seen.float16 and attempt.parameters.left_sharded:
+        raise Restart("float16")  # each rank would scale in its own way
+    if not attempt.replaces() and _needs_other_ops(attempt, part, kinds, custom, order):
+        raise Restart("replaces")
     return custom
 
 
-def _normalises_the_batch(run: Run, part: Part) -> bool:
+def _normalises_the_batch(attempt: Attempt, part: Subgraph) -> bool:
     """Instance norm is the batch norm of a lone sample. Other libraries write theirs in sums."""
     native = [node for node in part.nodes if type(node) in _BATCH_NORMS]
     if native:
@@ -59,8 +59,10 @@ def _normalises_the_batch(run: Run, part: Part) -> bool:
     return any(0 in private.saved(node, "dim") for node in part.nodes if type(node) in _SUMS)
 
 
-def _needs_other_ops(run: Run, part: Part, kinds: set[type], custom: list[Node], order: int) -> bool:
-    has_weights = not kinds.isdisjoint(_IN_MULTI_HEAD) and "MultiheadAttention" in run.modules.class_names
+def _needs_other_ops(
+    attempt: Attempt, part: Subgraph, kinds: set[type], custom: list[Node], order: int
+) -> bool:
+    has_weights = not kinds.isdisjoint(_IN_MULTI_HEAD) and "MultiheadAttention" in attempt.modules.class_names
     matrices = _IN_MATH_KERNEL | _IN_MULTI_HEAD if has_weights else _IN_MATH_KERNEL
     for node in part.nodes:
         if type(node) in _FUSED and order > 1 and attention.drops_out(node):
@@ -68,13 +70,17 @@ def _needs_other_ops(run: Run, part: Part, kinds: set[type], custom: list[Node],
         if type(node) in matrices and is_long(*(1, 1, *private.output_shapes(node)[0])[-2:]):
             return True
         is_frozen_norm = type(node) in _BATCH_NORMS and not batch.is_training(node)
-        if is_frozen_norm and run.generators.device.type == "cpu" and private.output_shapes(node)[0][0] == 1:
+        if (
+            is_frozen_norm
+            and attempt.generators.device.type == "cpu"
+            and private.output_shapes(node)[0][0] == 1
+        ):
             return True  # for `statistics.prepared` to mend its layout
-    if _VIEW_WRITES & kinds and order > 1 and run.modules.class_names & {"Hardsigmoid", "Mish"}:
+    if _VIEW_WRITES & kinds and order > 1 and attempt.modules.class_names & {"Hardsigmoid", "Mish"}:
         return True  # no rule can reach an op that ran in place on a view
     if has_weights and not kinds.isdisjoint(_MASKED_LOGITS):  # a row that sees no key would be NaN
         return True
     # A Function that no wrapper saw may need its forward pass examined. A loop operator has no derivative.
     names = {node.name().removesuffix("Backward") for node in custom if type(node).__name__ != "CppFunction"}
-    is_unseen = patches.APPLY_IS_NATIVE and order > 1 and not run.seen.functions.issuperset(names)
+    is_unseen = patches.APPLY_IS_NATIVE and order > 1 and not attempt.seen.functions.issuperset(names)
     return is_unseen or not kinds.isdisjoint(_NO_DERIVATIVE)

@@ -45,7 +45,7 @@ def _may_be_custom(kind: type) -> bool:
 
 
 class NoAccumulation(TorchFunctionMode):
-    """For backward passes through custom Functions. A `backward()` in one would write the user's `.grad`."""
+    """Refuses a custom Function whose backward calls `backward()`, which would write the user's `.grad`."""
 
     def __init__(self) -> None:
         self._its_own: set[Tensor] = set()
@@ -105,7 +105,7 @@ class CustomFunctions:
 
 
 def refuse_unless_differentiable(node: Node, results: Gradients) -> None:
-    """Of a custom Function's node that has just run, on cotangents that have a graph."""
+    """Raise if a custom Function's node, run on cotangents that have a graph, gave results that have none."""
     for result, (parent, _) in zip(results, node.next_functions, strict=True):
         if result is None or not private.will_run(parent):
             continue
@@ -131,7 +131,7 @@ def _computed_from(parent: Node, results: Gradients, given: Gradients) -> bool:
 
 
 def no_second_derivative(culprit: str, *, is_kernel: bool = True) -> UnsupportedCritic:
-    """Only a custom Function or a custom op `is_kernel`, and can be differenced."""
+    """The error for a missing second derivative. Only a custom Function or op `is_kernel`."""
     difference = 'second_derivative="difference" (close, for a smooth kernel) or ' if is_kernel else ""
     return UnsupportedCritic(
         f"critic_fn must be twice differentiable, but {culprit} has no second derivative. Replace it, or use "

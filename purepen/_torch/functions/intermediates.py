@@ -33,7 +33,7 @@ class Verdict(enum.Enum):
     REPAIRABLE = enum.auto()
     LOSSY = enum.auto()
     ONCE = enum.auto()
-    """It has no second derivative at all, or cannot be tried. `checks.py` refuses it if one is needed."""
+    """The Function has no second derivative, or cannot be tried. `checks.py` refuses it if one is needed."""
 
 
 LACKING = (Verdict.LOSSY, Verdict.ONCE)
@@ -48,7 +48,7 @@ def twice_differentiable(function: type[Function], verdict: Verdict | None) -> t
 
 
 def refuse_unless_sound(function: type[Function], args: Arguments, obstacle: str) -> None:
-    """Where it cannot be replaced. `obstacle` says why, and what to do."""
+    """Raise if a Function needs the repair, where it cannot have it. `obstacle` says why, and what to do."""
     if verdict_on(function, args) in (Verdict.REPAIRABLE, Verdict.LOSSY):
         raise RefusedByVmap(
             f"The backward of {function.__name__} uses a value that its forward computed, which autograd "
@@ -58,7 +58,7 @@ def refuse_unless_sound(function: type[Function], args: Arguments, obstacle: str
 
 
 def forward_of(function: type[Function], ctx: Context, args: Arguments) -> Argument:
-    """In either of the two styles."""
+    """Run a Function's forward, whether or not it has a `setup_context`."""
     if function.setup_context is Function.setup_context:
         return function.forward(ctx, *args)
     function.setup_context(ctx, tuple(args), output := function.forward(*args))
@@ -78,7 +78,7 @@ def _subclass(function: type[Function], **methods: Argument) -> type[Function]:
 
 @functools.lru_cache(128)
 def _refusing(function: type[Function]) -> type[Function]:
-    """Only a backward pass that records a graph raises, so one off the path from the data does not."""
+    """A subclass that raises in a backward pass that records a graph. Off the data's path there is none."""
 
     def backward(ctx: Context, *cotangents: Tensor) -> Argument:
         if torch.is_grad_enabled():
@@ -138,7 +138,7 @@ def _saving_copies() -> contextlib.ExitStack:
 
 
 def _copied(args: Arguments) -> list[Argument]:
-    """With its lists and dicts, which a Function may fill."""
+    """Copies of the arguments, with their lists and dicts, which a Function may fill."""
     return pytree.tree_map_only(Tensor, Tensor.clone, list(args))
 
 

@@ -29,7 +29,7 @@ _lacking: dict[Function, bool] = {}
 
 
 def lacks_second_derivative(op: Function, args: Arguments, kwargs: Keywords) -> bool:
-    """Of a custom op. It is tried once, on copies."""
+    """Whether a custom op has no second derivative. It is tried once, on copies."""
     operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if xp.is_trainable(leaf)]
     if not (operands and torch.is_grad_enabled()):
         return False
@@ -81,7 +81,7 @@ class _Kernel(Recipe):
 
 
 class _Gradient(Recipe):
-    """Its inputs are the kernel's, then the `given` cotangents. Its results are the `wanted` gradients."""
+    """A kernel's first derivative: from its inputs and the `given` cotangents, the `wanted` gradients."""
 
     def __init__(self, name: str, tape: Tape, wanted: list[bool], given: list[bool]) -> None:
         super().__init__(functools.partial(pulled, tape, wanted, given))

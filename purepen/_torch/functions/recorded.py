@@ -45,7 +45,7 @@ def _check(results: Gradients, given: Gradients) -> None:
 
 
 def _refuse_intermediates(node: Node, results: Gradients) -> None:
-    """To autograd, a value that the node's forward computed and kept is a constant.
+    """Raise if the node kept a value that its forward computed, which to autograd is a constant.
 
     Such a value has no graph, is not one of the operands that have none, has a row for each of an operand's,
     and takes more values than a mask does.

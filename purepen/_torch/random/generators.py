@@ -34,7 +34,7 @@ class Position:
 
 
 class FullPosition(Position):
-    """With Python's and NumPy's too, for running the user's Python again."""
+    """A position with Python's and NumPy's generators too, for running the user's Python again."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -50,7 +50,7 @@ class FullPosition(Position):
 
 @contextlib.contextmanager
 def rewound(device: torch.device, to: Position | None = None) -> Iterator[None]:
-    """For code that may draw: start it from `to`, and put the generators back afterwards."""
+    """Start the block's draws from `to`, and put the generators back afterwards."""
     start = FullPosition(device) if to is None else type(to)(device)
     try:
         (to or start).restore()
@@ -65,7 +65,7 @@ _lock = threading.RLock()
 
 
 class Generators:
-    """Those of one call. All threads share them, so without a key none is touched needlessly.
+    """The generators of one call. All threads share them, so without a key none is touched needlessly.
 
     Attributes:
         drew: Whether the critic drew in a block that was `forked`.
@@ -113,7 +113,7 @@ class Generators:
             del _seeded[self]
 
     def rewind(self) -> None:
-        """Before the call starts again, so that it draws what it would have drawn."""
+        """Go back to the call's first position, so that a restart draws what the call would have drawn."""
         if (self._key is None or self.is_unread) and self._start and not self._start.is_current():
             self._start.restore()
         if self._host and not self._host.is_current():

@@ -34,7 +34,7 @@ def autocast_to_lower(x: Tensor | None) -> Argument:
 
 
 def in_front(size: int, tensor: Tensor | None, axis: int | None) -> Argument:
-    """In a Function's `vmap` rule: with the mapped axis, of that `size`, first."""
+    """The tensor with its mapped axis, of that `size`, first. This is for a Function's `vmap` rule."""
     if tensor is None:
         return None
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)

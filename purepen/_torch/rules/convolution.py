@@ -46,7 +46,7 @@ class Convolution(NamedTuple):
     def of_both_gradients(
         self, needs: Sequence[bool], t: Tensor | None, u: Tensor | None, g: Tensor, x: Tensor, weight: Tensor
     ) -> Gradients:
-        """Likewise by `g`, `x` and `weight`, with the weight's gradient along `u` too."""
+        """The gradients by `g`, `x` and `weight` of the input's along `t` and the weight's along `u`."""
         by_g, by_weight = (None, None) if t is None else self.of_input_gradient(needs[::2], t, g, weight)
         if u is None:
             return by_g, None, by_weight
@@ -60,7 +60,7 @@ def convolution_of(node: Node) -> Convolution:
 
 
 def _is_much_work(node: Node) -> bool:
-    """By its groups, its output, or its multiplications if it has as many channels in as out."""
+    """Whether a convolution is large: by its groups, its output, or its estimated multiplications."""
     shape = node._input_metadata[0].shape
     return node._saved_groups > 2 or math.prod(shape) * max(8, shape[1]) >= 8 * xp.SMALL
 

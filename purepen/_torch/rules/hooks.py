@@ -47,7 +47,7 @@ class Hooks:
 
     def put_behind(self, tensors: Iterable[Tensor], first_node: int) -> list[Node]:
         """`put_on` the nodes since `first_node` that the tensors were computed from."""
-        return self.put_on(graph.Part(tensors, range(first_node, 2**64 - 1)).nodes)
+        return self.put_on(graph.Subgraph(tensors, range(first_node, 2**64 - 1)).nodes)
 
     def __enter__(self) -> Self:
         self.pruned = []

@@ -59,7 +59,7 @@ def _leaky_relu_in_place(node: Node, given: Gradients, results: Gradients) -> Gr
 
 
 def _leaky_relu(node: Node, given: Gradients, results: Gradients) -> Gradients:
-    """Of a large input, both graphs keep only one byte for each element."""
+    """The rule under which both graphs keep only one byte for each element of a large input."""
     x, slope = node._saved_self.detach(), node._saved_negative_slope
     if not _is_worth_a_function(x):
         return [aten.leaky_relu_backward.default(given[0], x, slope, False)]
@@ -78,7 +78,7 @@ def _leaky_relu(node: Node, given: Gradients, results: Gradients) -> Gradients:
 
 
 def source_of(node: Node) -> Tensor:
-    """Of one of these nodes, the tensor to which torch's own second derivative would send its zeros."""
+    """The tensor to which torch's own second derivative of one of these nodes would send its zeros."""
     return node._saved_self if hasattr(node, "_raw_saved_self") else node._saved_result
 
 
@@ -92,7 +92,7 @@ def _prelu(node: Node, given: Gradients, results: Gradients) -> Gradients | None
 def _linear(
     op: Callable[..., Tensor], node: Node, given: Gradients, results: Gradients, *kept: Tensor
 ) -> Gradients:
-    """For a node whose op, with its choices fixed, is `op(x, *kept)`."""
+    """The rule for a node whose op, with its choices fixed, is `op(x, *kept)`."""
     if is_eager():
         return linear_map(results[0], op, given[0], *kept)
     return rewritten(op, [node._saved_self.detach(), *kept], given, [*results, *[None] * len(kept)])[:1]

@@ -54,7 +54,7 @@ def _gelu_curvature(t: Tensor, g: Tensor, x: Tensor) -> Tensor:
 
 
 def _tanh_gelu_curvature(t: Tensor, g: Tensor, x: Tensor) -> Tensor:
-    """With u = a x + b x³ and h = tanh(u), gelu'' = (1 - h²) (a + 6 b x² - x h u'²)."""
+    """gelu'' = (1 - h²) (a + 6 b x² - x h u'²), with u = a x + b x³ and h = tanh(u)."""
     a = math.sqrt(2 / math.pi)
     b = 0.044715 * a
     squares = x * x

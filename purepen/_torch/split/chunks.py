@@ -12,10 +12,10 @@ from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Stored
+from purepen._torch.attempt import Attempt
 from purepen._torch.backward.second import Backward
 from purepen._torch.critics import TorchCritic
 from purepen._torch.engine import Engine, Result, block_for, on_leaves, reduced, run_objective
-from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE, ensuring
 from purepen._torch.state import stored
 
@@ -23,9 +23,9 @@ Totals = dict[Tensor, Tensor | None]
 """Gradients by leaf, summed over chunks."""
 
 
-def solve(engine: Engine, run: Run, problem: Problem, *, differentiates: bool) -> Result:
+def solve(engine: Engine, attempt: Attempt, problem: Problem, *, differentiates: bool) -> Result:
     """A scalar's gradient is taken chunk by chunk. One value a sample keeps its graphs for later."""
-    objective, solver = problem.objective, _Solver(engine, run, differentiates)
+    objective, solver = problem.objective, _Solver(engine, attempt, differentiates)
     is_deferred = differentiates and objective.reduction == "none"
     if is_deferred and not objective.is_mean_of_samples:
         return solver.whole(problem, differentiates=differentiates)
@@ -37,11 +37,11 @@ def solve(engine: Engine, run: Run, problem: Problem, *, differentiates: bool) -
 
 
 class _Solver:
-    def __init__(self, engine: Engine, run: Run, differentiates: bool) -> None:
-        self._engine, self._run, self._differentiates = engine, run, differentiates
+    def __init__(self, engine: Engine, attempt: Attempt, differentiates: bool) -> None:
+        self._engine, self._attempt, self._differentiates = engine, attempt, differentiates
 
     def whole(self, problem: Problem, *, differentiates: bool) -> Result:
-        result = self._engine(*on_leaves(self._run, problem), differentiates=differentiates)
+        result = self._engine(*on_leaves(self._attempt, problem), differentiates=differentiates)
         if isinstance(problem.objective, Chunk):
             return Result._make([*xp.tree_map(Tensor.detach, result[:2]), *result[2:]])
         return result
@@ -85,7 +85,7 @@ class _Solver:
 
     def in_two_sweeps(self, problem: Problem, *, differentiates: bool) -> Result:
         """Measure the whole batch, differentiate the reduction, and pull that back through each chunk."""
-        with self._run.generators.forked(watches=False) if differentiates else NO_CHANGE:
+        with self._attempt.generators.forked(watches=False) if differentiates else NO_CHANGE:
             measuring = Chunk.of(problem.objective, has_value=False)
             results = _sweep(problem, measuring, lambda chunk, _: self.whole(chunk, differentiates=False))
         if not differentiates:
@@ -93,13 +93,15 @@ class _Solver:
 
         measured = [array.requires_grad_() for array in differentiable(xp, results)]
         stored.close_leaves(measured)
-        start = self._run.saved()
-        run, reducing = on_leaves(self._run, problem, only_scalars=True)
-        if run.stand_ins.asked is not None:
-            run = run.bound(run.stand_ins._replace(asked={*run.stand_ins.asked, *measured}), run.route)
-        with block_for(run, problem) as run, torch.enable_grad():
-            backward = Backward(run, problem, differentiates=True)
-            value, aux = reduced(run, reducing, results)
+        start = self._attempt.saved()
+        attempt, reducing = on_leaves(self._attempt, problem, only_scalars=True)
+        if attempt.stand_ins.asked is not None:
+            attempt = attempt.bound(
+                attempt.stand_ins._replace(asked={*attempt.stand_ins.asked, *measured}), attempt.route
+            )
+        with block_for(attempt, problem) as attempt, torch.enable_grad():
+            backward = Backward(attempt, problem, differentiates=True)
+            value, aux = reduced(attempt, reducing, results)
             backward.leaves.read([value])
             leaves, pullback = backward.of(value)
         totals: Totals = dict(zip(leaves, pullback(None, again=False), strict=False))
@@ -123,7 +125,7 @@ class _Solver:
             return result._replace(pullback=Stored([]))
 
         if value.requires_grad:  # the second sweep starts from the state that the first did
-            end = self._run.saved()
+            end = self._attempt.saved()
             start.restore()
             ensuring(
                 lambda: _sweep(problem, Chunk.of(problem.objective, weighted=True), pull_back), end.restore
@@ -131,16 +133,16 @@ class _Solver:
         return _with_totals(Result(value.detach(), aux), totals)
 
     def _reduced(self, problem: Problem, results: Results) -> Result:
-        with block_for(self._run, problem) as run, torch.set_grad_enabled(self._differentiates):
-            value, aux = reduced(run, problem, results)
+        with block_for(self._attempt, problem) as attempt, torch.set_grad_enabled(self._differentiates):
+            value, aux = reduced(attempt, problem, results)
         return Result(value if value is None else value.detach(), aux)
 
 
-def with_graph(run: Run, problem: Problem) -> Result:
+def with_graph(attempt: Attempt, problem: Problem) -> Result:
     """The objective inside the caller's transform. That keeps what it needs, so chunks save no memory."""
 
     def solved(problem: Problem, results: Results | None = None) -> Result:
-        with block_for(run, problem) as inner:
+        with block_for(attempt, problem) as inner:
             found = (
                 run_objective(inner, problem, TorchCritic)
                 if results is None
@@ -167,7 +169,7 @@ def split(problem: Problem, size: int | None) -> Iterator[Problem]:
 
 
 def _pieces(tree: Tree, samples: int, problem: Problem) -> Iterator[Tree]:
-    """By one `split` of each array. The gradient of a slice is as large as the whole batch."""
+    """The tree's chunks, by one `split` of each array. A slice's gradient is as large as the whole batch."""
     size = problem.chunk_size or samples
     with torch.enable_grad():
         parts = [array.split(len(array) // samples * size) for array in arrays_in(xp, tree)]

@@ -14,14 +14,14 @@ from purepen._core.probe import REJECTIONS, Probe
 from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch import graph
+from purepen._torch.attempt import Attempt
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic, output_aside, undone
-from purepen._torch.run import Run
 from purepen._torch.settings import NO_CHANGE
 from purepen._torch.state import snapshot, stored
 
 
-def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = False) -> None:
+def refuse_if_unsplittable(attempt: Attempt, problem: Problem, *, per_sample: bool = False) -> None:
     """`method="vmap"` lets samples interact, since it is defined as each sample alone."""
     needed_by = "per_sample_grads" if per_sample else "chunk_size" if problem.chunk_size else None
     if not (needed_by or problem.is_split) or problem.data.is_meta:
@@ -39,10 +39,15 @@ def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = Fal
         )
 
     def probe_of(problem: Problem) -> Probe:
-        forward = functools.partial(output_aside, run, problem.evaluations[0])
+        forward = functools.partial(output_aside, attempt, problem.evaluations[0])
         inputs = xp.tree_map(Tensor.detach, (problem.batches[0].x, problem.batches[0].arrays))
         return Probe(
-            xp, forward, lambda: run.generators.drew, inputs, problem.samples[0], lambda: run.seen.leaked
+            xp,
+            forward,
+            lambda: attempt.generators.drew,
+            inputs,
+            problem.samples[0],
+            lambda: attempt.seen.leaked,
         )
 
     probe = probe_of(problem)
@@ -56,19 +61,19 @@ def refuse_if_unsplittable(run: Run, problem: Problem, *, per_sample: bool = Fal
         probe.refuse_unjoinable_output()
 
 
-def advance_as_whole_batch(run: Run, problem: Problem) -> None:
-    """Within a block, after trials on parts of the batch: leave the critic as the whole batch would have.
+def advance_as_whole_batch(attempt: Attempt, problem: Problem) -> None:
+    """Leave the critic as the whole batch would have, in a block, after trials on parts of the batch.
 
     Chunks are spared a pass on the whole batch if the state, like spectral norm's, ignores the data.
     """
-    seen, modules = run.seen, list(run.modules.all.values())
-    changed = seen.changed or seen.statistics or (run.modules.scripted and snapshot.tensors_of(modules))
+    seen, modules = attempt.seen, list(attempt.modules.all.values())
+    changed = seen.changed or seen.statistics or (attempt.modules.scripted and snapshot.tensors_of(modules))
     if not (seen.written or (changed and problem.objective.advances_state)):
         return
     ways: list[tuple[int | None, bool]] = [(None, False), (None, True)]
     if problem.chunk_size and not seen.leaked and not seen.statistics and min(problem.samples) > 2:
         with contextlib.suppress(*REJECTIONS):
-            if _equal(_state_after(run, problem, 0, 1), _state_after(run, problem, 1, 3, math.nan)):
+            if _equal(_state_after(attempt, problem, 0, 1), _state_after(attempt, problem, 1, 3, math.nan)):
                 ways = [(1, False), (1, True)]
     if problem.method == "vmap":  # the critic may take nothing but one sample
         ways.append((1, True))
@@ -76,11 +81,11 @@ def advance_as_whole_batch(run: Run, problem: Problem) -> None:
     # What the critic stores must have a graph, or a loss on it would be dropped in silence. That graph
     # saves no tensor, unless the critic fails for the lack: it then takes a gradient of its own.
     for stop, saves in ways:
-        before = run.saved()
+        before = attempt.saved()
         saving = NO_CHANGE if saves or private.in_transform() else stored.saving_nothing()
         try:
-            with run.generators.forked(), saving:
-                for critic, x, arrays in _passes(run, problem, 0, stop):
+            with attempt.generators.forked(), saving:
+                for critic, x, arrays in _passes(attempt, problem, 0, stop):
                     critic.output(x, arrays) if torch.is_grad_enabled() else critic.untracked(x, arrays)
             return
         except REJECTIONS:
@@ -90,23 +95,25 @@ def advance_as_whole_batch(run: Run, problem: Problem) -> None:
 
 
 def _passes(
-    run: Run, problem: Problem, start: int, stop: int | None
+    attempt: Attempt, problem: Problem, start: int, stop: int | None
 ) -> Iterator[tuple[TorchCritic, list[Tensor], list[Tensor]]]:
     """Each evaluation's critic and its arguments, for some of the samples or for all."""
     for evaluation, batch, samples in zip(problem.evaluations, problem.batches, problem.samples, strict=True):
         part = take(xp, batch, samples, start, stop) if stop else batch
         x = points(xp, problem.objective.kind, evaluation.place, part, problem.scalars)
-        if run.plan.inner_gradient:
+        if attempt.traits.inner_gradient:
             x = list(map(graph.tracked, x))
-        yield TorchCritic(run, evaluation, "batch"), x, part.arrays
+        yield TorchCritic(attempt, evaluation, "batch"), x, part.arrays
 
 
-def _state_after(run: Run, problem: Problem, start: int, stop: int, factor: float = 1) -> list[object]:
-    """All that the modules hold after a trial on those samples, times `factor`."""
-    with undone(run, []) as (trial, _), torch.no_grad():
+def _state_after(
+    attempt: Attempt, problem: Problem, start: int, stop: int, factor: float = 1
+) -> list[object]:
+    """The values that the modules hold after a trial on those samples, times `factor`."""
+    with undone(attempt, []) as (trial, _), torch.no_grad():
         for critic, x, arrays in _passes(trial, problem, start, stop):
             critic.untracked([array * factor for array in x], arrays)
-        found: list[object] = list(run.seen.written.values())
+        found: list[object] = list(attempt.seen.written.values())
         for module in trial.modules.all.values():
             found += getattr(module, private.BUFFERS).values()
             for name, value in vars(module).items():

@@ -16,21 +16,21 @@ from purepen._core.problem import Problem
 from purepen._core.trees import arrays_in, with_arrays
 from purepen._torch import arrays as xp
 from purepen._torch import definition, graph
+from purepen._torch.attempt import Attempt, Passes
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic, refusals_explained
 from purepen._torch.forward.choice import as_a_pass
 from purepen._torch.functions.checks import RefusedByVmap
 from purepen._torch.parameters import Parameters
-from purepen._torch.run import Passes, Run
 from purepen._torch.split import chunks
 from purepen._torch.state.stand_ins import StandIns
 
 Gradients = list[Tensor | None]
-"""One for each of `Parameters.tensors`."""
+"""A gradient or None for each of `Parameters.tensors`."""
 
 
 def in_chunks(of_chunk: Callable[[Problem], Gradients], problem: Problem) -> Gradients:
-    """Filled in place: joining the chunks would hold the result twice."""
+    """The gradients of all chunks, filled in place: joining them would hold the result twice."""
     if problem.chunk_size is None:
         return of_chunk(problem)
     totals: Gradients = []
@@ -45,9 +45,9 @@ def in_chunks(of_chunk: Callable[[Problem], Gradients], problem: Problem) -> Gra
     return totals
 
 
-def by_definition(run: Run, problem: Problem) -> Gradients | None:
+def by_definition(attempt: Attempt, problem: Problem) -> Gradients | None:
     """`vmap(grad)`, or None if that cannot take the critic. It has no place to scale float16's passes."""
-    parameters, seen = run.parameters, run.seen
+    parameters, seen = attempt.parameters, attempt.seen
     tensors, wanted, is_nested = parameters.tensors, parameters.asked_for(), private.in_transform()
     if seen.float16:
         return None
@@ -59,8 +59,8 @@ def by_definition(run: Run, problem: Problem) -> Gradients | None:
         alone = problem._replace(
             batches=with_arrays(xp, problem.batches, iter(arrays)), method="batch", chunk_size=None
         )
-        bound = run.bound(StandIns.of(parameters, spread(chosen, wanted, tensors)), run.route)
-        bound.stand_ins.swap_in(run.snapshot)
+        bound = attempt.bound(StandIns.of(parameters, spread(chosen, wanted, tensors)), attempt.route)
+        bound.stand_ins.swap_in(attempt.snapshot)
         critics = [TorchCritic(bound, evaluation, "batch") for evaluation in alone.evaluations]
         objective = alone.objective.with_functions(functools.partial(as_a_pass, bound, guards_scores=True))
         value = objective.reduce(xp, measure(xp, critics, alone), alone.scalars)[0].sum()
@@ -78,7 +78,7 @@ def by_definition(run: Run, problem: Problem) -> Gradients | None:
         torch.enable_grad(),
         refusals_explained(),
         warnings.catch_warnings(),
-        run.block(Passes.TRIAL) as run,
+        attempt.block(Passes.TRIAL) as attempt,
     ):
         # vmap loops over some ops in torch's own double backward formulas, which no caller can help.
         warnings.filterwarnings("ignore", "There is a performance drop")

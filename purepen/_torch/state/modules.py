@@ -18,7 +18,7 @@ _SPECIAL = frozenset((DistributedDataParallel, ScriptModule, nn.RNNBase, nn.Embe
 
 
 class Modules:
-    """Those that a function closes over join as they run.
+    """The modules of a call. Those that a function closes over join as they run.
 
     Args:
         advances: Whether the call leaves them a new state.
@@ -76,7 +76,7 @@ class Modules:
             private.forget_optimised_script(module)
 
     def initialised(self, snapshot: Snapshot, modules: list[nn.Module]) -> list[nn.Module]:
-        """Those whose state can be saved now. One of torch's lazy modules follows once it is initialised."""
+        """The modules whose state can be saved now. A lazy one of torch's follows once initialised."""
         if not self._initialising:
             return modules
 

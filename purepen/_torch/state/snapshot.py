@@ -212,7 +212,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _restorer(tensors: Sequence[Tensor]) -> Callable[[], None]:
-    """With their memory and versions, so that no earlier graph takes them for changed."""
+    """A function that restores the tensors' values, memory and versions, so that no graph sees a change."""
     memories = [tensor.data for tensor in tensors]
     values, versions = list(map(_copy, memories)), list(map(private.version, tensors))
 

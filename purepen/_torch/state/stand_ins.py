@@ -43,7 +43,7 @@ class StandIns(NamedTuple):
 
     @staticmethod
     def of(parameters: Parameters, tensors: Sequence[Tensor]) -> "StandIns":
-        """With `tensors` as they are, in place of the parameters'."""
+        """Stand-ins that are `tensors` themselves."""
         pairs = [
             (own, t)
             for own, t in zip(parameters.held(), tensors, strict=True)
@@ -64,7 +64,7 @@ class StandIns(NamedTuple):
     def as_leaves(
         parameters: Parameters, wanted: Sequence[bool] | None, dtype: torch.dtype | None = None
     ) -> "StandIns":
-        """With a leaf for each tensor that is none, or does not require the gradient that is `wanted`.
+        """Stand-ins with a leaf for each tensor that is none, or lacks the gradient that is `wanted`.
 
         Where gradients are returned, a function's `params` count apart from its other ways to them.
         """
@@ -93,7 +93,7 @@ class StandIns(NamedTuple):
     def widened(
         self, modules: Sequence[nn.Module], others: Sequence[Tensor], dtype: torch.dtype
     ) -> "StandIns":
-        """With leaves of that dtype for the `others` too, and in TorchScript's own tables."""
+        """A copy with leaves of that dtype for the `others` too, which also go into TorchScript's tables."""
         for tensor in others:
             if id(tensor) not in self.by_id and tensor not in self.origins:
                 self.by_id[id(tensor)] = leaf = leaf_for(

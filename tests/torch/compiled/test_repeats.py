@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import purepen
-from purepen._torch.compiled.steps import Repeat
+from purepen._torch.compiled.callers import RepeatCaller
 from tests.torch.compiled.compare import Critic, assert_as_eager
 
 pytestmark = pytest.mark.usefixtures("graphs")
@@ -17,14 +17,14 @@ pytestmark = pytest.mark.usefixtures("graphs")
 @pytest.fixture
 def repeated(monkeypatch):
     """Gains an item for each call that takes the short way."""
-    calls, original = [], Repeat.outcome
+    calls, original = [], RepeatCaller.outcome
 
     def outcome(*args):
         found = original(*args)
         calls.extend([None] if found else [])
         return found
 
-    monkeypatch.setattr(Repeat, "outcome", outcome)
+    monkeypatch.setattr(RepeatCaller, "outcome", outcome)
     return calls
 
 

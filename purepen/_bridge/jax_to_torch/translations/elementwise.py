@@ -21,7 +21,7 @@ def _abs(x: Tensor) -> Tensor:
 
 
 def _clamp(low: Tensor, x: Tensor, high: Tensor) -> Tensor:
-    """At a bound, nothing has a slope."""
+    """JAX's `clamp`, under which no operand has a slope at a bound."""
     inside = torch.where((x == low) | (x == high), x.detach(), x)
     return torch.where(torch.maximum(x, low) > high, high, torch.where(x < low, low, inside))
 
@@ -71,7 +71,7 @@ ONE_SIDED: dict[str, Function] = {
     "min": _of_operands(lambda x, y: torch.where((x < y) | x.isnan(), x, y)),
     "abs": _of_operands(lambda x: x.abs() if x.is_complex() else torch.where(x > 0, x, -x)),
 }
-"""For a custom rule's primal, which was not written to be differentiated at its kinks. If they all take the
+"""Ops for a custom rule's primal, not written to be differentiated at its kinks. If they all take the
 same side, `relu` has slope 0 at zero, and `softplus`, which is smooth there, has all its derivatives."""
 
 

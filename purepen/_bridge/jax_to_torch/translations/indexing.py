@@ -33,7 +33,7 @@ def dynamic_update_slice(out: Out, x: Tensor, update: Tensor, *starts: Tensor) -
 def _positions(
     out: Out, x: Tensor, indices: Tensor, numbers: GatherDimensionNumbers | ScatterDimensionNumbers
 ) -> tuple[Tensor, Tensor]:
-    """For each element of `out.shape`: its place in the flat `x`, and whether its window lies inside `x`."""
+    """The place in the flat `x` of each element of `out.shape`, and whether its window lies inside `x`."""
     window_axes, collapsed, indexed, batched, batched_in_indices = numbers
     other_axes = [axis for axis in range(len(out.shape)) if axis not in window_axes]
     shape = [size if axis in other_axes else 1 for axis, size in enumerate(out.shape)]

@@ -1,4 +1,4 @@
-"""Over axes, over windows, running, and in order."""
+"""Reductions over axes and windows, running reductions, and sorts."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from purepen._jax.jaxprs import Equation
 def _over_axes(
     reduce: Callable[[Tensor, tuple[int, ...]], Tensor], out: Out, x: Tensor, *, axes: Ints, **_: object
 ) -> Tensor:
-    """To torch, no axes would mean all of them."""
+    """A reduction over `axes`. torch would take no axes to mean all of them."""
     return reduce(x, tuple(axes)).to(out.dtype) if axes else x
 
 
@@ -77,7 +77,7 @@ def cumsum(out: Out, x: Tensor, *, axis: int, reverse: bool) -> Tensor:
 def _running(
     join: Callable[[Tensor, Tensor], Tensor], out: Out, x: Tensor, *, axis: int, reverse: bool
 ) -> Tensor:
-    """By doubling, since torch's own `logcumsumexp` has NaN for a second derivative."""
+    """A running reduction, by doubling: torch's own `logcumsumexp` has NaN for a second derivative."""
     x, size, step = x.flip(axis) if reverse else x, x.shape[axis], 1
     while step < size:
         joined = join(x.narrow(axis, 0, size - step), x.narrow(axis, step, size - step))
@@ -110,6 +110,6 @@ def sort(out: Out, *operands: Tensor, dimension: int, num_keys: int, **_: object
 
 @translates("top_k")
 def top_k(out: Out, x: Tensor, *, k: int, axis: int, **_: object) -> list[Tensor]:
-    """By a stable sort, since of equal elements JAX takes the first."""
+    """The largest `k`, by a stable sort, since of equal elements JAX takes the first."""
     values, order = x.sort(dim=axis, descending=True, stable=True)
     return [values.narrow(axis, 0, k), order.narrow(axis, 0, k).int()]

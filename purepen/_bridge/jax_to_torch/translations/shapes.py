@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from purepen._bridge.jax_to_torch.translations.table import Ints, Out, along, translates
 
 Padding = Sequence[tuple[int, int, int]]
-"""For each axis: before, after, and between its elements. The first two may be negative."""
+"""The padding before, after, and between the elements of each axis. The first two may be negative."""
 
 
 @translates("iota", takes_integers=True)

@@ -46,7 +46,7 @@ def hardtanh(out: Out, x: Array, low: float, high: float) -> Array:
 
 @translates("hardsigmoid")
 def hardsigmoid(out: Out, x: Array) -> Array:
-    """In any dtype, the slope of torch's kernel is the float32 nearest to 1/6."""
+    """Hardsigmoid with the slope of torch's kernel, which in any dtype is the float32 nearest to 1/6."""
     fixed = lax.stop_gradient(clamped := hardtanh(out, x, -3, 3))
     return (fixed + 3) / 6 + (clamped - fixed) * 0.1666666716337204
 

@@ -124,7 +124,7 @@ def minimum(out: Out, x: Array, y: Array) -> Array:
 
 
 _SHARES_TIES = torch.__version__ >= "2.14"
-"""In `fmax`, `fmin` and `clamp`, each tensor gets half of a tie's gradient. Before, the first got it all."""
+"""Whether `fmax`, `fmin` and `clamp` give each tensor half of a tie's gradient, and not the first all."""
 
 
 def _sharing_ties(x: Array, other: Array) -> Array:

@@ -12,7 +12,7 @@ from purepen._core.errors import UnsupportedCritic
 def _attend(
     out: Out, qkv: Any, mask: Array | None, dropout: float, diagonal: int | None, scale: float | None
 ) -> Array:
-    """With a `diagonal`, query i sees the keys up to i + diagonal."""
+    """Plain attention. With a `diagonal`, query i sees the keys up to i + diagonal."""
     if dropout:
         raise UnsupportedCritic(
             "The critic uses dropout inside a fused attention kernel, whose mask JAX cannot reproduce. "
@@ -36,7 +36,7 @@ def cpu_attention(out: Out, *args: Any) -> Array:
 
 @translates("_scaled_dot_product_flash_attention.default")
 def flash_attention(out: Out, *args: Any) -> Array:
-    """Its causal mask ends at the last key, where the others start at the first."""
+    """Flash attention, whose causal mask ends at the last key, where the others start at the first."""
     q, k, v, dropout, causal, _, scale = args
     return _attend(out, (q, k, v), None, dropout, k.shape[-2] - q.shape[-2] if causal else None, scale)
 

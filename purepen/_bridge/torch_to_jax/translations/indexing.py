@@ -69,7 +69,7 @@ def index_select(out: Out, x: Array, dim: int, positions: Array) -> Array:
 
 
 def _element_key(dim: int, positions: Array) -> tuple[Array, ...]:
-    """For gather and scatter, whose index may be smaller than the data along any axis."""
+    """The index for a gather or scatter, whose `positions` may be smaller than the data along any axis."""
     key = [along(jnp.arange(size), axis, positions.ndim) for axis, size in enumerate(positions.shape)]
     if key:
         key[dim] = positions

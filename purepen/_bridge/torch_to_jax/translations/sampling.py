@@ -25,7 +25,7 @@ def _confine(out: Out, position: Array, size: int, padding: int, align_corners: 
 
 
 def _taps(out: Out, grid: Array, size: int, mode: int, padding: int, align: bool) -> tuple[Array, Array]:
-    """Along one axis, the pixels that each point reads and their weights, on a new last axis."""
+    """The pixels that each point reads along one axis, and their weights, on a new last axis."""
     position = (grid + 1) / 2 * (size - 1) if align else ((grid + 1) * size - 1) / 2
     if mode != _CUBIC:
         position = _confine(out, position, size, padding, align)

@@ -76,7 +76,7 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """All operands have one rank. `q` has the whole batch's shape, to which the others broadcast.
+    """Attention by blocks of queries. The operands have one rank, and broadcast to `q`'s batch.
 
     If it `is_causal`, query `i` sees the keys up to `i + reach`.
     """
@@ -119,7 +119,7 @@ class Blocks:
     def second(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, g: Tensor, *cotangents: Tensor
     ) -> list[Tensor]:
-        """From the cotangents of `first`'s results, those of the same tensors and then of `g`."""
+        """The cotangents of `q`, `k`, `v`, the mask and `g`, from those of `first`'s results."""
         q, k, v, g, tq, tk, tv = map(xp.widen, (q, k, v, g, *cotangents[:3]))
         by_q, by_k, by_v, *by_mask, by_g = found = _zeros(q, k, v, mask if cotangents[3:] else None, g)
         # Side by side, so that one product gives both terms of T.

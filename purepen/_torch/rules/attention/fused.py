@@ -62,7 +62,7 @@ def is_trusted(device: torch.device, variant: Variant) -> bool:
 
 
 def _disagreement(device: torch.device, variant: Variant) -> str | None:
-    """On lengths that outlast a pipeline and end within a tile. If causal, the first rows see no key."""
+    """How the kernel differs from the blocks, on lengths that outlast a pipeline and end within a tile."""
     generator, queries, keys = torch.Generator("cpu").manual_seed(0), 263, 259
     q, k, v, *rest = (
         torch.randn(2, length, variant.width, generator=generator, dtype=torch.float32, device="cpu")

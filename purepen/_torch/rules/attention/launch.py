@@ -30,7 +30,7 @@ ELSEWHERE = {  # Not timed. They fit 99 KiB, and give each warp 16 rows: with 8,
     (4, 128): [(32, 16, 2, 1)] * 3,
 }
 LIFT = 6
-"""In float16, the weights are multiplied by 2 to this power, since they fall with the length."""
+"""The power of 2 by which float16's weights are multiplied, since they fall with the length."""
 
 
 class Variant(NamedTuple):

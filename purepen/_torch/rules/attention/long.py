@@ -28,7 +28,7 @@ class Attention:
         self.known: Argument = None
         """The first derivative, where torch's own node has just computed it."""
         self.saved: Sequence[Tensor] = ()
-        """That node's output and `lse`. They are here only on their way to autograd's keeping, or back."""
+        """The node's output and `lse`. They are here only on their way to autograd's keeping, or back."""
 
     def derivative(
         self, order: int, q: Tensor, k: Tensor, v: Tensor, mask: Argument, *rest: Tensor
@@ -184,6 +184,6 @@ def _pulled(
 
 
 def _as_heads(tensor: Tensor, q: Tensor) -> Tensor:
-    """With the four axes that the kernels take."""
+    """The tensor with the four axes that the kernels take."""
     batch = q.shape[:-2] or (1,)
     return tensor.expand(*batch, -1, -1).reshape(-1, batch[-1], *tensor.shape[-2:])

@@ -45,7 +45,7 @@ _NO_MASK, _UPPER_LEFT, _LOWER_RIGHT = range(3)
 
 
 def drops_out(node: Node) -> bool:
-    """Of one of the `KERNELS`' nodes."""
+    """Whether a node of one of the `KERNELS` has dropout."""
     return node._saved_dropout_p > 0
 
 
@@ -111,7 +111,7 @@ def _is_first_visit(node: Node, purpose: str) -> bool:
 
 
 def _by_group(groups: int, tensor: Tensor | None) -> Tensor | None:
-    """With the heads as (group, head in the group), so that keys which heads share broadcast."""
+    """The tensor with its heads as (group, head in the group), so that shared keys broadcast."""
     if tensor is None:
         return None
     tensor = tensor[(None,) * (4 - tensor.ndim)]

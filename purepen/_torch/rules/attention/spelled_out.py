@@ -19,7 +19,7 @@ def attention(
     first_query: int | None,
     dropout: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """As torch's reference kernel: half precision is computed as float32, and a fully masked row is zero."""
+    """Attention as in torch's reference kernel: in float32 at least, and a fully masked row is zero."""
     logits = (xp.widen(query) * scale) @ xp.widen(key).mT
     bias, unseeing = bias_of(mask, logits, first_query=first_query)
     weights = (logits if bias is None else logits + bias).softmax(-1)

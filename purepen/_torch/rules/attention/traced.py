@@ -47,7 +47,7 @@ def derivative(
     learns_mask: bool,
     state_sizes: list[int],
 ) -> list[Tensor]:
-    """Under dropout, the output is followed by the `states` that the later orders take."""
+    """Attention or a derivative of it. Under dropout, the `states` for later orders follow the output."""
     start = Position(q.device) if dropout_p else None
     if start and order:
         start.states = [state.clone() for state in states]  # which must begin their storage

@@ -60,7 +60,7 @@ def _by_channel(numbers: Tensor, x: Tensor) -> Tensor:
 
 
 def is_training(node: Node) -> bool:
-    """Of one of `NODES`: whether it normalised by the batch's own statistics."""
+    """Whether a node of `NODES` normalised by the batch's own statistics."""
     return getattr(node, "_saved_training", "NoTraining" not in node.name() and "NoUpdate" not in node.name())
 
 
@@ -83,7 +83,7 @@ def _batch_norm(node: Node, given: Gradients, results: Gradients) -> Gradients |
 def _gradient_by_torch(
     names: Sequence[str], node: Node, given: Gradients, results: Gradients
 ) -> Gradients | None:
-    """For a graph in which `torch.autograd.grad` has taken the first derivative already.
+    """The rule for a graph in which `torch.autograd.grad` has taken the first derivative already.
 
     `names` are those under which the node saves its first three operands, and then `r`.
     """

@@ -53,5 +53,5 @@ def standardised(x: Tensor, axes: Sequence[int], r: Tensor) -> Tensor:
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """In a new tensor, of float32 at least."""
+    """The product in a new tensor, of float32 at least."""
     return a.float().mul_(b) if a.dtype in xp.HALF else a * b

@@ -59,7 +59,7 @@ def _layer_norm(node: Node, given: Gradients, results: Gradients) -> Gradients |
 
 
 def _gradient_by_torch(node: Node, given: Gradients, results: Gradients) -> Gradients:
-    """For a graph in which `torch.autograd.grad` has taken the first derivative already."""
+    """The rule for a graph in which `torch.autograd.grad` has taken the first derivative already."""
     norm, r = LayerNorm(len(node._saved_normalized_shape)), node._saved_rstd
     return rewritten(
         lambda g, x, mean, _, weight: first(norm, g, given, x, weight, r),

@@ -19,7 +19,7 @@ _SIXTH = 0.1666666716337204
 
 
 def _hardsigmoid(node: Node, given: Gradients, results: Gradients) -> Gradients:
-    """Its kernel has no derivative. In any dtype its slope is the float32 nearest to 1/6, as here."""
+    """The rule for a kernel that has no derivative. Its slope is the float32 nearest to 1/6, as here."""
     return [torch.ops.aten.hardtanh_backward(given[0], node._saved_self, -3, 3) * _SIXTH]
 
 
@@ -97,7 +97,7 @@ def fake_quantize(
     grad_factor: float = 1,
     axis: int = -1,
 ) -> Tensor:
-    """With a learned scale. The kernel for its straight-through gradient has no derivative."""
+    """Quantisation with a learned scale. The kernel for its straight-through gradient has no derivative."""
     low, high, shape = quant_min, quant_max, (-1, *[1] * (x.ndim - axis - 1)) if axis >= 0 else ()
     scale, zero_point = scale.reshape(shape), zero_point.reshape(shape)
     scale = with_derivatives_of(scale * grad_factor, scale)

@@ -42,7 +42,7 @@ def stepwise(
 
 
 def _fused(node: Node, given: Gradients, results: Gradients) -> Gradients:
-    """One node is the whole stack. Its results are for the input, each weight, and the two states."""
+    """The rule for a whole stack's node, whose results are for the input, each weight and the two states."""
     kind, layers, weights = KINDS[node._saved_mode], node._saved_num_layers, node._saved_weight
     if node._saved_train and node._saved_dropout and layers > 1:
         raise UnsupportedCritic(

@@ -44,7 +44,7 @@ def _cubic(t: Tensor) -> list[Tensor]:
 def _taps(
     grid: Tensor, size: int, mode: str, padding: str, align_corners: bool
 ) -> list[tuple[Tensor, Tensor]]:
-    """Along one axis, each pixel that the points read, and its weight."""
+    """The pixels that the points read along one axis, each with its weight."""
     position = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
     if mode != "bicubic":
         position = _padded(position, size, padding, align_corners)

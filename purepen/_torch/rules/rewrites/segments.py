@@ -27,7 +27,7 @@ _REDUCTIONS = {
 
 
 def _segment_of_each_row(bounds: Tensor, rows: int) -> Tensor:
-    """For `n + 1` bounds on the last axis, each row's segment, or `n` for a row in none."""
+    """Each row's segment, given `n + 1` bounds on the last axis; or `n` for a row in none."""
     positions = torch.arange(rows, device=bounds.device) + torch.zeros_like(bounds[..., :1])
     passed = torch.searchsorted(bounds.contiguous(), positions, right=True)
     return (passed - 1) % bounds.shape[-1]
@@ -36,7 +36,7 @@ def _segment_of_each_row(bounds: Tensor, rows: int) -> Tensor:
 def segment_reduce(
     data: Tensor, reduce: str, lengths: Tensor | None, offsets: Tensor | None, initial: float | None
 ) -> Tensor:
-    """Along the last axis of `offsets`, or else of `lengths`."""
+    """The reduction of each segment, along the last axis of `offsets`, or else of `lengths`."""
     if offsets is None:
         assert lengths is not None
         offsets = F.pad(lengths.cumsum(-1), (1, 0))

@@ -1,6 +1,6 @@
-"""Check a call's arguments and run it; again, if its critic turns out to need another `Plan`.
+"""Check a call's arguments and run it; again, if its critic turns out to have a trait that matters.
 
-The plan is remembered, so that the critic's later calls run once.
+The traits are remembered, so that the critic's later calls run once.
 """
 
 import functools
@@ -15,21 +15,21 @@ from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem, make_problem
 from purepen._torch import arrays as xp
+from purepen._torch.attempt import Attempt, Passes
 from purepen._torch.compat import private
 from purepen._torch.critics import TorchCritic
 from purepen._torch.distributed import sharding
 from purepen._torch.parameters import Parameters
-from purepen._torch.plan import Again, Plan, Route, remembered
 from purepen._torch.random.generators import Generators
-from purepen._torch.run import Passes, Run
-from purepen._torch.seen import Seen
-from purepen._torch.settings import Settings, ensuring, stop_compiling
+from purepen._torch.route import Route
+from purepen._torch.settings import TorchSettings, ensuring, stop_compiling
 from purepen._torch.state.modules import Modules
 from purepen._torch.state.stand_ins import StandIns
+from purepen._torch.traits import CriticTraits, Observations, Restart, remembered
 
 T = TypeVar("T")
-Task = Callable[[Run, Problem], T]
-_PLAIN = Plan()
+Task = Callable[[Attempt, Problem], T]
+_PLAIN = CriticTraits()
 
 
 def perform(
@@ -56,8 +56,8 @@ class _Attempts:
     def __init__(self, objective: Objective, options: Options, may_shard: bool, any_dtype: bool) -> None:
         self._objective, self._options = objective, options
         self._may_shard, self._any_dtype = may_shard, any_dtype
-        self._settings, self._plan, self._is_first = Settings(), _PLAIN, False
-        self._run: Run | None = None
+        self._settings, self._traits, self._is_first = TorchSettings(), _PLAIN, False
+        self._attempt: Attempt | None = None
 
     def until_one_serves(self, task: Task[T], problem: Problem | None) -> T:
         objective, options = self._objective, self._options
@@ -66,45 +66,47 @@ class _Attempts:
         problem = problem or make_problem(xp, objective, options, parameters.device)
         data = problem.data
         parameters.check_against(options.data_name, data, any_dtype=self._any_dtype)
-        plans, code = remembered(options.critic_fn, parameters.roots)
+        known, code = remembered(options.critic_fn, parameters.roots)
         key = code, data.dtype, xp.autocast_dtype(data.device.type), options.backend, _is_training(parameters)
-        self._is_first = key not in plans
-        self._plan = plans.get(key) or Plan(float16=data.dtype is torch.float16 and not parameters.units)
+        self._is_first = key not in known
+        self._traits = known.get(key) or CriticTraits(
+            float16=data.dtype is torch.float16 and not parameters.units
+        )
         if parameters.lazy and not self._is_ordinary(problem):
-            self._plan = self._plan._replace(initialises=True)
+            self._traits = self._traits._replace(initialises=True)
         if parameters.left_sharded and self._needs_all():
             parameters = self._parameters()
         generators = Generators(options.key, data.device, with_host=self._is_first)
         while True:
             try:
-                if self._plan.initialises:
-                    run = self._start(parameters, generators, initialising=True)
-                    _initialise(run, problem, self._any_dtype)
+                if self._traits.initialises:
+                    attempt = self._start(parameters, generators, initialising=True)
+                    _initialise(attempt, problem, self._any_dtype)
                     parameters = self._parameters()
-                result = task(run := self._start(parameters, generators), problem)
+                result = task(attempt := self._start(parameters, generators), problem)
                 if generators.is_unread and generators.were_used():
-                    raise Again("draws")
+                    raise Restart("draws")
                 break
-            except Again as again:
-                self._plan = self._plan.after(again)
+            except Restart as again:
+                self._traits = self._traits.after(again)
             except Exception:
                 if not stop_compiling():  # unless the critic has just loaded Dynamo, as flex attention does
                     raise
             self._end()
             generators.rewind()
-            if self._run is not None:
-                if not self._is_first and self._run.modules.at_start.wrote_large():
-                    plans.pop(key, None)
+            if self._attempt is not None:
+                if not self._is_first and self._attempt.modules.at_start.wrote_large():
+                    known.pop(key, None)
                     raise _cannot_start_again()
-                self._run.modules.at_start.restore()
+                self._attempt.modules.at_start.restore()
             parameters = self._parameters()
-        stores = self._plan.stores or any(reference() is not None for reference in run.seen.inputs)
-        if self._plan is not plans.get(key) or stores is not self._plan.stores or run.seen.swapped:
-            swapped = run.seen.swapped or self._plan.swapped
-            plans[key] = self._plan._replace(
+        stores = self._traits.stores or any(reference() is not None for reference in attempt.seen.inputs)
+        if self._traits is not known.get(key) or stores is not self._traits.stores or attempt.seen.swapped:
+            swapped = attempt.seen.swapped or self._traits.swapped
+            known[key] = self._traits._replace(
                 stores=stores, swapped=swapped, initialises=False, warms_up=False
             )
-        report(run.seen, objective)
+        report(attempt.seen, objective)
         return result
 
     def clean_up(self) -> None:
@@ -124,25 +126,27 @@ class _Attempts:
         )
         return self._objective.advances_state and self._may_shard and is_whole
 
-    def _start(self, parameters: Parameters, generators: Generators, *, initialising: bool = False) -> Run:
+    def _start(
+        self, parameters: Parameters, generators: Generators, *, initialising: bool = False
+    ) -> Attempt:
         advances = self._objective.advances_state and not initialising
         modules = Modules(
             parameters.modules, advances=advances, is_first=self._is_first, initialising=initialising
         )
-        self._run = Run(parameters, generators, self._settings, self._plan, modules)
-        if not generators.is_unread or self._plan.draws:
+        self._attempt = Attempt(parameters, generators, self._settings, self._traits, modules)
+        if not generators.is_unread or self._traits.draws:
             generators.seed()
-        return self._run
+        return self._attempt
 
     def _end(self) -> None:
-        if (run := self._run) is not None:
-            while run.open:
-                run.open[-1].restore()
-                run.open.pop()
-            run.generators.close()
+        if (attempt := self._attempt) is not None:
+            while attempt.open:
+                attempt.open[-1].restore()
+                attempt.open.pop()
+            attempt.generators.close()
 
     def _needs_all(self) -> bool:
-        return self._plan.gathers_all or self._plan.inner_gradient or self._plan.float16
+        return self._traits.gathers_all or self._traits.inner_gradient or self._traits.float16
 
     def _stays_sharded(self, units: Sequence[sharding.Unit]) -> bool:
         options = self._options
@@ -160,7 +164,7 @@ def in_precision(problem: Problem, dtype: torch.dtype) -> Problem:
     return problem._replace(batches=batches, scalars=scalars)
 
 
-def report(seen: Seen, objective: Objective) -> None:
+def report(seen: Observations, objective: Objective) -> None:
     if seen.batch_norm and objective.warns_of_batch_norm:
         warn_batch_norm()
 
@@ -174,7 +178,7 @@ def _cannot_start_again() -> UnsupportedCritic:
 
 
 def _is_training(parameters: Parameters) -> bool:
-    """Dropout may need another plan."""
+    """Dropout may need other traits."""
     return bool(parameters.roots) and parameters.roots[0].training
 
 
@@ -183,13 +187,13 @@ def _rows(options: Options) -> torch.Tensor:
     return torch.tensor([sum(getattr(first, "shape", ())[:1]) for first in firsts])
 
 
-def _initialise(run: Run, problem: Problem, any_dtype: bool) -> None:
+def _initialise(attempt: Attempt, problem: Problem, any_dtype: bool) -> None:
     """Run the critic once, and keep only what its lazy modules do to themselves."""
-    parameters = run.parameters
+    parameters = attempt.parameters
     if any_dtype:
         own = (p.dtype for root in parameters.roots for p in root.parameters() if p.is_floating_point())
         problem = in_precision(problem, next(own, problem.data.dtype))
-    with run.bound(StandIns.of(parameters, parameters.tensors), Route(1)).block(Passes.TRIAL) as run:
-        TorchCritic(run, problem.evaluations[0], "batch").untracked(
+    with attempt.bound(StandIns.of(parameters, parameters.tensors), Route(1)).block(Passes.TRIAL) as attempt:
+        TorchCritic(attempt, problem.evaluations[0], "batch").untracked(
             problem.batches[0].x, problem.batches[0].arrays
         )

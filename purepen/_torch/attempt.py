@@ -11,14 +11,14 @@ from purepen._torch.checkpoint.blocks import Checkpoints
 from purepen._torch.compat import patches, private
 from purepen._torch.distributed import sharding
 from purepen._torch.parameters import Parameters, submodules
-from purepen._torch.plan import Again, Plan, Route
 from purepen._torch.random.generators import Generators
+from purepen._torch.route import Route
 from purepen._torch.rules.rule import is_eager
-from purepen._torch.seen import Seen
-from purepen._torch.settings import Settings
+from purepen._torch.settings import TorchSettings
 from purepen._torch.state.modules import Modules
 from purepen._torch.state.snapshot import Snapshot, tensors_of
 from purepen._torch.state.stand_ins import StandIns
+from purepen._torch.traits import CriticTraits, Observations, Restart
 
 patches.install()
 
@@ -27,14 +27,14 @@ class Passes(enum.Enum):
     """What a block's passes leave of their changes to the critic."""
 
     ORDINARY = enum.auto()
-    """All, as by hand."""
+    """Every change remains, as by hand."""
     PURE = enum.auto()
-    """None to a module's buffers and attributes."""
+    """Changes to a module's buffers and attributes are undone."""
     TRIAL = enum.auto()
-    """For passes that only purepen needs: nor to a module's lists and dicts, or to the `guarded` tensors."""
+    """Changes to its lists and dicts, and to `guarded` tensors, are undone too. Only purepen needs these."""
 
 
-class Run:
+class Attempt:
     """The critic runs within `with run.block(passes) as run:`. Blocks may nest.
 
     Attributes:
@@ -50,28 +50,38 @@ class Run:
     checkpoints: Checkpoints
 
     def __init__(
-        self, parameters: Parameters, generators: Generators, settings: Settings, plan: Plan, modules: Modules
+        self,
+        parameters: Parameters,
+        generators: Generators,
+        settings: TorchSettings,
+        traits: CriticTraits,
+        modules: Modules,
     ) -> None:
-        self.parameters, self.generators, self.settings, self.plan = parameters, generators, settings, plan
-        self.seen, self.modules = Seen(float16=plan.float16), modules
+        self.parameters, self.generators, self.settings, self.traits = (
+            parameters,
+            generators,
+            settings,
+            traits,
+        )
+        self.seen, self.modules = Observations(float16=traits.float16), modules
         self.open: list[Snapshot] = []
         self.route, self.stand_ins = Route(0), StandIns.none(parameters)
         self.inputs: list[Tensor] = []
         self.passes = Passes.ORDINARY
         self.guarded: Sequence[Tensor] = ()
 
-    def bound(self, stand_ins: StandIns, route: Route) -> "Run":
+    def bound(self, stand_ins: StandIns, route: Route) -> "Attempt":
         """A copy with these stand-ins and this route. Both share `seen`, `modules` and `open`."""
-        run = self._copy()
-        run.stand_ins, run.route = stand_ins, route
-        return run
+        attempt = self._copy()
+        attempt.stand_ins, attempt.route = stand_ins, route
+        return attempt
 
-    def block(self, passes: Passes) -> "Run":
-        run = self._copy()
-        run.passes = Passes.TRIAL if self.passes is Passes.TRIAL else passes
-        return run
+    def block(self, passes: Passes) -> "Attempt":
+        attempt = self._copy()
+        attempt.passes = Passes.TRIAL if self.passes is Passes.TRIAL else passes
+        return attempt
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> "Attempt":
         is_own = self.passes is Passes.ORDINARY and not (self.stand_ins.by_id or private.in_transform())
         self.snapshot, self._held = Snapshot(keeps_cached=is_own), dict[int, Tensor]()
         self.open.append(self.snapshot)
@@ -99,7 +109,7 @@ class Run:
             snapshot.save_containers(modules if is_trial else ())
 
     def saved(self) -> Snapshot:
-        """All that a trial would put back, as it is now. The critic keeps its own tensors."""
+        """A snapshot of all that a trial would put back. The critic keeps its own tensors."""
         snapshot, modules = Snapshot(), list(self.modules.all.values())
         snapshot.save(modules, copies_large=True)
         snapshot.save_containers(modules)
@@ -120,7 +130,7 @@ class Run:
         return self._held
 
     def before_write(self, parameters: list[Tensor]) -> None:
-        """Under `vmap`, where no probe has run: have a trial put these frozen parameters back too."""
+        """Have a trial put these frozen parameters back too. This is for `vmap`, where no probe has run."""
         for parameter in parameters if self.passes is Passes.TRIAL else ():
             if id(parameter) not in self.seen.written:
                 self.snapshot.save_values([parameter])
@@ -129,11 +139,11 @@ class Run:
     def replaces(self) -> bool:
         """Whether the forward pass itself must change. An ordinary critic's need not."""
         route = self.route
-        is_special = route.differences or route.compiles or not route.order or self.plan.replaces
+        is_special = route.differences or route.compiles or not route.order or self.traits.replaces
         has_cudnn_rnn = self.modules.recurrent and self.generators.device.type == "cuda"
         # Only a dict of `params` is swapped into the modules, where most critics find all that they use.
         by_id = self.stand_ins.by_id
-        substitutes = by_id and (self.plan.substitutes or by_id.keys() - self.parameters.replaced)
+        substitutes = by_id and (self.traits.substitutes or by_id.keys() - self.parameters.replaced)
         return bool(is_special or substitutes or has_cudnn_rnn or not is_eager())
 
     def begin_pass(self) -> None:
@@ -150,9 +160,9 @@ class Run:
         if id(module) not in self._entered:
             with private.function_modes_off():
                 modules = [part for part in submodules([module]) if id(part) not in self._entered]
-                is_prepared = self.plan.initialises or self.passes is Passes.ORDINARY
+                is_prepared = self.traits.initialises or self.passes is Passes.ORDINARY
                 if not is_prepared and private.any_lazy(modules):
-                    raise Again("initialises")
+                    raise Restart("initialises")
                 sharding.refuse_closed_over(modules)
                 self._entered.update(map(id, modules))
                 self.modules.add(modules)
@@ -161,7 +171,7 @@ class Run:
                 if self.replaces() and (forward := patches.listener()) is not None:
                     forward.needs_to_replace()
 
-    def _copy(self) -> "Run":
-        run = object.__new__(Run)
-        vars(run).update(vars(self))
-        return run
+    def _copy(self) -> "Attempt":
+        attempt = object.__new__(Attempt)
+        vars(attempt).update(vars(self))
+        return attempt
