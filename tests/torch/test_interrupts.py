@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import purepen
-from purepen._torch.compat import patches, private
+from purepen._torch.compat import kernels, patches, private
 from tests.torch.critics.checks import assert_same, unchanged
 from tests.torch.critics.harness import Net, quietly
 
@@ -35,7 +35,7 @@ def interrupted(call, moment, file):
 def settings():
     switches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), private.in_transform()
     threads = patches.listener(), dict(private.global_pre_hooks()), private.function_modes()
-    return switches, threads, torch.get_rng_state().tolist()
+    return switches, threads, kernels.count_modes(), torch.get_rng_state().tolist()
 
 
 def stateful(net, x):
@@ -46,7 +46,13 @@ def stateful(net, x):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # interrupts of a finaliser
 @pytest.mark.parametrize(
     ("options", "stride", "file"),
-    [({}, 3, ""), ({"chunk_size": 2}, 211, ""), ({"chunk_size": 2}, 7, "contextlib.py")],
+    [
+        ({}, 3, ""),
+        ({"chunk_size": 2}, 211, ""),
+        ({"chunk_size": 2}, 7, "contextlib.py"),
+        ({"chunk_size": 2}, 3, "kernels.py"),
+        ({"method": "vmap"}, 1, ("predispatch.py", "vmap.py")),
+    ],
     ids=str,
 )
 def test_an_interrupt_changes_nothing(options, stride, file):
