@@ -196,6 +196,11 @@ def _in_forward_mode(mode: PassMode, func: Function, args: Arguments, kwargs: Ke
 
 _ATTRIBUTES, _body_of = vars(Tensor.__base__), functools.cache(private.without_dispatch)
 _DATA = _ATTRIBUTES["data"].__get__
+ASKING = frozenset(
+    [_ATTRIBUTES[name].__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_meta")]
+    + [Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point]
+)
+"""Questions about a tensor. Models ask many, and a pass has nothing to do about them."""
 _BLANK = re.compile(r"(new_)?(empty|zeros|ones|full)(_like|_strided)?")
 _IN_PLACE = re.compile(r"(?!requires_grad_)\w*[^_]_|__setitem__|__i(?!nt_|ndex_|ter_|nvert_)\w+")
 _HANDLERS: dict[Function, Handler] = {

@@ -59,6 +59,8 @@ class ForwardPass(PassMode):
         kwargs, recorder, result = kwargs or {}, self.recorder, NotImplemented
         if APPLY_IS_NATIVE and not self._is_in_function and private.in_custom_function():
             self._in_unseen_function()
+        if func in ops.ASKING:
+            return func(*args, **kwargs)
         if self._is_transformed:
             result = ops.beneath_transforms(self, func, args, kwargs)
         if result is NotImplemented and (handler := ops.handler_of(func)):

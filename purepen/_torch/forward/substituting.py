@@ -9,14 +9,10 @@ from torch.overrides import TorchFunctionMode
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.compat import private, trees
+from purepen._torch.forward.ops import ASKING
 from purepen._torch.forward.passes import ForwardPass
 from purepen._torch.traits import Restart
 
-_GETTERS = vars(Tensor.__base__)
-_ASKING = frozenset(
-    [_GETTERS[name].__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_meta")]
-    + [Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point]
-)
 _OF_PLAIN_TENSORS = (Tensor.data_ptr, *private.SETTING_FLAG)
 """What a tensor of `torch.func`'s cannot be asked. An RNN asks the first on a GPU."""
 
@@ -31,7 +27,7 @@ class Substituting(ForwardPass):
     ) -> Argument:
         if func == private.reset_hooks:
             return func(*args)
-        if func in _ASKING and not kwargs:
+        if func in ASKING and not kwargs:
             stand_in = self.stand_ins.get(id(args[0]))
             return func(args[0] if stand_in is None else stand_in, *args[1:])
         kwargs = kwargs or {}
