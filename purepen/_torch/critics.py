@@ -235,7 +235,7 @@ def refusals_explained() -> Iterator[None]:
     except Exception as error:
         if isinstance(
             error.__context__, KeyboardInterrupt
-        ):  # torch tried to leave a level it had not entered
+        ):  # torch left a level that it had not entered
             raise error.__context__ from None
         if messages.is_refusal_by_transform(error):
             raise RefusedByVmap(
