@@ -141,10 +141,13 @@ class Attempt:
         route = self.route
         is_special = route.differences or route.compiles or not route.order or self.traits.replaces
         has_cudnn_rnn = self.modules.recurrent and self.generators.device.type == "cuda"
-        # Only a dict of `params` is swapped into the modules, where most critics find all that they use.
-        by_id = self.stand_ins.by_id
-        substitutes = by_id and (self.traits.substitutes or by_id.keys() - self.parameters.replaced)
+        substitutes = self.stand_ins.by_id and self._substitutes()
         return bool(is_special or substitutes or has_cudnn_rnn or not is_eager())
+
+    def _substitutes(self) -> bool:
+        """Whether each op must be given the stand-ins. Mostly, a dict of `params` need only be swapped in."""
+        unswapped = self.stand_ins.by_id.keys() - self.parameters.replaced
+        return bool(self.traits.substitutes or unswapped or self.parameters.units)
 
     def begin_pass(self) -> None:
         self._held.clear()

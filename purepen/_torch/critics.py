@@ -233,9 +233,7 @@ def refusals_explained() -> Iterator[None]:
     except UnsupportedCritic:
         raise
     except Exception as error:
-        if isinstance(
-            error.__context__, KeyboardInterrupt
-        ):  # torch left a level that it had not entered
+        if isinstance(error.__context__, KeyboardInterrupt):  # torch left a level that it had not entered
             raise error.__context__ from None
         if messages.is_refusal_by_transform(error):
             raise RefusedByVmap(

@@ -106,9 +106,9 @@ class Parameters:
         else:
             whole = bool(self.replaced) or not may_shard(self.units)
             self.left_sharded = [] if whole else [id(p) for unit in self.units for p in unit.parameters]
-            self.tensors = self.tensors[: self.given] + sharding.in_place_of(
-                self.own, self.units, whole=whole
-            )
+            first_own = 0 if self.replaced else self.given  # a dict may hold the module's sharded parameters
+            plain = sharding.in_place_of(self.tensors[first_own:], self.units, whole=whole)
+            self.tensors = self.tensors[:first_own] + plain
 
     def _named(self, params: dict[str, Tree]) -> list[Tensor]:
         """The module's tensors that a dict of parameters stands in for."""

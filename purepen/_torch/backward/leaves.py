@@ -5,6 +5,7 @@ import gc
 import threading
 import types
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -71,17 +72,20 @@ class Leaves:
 
 
 def _tensors_at(edges: Collection[tuple[Node, int]], holders: Sequence[object]) -> list[Tensor]:
-    """A graph does not know its tensors, so this follows references outwards, nearest first."""
+    """A graph does not know its tensors, so this follows references outwards, nearest first.
+
+    It asks for types, since `isinstance` would run the code of a proxy that it meets.
+    """
     found: dict[tuple[Node, int], Tensor] = {}
-    seen, ring = set[int](), list(holders)
+    seen, ring = set[int](), list[Any](holders)
     while ring and len(found) < len(edges) and len(seen) < 100_000:
         fresh = {id(item): item for item in ring if id(item) not in seen}
         seen.update(fresh)
         for item in fresh.values():
-            if isinstance(item, Tensor) and (edge := (item.grad_fn, item.output_nr)) in edges:
+            if issubclass(type(item), Tensor) and (edge := (item.grad_fn, item.output_nr)) in edges:
                 found[edge] = item
         ring = gc.get_referents(
-            *(item for item in fresh.values() if not isinstance(item, type | types.ModuleType))
+            *(item for item in fresh.values() if not issubclass(type(item), type | types.ModuleType))
         )
     return list(found.values())
 

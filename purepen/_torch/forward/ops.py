@@ -108,7 +108,8 @@ def _replacing(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords
 
 
 def _normalising(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
-    return _replacing(mode, func, statistics.prepared(mode.seen, func, args, kwargs), {})
+    out = {"out": kwargs["out"]} if "out" in kwargs else {}
+    return _replacing(mode, func, statistics.prepared(mode.seen, func, args, kwargs), out)
 
 
 def _unguarded_alias(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:

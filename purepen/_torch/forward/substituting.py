@@ -81,8 +81,10 @@ class SeekingOriginals(ForwardPass):
         return super().__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        super().__exit__(kind, error, traceback)
-        private.set_function_modes(self._before)
+        try:
+            super().__exit__(kind, error, traceback)
+        finally:
+            private.set_function_modes(self._before)
 
 
 class _Originals(TorchFunctionMode):

@@ -25,6 +25,7 @@ from purepen._torch.compat.private import pytree
 from purepen._torch.functions.checks import NoAccumulation, RefusedByVmap
 from purepen._torch.random.generators import FullPosition, rewound
 from purepen._torch.settings import autocast_off
+from purepen._torch.state.leaks import LeakFinder
 from purepen._torch.state.undo import UndoLog
 
 
@@ -172,7 +173,13 @@ def _tried(function: type[Function], args: Arguments, first: Tensor) -> Verdict:
     for trial in _trials(args, first):
         log = UndoLog()
         try:
-            with contextlib.suppress(Exception), torch.enable_grad(), log, NoAccumulation():
+            with (
+                contextlib.suppress(Exception),
+                torch.enable_grad(),
+                LeakFinder([], log),
+                log,
+                NoAccumulation(),
+            ):
                 return _judged(function, trial, first.device)
         finally:
             log.undo()

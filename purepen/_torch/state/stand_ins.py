@@ -119,7 +119,7 @@ def leaf_for(
         leaf = leaf.clone()
     if issubclass(type(like), nn.Parameter) and type(leaf) is Tensor:
         leaf = leaf.as_subclass(type(like))
-    vars(leaf).update(vars(like) | vars(leaf) if type(like) is type(leaf) else {})
+    vars(leaf).update(vars(like) | vars(leaf))
     return leaf.requires_grad_(requires_grad)
 
 

@@ -160,6 +160,16 @@ def custom_gather():
     return abs(ratio.item() - 1)
 
 
+def a_dict_of_params():
+    """FSDP2's own hooks would put the module's weights back in place of the dict's."""
+    torch.manual_seed(0)
+    single, x = Critic().double(), torch.randn(4, 5, dtype=torch.float64)
+    critic = by_block(copy.deepcopy(single))
+    halves = {name: parameter / 2 for name, parameter in single.named_parameters()}
+    *found, expected = (purepen.penalty(model, halves, x, kind="r1") for model in (critic, critic, single))
+    return max(abs(value.item() / expected.item() - 1) for value in found)
+
+
 @dataclasses.dataclass
 class Boxed:
     h: torch.Tensor
@@ -209,6 +219,9 @@ CASES = {
     "critic_loss": case(),
     "chunks": case(functools.partial(critic_loss, chunk_size=3)),
     "each sample": case(lambda *given: penalty(*given, reduction="none").mean()),
+    "its own parameters in a dict": case(
+        lambda net, real, *_: purepen.penalty(net, dict(net.named_parameters()), real, kind="r1")
+    ),
     "frozen parts": case(make=lambda: frozen(Critic())),
     "a unit used twice": case(make=lambda: Critic(lambda net, h: net.blocks[0](net.blocks(h)))),
     "in a checkpoint": case(
@@ -241,7 +254,7 @@ CASES |= {
     for setter, given in CUSTOM.items()
     if hasattr(FSDPModule, setter)
 }
-ALONE = {"uneven chunks": lambda: uneven_chunks(dist.get_rank())}
+ALONE = {"uneven chunks": lambda: uneven_chunks(dist.get_rank()), "a dict of params": a_dict_of_params}
 ALONE |= {"set_custom_all_gather": custom_gather} if hasattr(FSDPModule, "set_custom_all_gather") else {}
 BFLOAT16 = functools.partial(by_block, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 # In float32 FSDP2 itself would ask for an average, for which torch 2.8's gloo gives the sum.
