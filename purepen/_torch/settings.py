@@ -101,8 +101,8 @@ class TorchSettings:
         private.set_function_modes(self._modes)
         while kernels.count_modes() > self._kernel_modes:  # an interrupt left them open
             kernels.pop_mode(None)
-        if private.count_transforms() > self._transforms:
-            private.leave_transforms(self._transforms)
+        while private.count_transforms() > self._transforms:
+            private.leave_transform()
         torch.set_autocast_cache_enabled(self._caching)
         private.set_multithreading_enabled(self._threaded)
         private.set_grad_enabled(self._grad_enabled)

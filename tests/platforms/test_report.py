@@ -67,7 +67,8 @@ import os, time, pytest
 @pytest.mark.parametrize("number", range(30))
 def test_it(number):
     if number in (5, 6):
-        time.sleep(2)  # xdist itself fails if a worker dies while it is being sent its next tests
+        # xdist itself fails if a worker dies just as it is sent tests, its own or another dead worker's.
+        time.sleep(2 if number == 5 else 6)
         os._exit(1)
 """
 

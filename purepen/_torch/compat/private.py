@@ -99,7 +99,6 @@ set_multithreading_enabled = torch._C._set_multithreading_enabled
 
 # How deep in torch.func the caller is.
 count_transforms: Callable[[], int] = torch._C._functorch.get_dynamic_layer_stack_depth
-leave_transforms = torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth
 
 
 def register_static(cls: type) -> None:
@@ -328,6 +327,12 @@ def output_rank(node: Node, number: int) -> int:
 def transforms() -> set[str]:
     """The kinds of the running transforms, among "Grad", "Vmap", "Jvp" and "Functionalize"."""
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+def leave_transform() -> None:
+    """End the innermost transform. Torch 2.11's own function for that pops each level twice."""
+    kind = torch._C._functorch.peek_interpreter_stack().key().name
+    getattr(torch._C._functorch, f"_{kind.lower().removesuffix('tionalize')}_decrement_nesting")()
 
 
 def is_tracing() -> bool:

@@ -33,7 +33,8 @@ def findings_of(script, tmp_path_factory):
         "OMP_NUM_THREADS": "1",
         "JAX_PLATFORMS": "cpu",
     }
-    commands = [[sys.executable, "-m", script.__name__, str(rank), str(rendezvous)] for rank in range(2)]
+    module = [sys.executable, "-X", "faulthandler", "-m", script.__name__]
+    commands = [[*module, str(rank), str(rendezvous)] for rank in range(2)]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
     try:
         return [json.loads(process.communicate(timeout=600)[0].splitlines()[-1]) for process in processes]
