@@ -128,7 +128,9 @@ class EagerCritic(TorchCritic):
             self.attempt.route.is_large,
         )
         is_used = place in objective.scored or place in objective.kept
-        if merged and not merged.obstacle:
+        if objective.functions:  # which may use a tensor that the critic stored in this pass
+            keep = True
+        elif merged and not merged.obstacle:
             keep = merged.needs_graph or bool(objective.kept)
         else:
             keep = (

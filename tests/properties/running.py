@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from unittest import mock
 
 import jax
@@ -45,7 +46,9 @@ class Setup:
         options = {**self.problem.options(), **self.arrays._asdict(), "weight": self.weight, **changes}
         options = {name: value for name, value in options.items() if name not in leave_out}
         critic_fn, params = SPELLINGS[self.problem.spelling](self.critic)
-        with thresholds(self.problem.large):
+        with thresholds(self.problem.large), warnings.catch_warnings():
+            if options.get("backend") == "jax":  # which runs torch's own ops, even those that vmap loops over
+                warnings.filterwarnings("ignore", "There is a performance drop")
             return function(critic_fn, **{"params": params, **options})
 
     def objective(self, **changes):

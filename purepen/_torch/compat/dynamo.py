@@ -55,6 +55,7 @@ Changes: TypeAlias = list[tuple[object, str, object]]
 forget: Callable[[types.CodeType], None] = torch._dynamo.eval_frame.remove_from_cache
 memory_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
 weight_norm_backward = torch.ops.aten._weight_norm_interface_backward.default
+lazy_zeros = torch.ops.aten._efficientzerotensor.default
 SETTING_MEMORY = "set_", Tensor.set_, getattr(torch.ops.aten, "shallow_copy_data_", "set_")
 """The targets in Dynamo's graph of `tensor.set_(...)` and `tensor.data = ...`."""
 _LEVELS = "debug", "info", "warning", "error"

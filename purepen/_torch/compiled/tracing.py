@@ -38,7 +38,11 @@ def is_symbolic(fakes: Sequence[Argument]) -> bool:
 
 
 def traced(fn: Function, fakes: list[Argument]) -> GraphModule:
-    table: Argument = {aten.mm.default: _outer_product, dynamo.weight_norm_backward: _weight_norm_backward}
+    table: Argument = {
+        aten.mm.default: _outer_product,
+        dynamo.weight_norm_backward: _weight_norm_backward,
+        dynamo.lazy_zeros: torch.zeros,  # the derivative of `sgn`, with which fake tensors cannot compute
+    }
     # In torch 2.8, a collection makes the tracer forget a tensor that only autograd still holds.
     with collector_off(), dynamo.accepting_real_tensors():
         module: GraphModule = make_fx(fn, table, "symbolic" if is_symbolic(fakes) else "fake")(*fakes)

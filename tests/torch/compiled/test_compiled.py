@@ -32,6 +32,18 @@ def test_inductor():
     assert_as_eager(critic, None, critic.parameters(), function=purepen.critic_loss, kind="r1", weight=5.0)
 
 
+def test_a_second_derivative_that_torch_makes_of_lazy_zeros(graphs):
+    """`abs_` on a view gets no rule, so torch differentiates `sgn`."""
+
+    class Absolute(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).abs_().flatten(1).sum(1)
+
+    critic = Absolute(3, 4)
+    assert_as_eager(critic, None, critic.parameters(), *torch.randn(2, 5, 2, 3), purepen.critic_loss)
+    assert graphs
+
+
 def test_inductor_on_two_transformer_blocks(device):
     """With its outer-loop fusion on, Inductor gets these gradients 1% wrong."""
     work = Workload.named("vit", device)

@@ -13,6 +13,7 @@ import purepen
 from tests.core.routes import draw, input_gradient
 from tests.torch.critics.checks import assert_same, right_or_raises
 from tests.torch.critics.harness import Net
+from tests.torch.rules.compare import as_if_large
 
 ROUTES = [{}, {"chunk_size": 4}, {"method": "vmap"}, {"compile": True}, {"backend": "jax"}]
 every_route = pytest.mark.parametrize("options", ROUTES, ids=str)
@@ -101,6 +102,32 @@ def test_extra_reads_it_from_the_critic(in_a_list, options):
         critic, None, real, fake, kind="r1", extra=lambda *_: sum(critic.aux), **options
     )
     total.mean().backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in (critic, twin)))
+
+
+@pytest.mark.parametrize("kind", ["r1", "zero-gp"])
+@pytest.mark.parametrize("reader", ["extra", "loss"])
+def test_it_outlives_the_first_backward_pass_of_a_large_critic(kind, reader):
+    """That pass frees the graph of a piecewise-linear critic, unless someone may still need it."""
+
+    class Rectifying(nn.Linear):
+        def forward(self, x):
+            self.aux.append((hidden := super().forward(x).relu()).square().mean())
+            return hidden.sum(1)
+
+    critic, (real, fake) = Rectifying(3, 4).double(), draw(2, 6, 3)
+    critic.aux, alpha = [], torch.full([6], 0.5).double()
+    twin = copy.deepcopy(critic)
+    scores, gradient = input_gradient(twin, real if kind == "r1" else (real + fake) / 2)
+    scores = scores if kind == "r1" else twin(real)
+    (twin(fake).mean() - scores.mean() + gradient.square().sum(1).mean() + sum(twin.aux)).backward()
+    readers = {
+        "extra": lambda *_: sum(critic.aux),
+        "loss": lambda real, fake: (fake - real).mean() + sum(critic.aux),
+    }
+    options = {reader: readers[reader]} | ({} if kind == "r1" else {"alpha": alpha})
+    with as_if_large():
+        purepen.critic_loss(critic, None, real, fake, kind=kind, **options)[0].backward()
     assert_same(*([p.grad for p in model.parameters()] for model in (critic, twin)))
 
 
