@@ -123,8 +123,8 @@ class PurepenGradient(torch.autograd.Function):
         if not again:
             ctx.parts = None
         if records:
-            sealed = iter(refusing(FINAL, [g for g in gradients if g is not None], [cotangent, *linked]))
-            gradients = [g if g is None else next(sealed) for g in gradients]
+            present = [n for n, g in enumerate(gradients) if g is not None]
+            gradients = refusing(FINAL, gradients, present, [cotangent, *linked])
         return None, *gradients
 
 
@@ -142,9 +142,13 @@ _ONLY_LOGGED = (
 )
 
 
-def refusing(message: str, tensors: Sequence[Tensor], causes: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The `tensors`, which raise the `message` if differentiated by anything behind `causes`."""
-    return PurepenFinal.apply(message, len(tensors), *tensors, *causes)
+def refusing(
+    message: str, values: Sequence[Argument], places: Sequence[int], causes: Sequence[Tensor]
+) -> list[Argument]:
+    """The `values`. Those at `places` raise the `message` if differentiated by anything behind `causes`."""
+    final = PurepenFinal.apply(message, len(places), *[values[n] for n in places], *causes)
+    at = dict(zip(places, final, strict=True))
+    return [at.get(n, value) for n, value in enumerate(values)]
 
 
 def without_graph(aux: Packed, value: Tensor) -> Packed:
@@ -156,8 +160,7 @@ def without_graph(aux: Packed, value: Tensor) -> Packed:
     if spent and torch.is_grad_enabled():
         # Through `value` it has an edge to the parameters, without which `autograd.grad` would skip it.
         cause = value if value.requires_grad or is_transformed else value.detach().requires_grad_()
-        for n, tensor in zip(spent, refusing(_ONLY_LOGGED, [arrays[n] for n in spent], [cause]), strict=True):
-            arrays[n] = tensor
+        arrays = refusing(_ONLY_LOGGED, arrays, spent, [cause])
     return Packed(arrays, aux.skeleton)
 
 

@@ -35,7 +35,7 @@ class Passes(enum.Enum):
 
 
 class Attempt:
-    """The critic runs within `with run.block(passes) as run:`. Blocks may nest.
+    """The critic runs within `with attempt.block(passes) as attempt:`. Blocks may nest.
 
     Attributes:
         open: The snapshots that have yet to be restored, should an interrupt skip that.

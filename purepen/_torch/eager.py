@@ -122,13 +122,10 @@ class EagerCritic(TorchCritic):
         merged: Merge | None,
     ) -> list[Tensor]:
         """The input gradients, with a graph. The pass frees the forward graph if no later one needs that."""
-        objective, place, is_large = (
-            self.backward.objective,
-            self.evaluation.place,
-            self.attempt.route.is_large,
-        )
+        objective, place = self.backward.objective, self.evaluation.place
+        is_large, has_functions = self.attempt.route.is_large, bool(objective.functions)
         is_used = place in objective.scored or place in objective.kept
-        if objective.functions:  # which may use a tensor that the critic stored in this pass
+        if has_functions:  # which may use a tensor that the critic stored in this pass
             keep = True
         elif merged and not merged.obstacle:
             keep = merged.needs_graph or bool(objective.kept)
@@ -142,7 +139,7 @@ class EagerCritic(TorchCritic):
         # On a small critic, dropping zeros pays only if the second pass then stays out of the forward graph.
         # A convolution without its rule would then send None in their place, which a hook does not expect.
         prunes, takes_all = is_large or not is_used, is_large or self.attempt.seen.hook
-        rules = rules_for(is_last=not objective.functions, prunes=prunes, is_large=takes_all)
+        rules = rules_for(is_last=not has_functions, prunes=prunes, is_large=takes_all)
         try:
             with Hooks(rules) as hooks:
                 hooks.special = merged.rules if merged else {}

@@ -89,7 +89,7 @@ class PurepenOpaque(torch.autograd.Function):
             raise UnsupportedCritic('Inside torch.vmap, backend="jax" differentiates only reduction="mean".')
         saved = ctx.saved_tensors
         inputs, gradients = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-        scaled = iter(refusing(FINAL, [gradient * cotangent for gradient in gradients], inputs))
+        scaled = iter(refusing(FINAL, [g * cotangent for g in gradients], range(len(gradients)), inputs))
         return tuple(next(scaled) if is_float else None for is_float in ctx.is_float)
 
     @staticmethod

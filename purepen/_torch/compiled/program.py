@@ -148,9 +148,7 @@ class Program:
             dynamo.copy_all(pairs)
         outputs = [inputs[kind] if isinstance(kind, int) else next(rest) for kind in made]
         if stored := [n for n, kind in enumerate(made) if kind == "differentiable"]:
-            spent = refusing(NO_GRAPH, [outputs[n] for n in stored], list(filter(xp.is_trainable, inputs)))
-            for n, tensor in zip(stored, spent, strict=True):
-                outputs[n] = tensor
+            outputs = refusing(NO_GRAPH, outputs, stored, list(filter(xp.is_trainable, inputs)))
         return Solution(value, aux, [inputs[n] for n in leaves], list(results[: len(leaves)]), outputs)
 
     def _rehearse(self, inputs: Sequence[Argument]) -> None:

@@ -13,18 +13,17 @@ from purepen._torch.forward.substituting import SeekingOriginals, Substituting
 
 def forward_pass(attempt: Attempt, order: int, *, sees_ops: bool = False) -> ForwardPass:
     """A pass that will be differentiated `order` times."""
-    route, replaces = attempt.route, sees_ops or attempt.replaces()
+    route, replaced = attempt.route, attempt.stand_ins.by_id
     if route.order and route.order != (order := 2 if attempt.traits.inner_gradient else order):
         route = route._replace(order=order)
     attempt.begin_pass()
-    if not attempt.stand_ins.by_id or (
-        attempt.traits.swapped.issuperset(attempt.stand_ins.by_id) and not attempt.replaces()
-    ):
-        return ForwardPass(attempt, route, replaces=replaces)
     if not attempt.replaces():
-        return SeekingOriginals(attempt, route, replaces=replaces)
+        sort = ForwardPass if attempt.traits.swapped.issuperset(replaced) else SeekingOriginals
+        return sort(attempt, route, replaces=sees_ops)
+    if not replaced:
+        return ForwardPass(attempt, route, replaces=True)
     forward = Substituting(attempt, route, replaces=True)
-    forward.stand_ins = dict(attempt.stand_ins.by_id)
+    forward.stand_ins = dict(replaced)
     if attempt.parameters.units:
         Units(forward, attempt.stand_ins.shards).replace_hooks()
     return forward

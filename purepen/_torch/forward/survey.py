@@ -29,7 +29,7 @@ _TELLING = _VIEW_WRITES | _BATCH_NORMS | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN
 
 
 def survey(attempt: Attempt, part: Subgraph, order: int) -> list[Node]:
-    """Note what the pass did in `run.seen`, and return the nodes of its custom Functions.
+    """Note what the pass did in `attempt.seen`, and return the nodes of its custom Functions.
 
     The pass is to be differentiated `order` times. If it left a graph that cannot be, the call starts again.
     """

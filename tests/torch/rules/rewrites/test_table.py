@@ -48,7 +48,6 @@ TESTED_APART = {
     torch._fake_quantize_learnable_per_tensor_affine,
     torch._fake_quantize_learnable_per_channel_affine,
     *(F.conv1d, F.conv2d, F.conv3d),  # and these only on large inputs: see test_narrow.py
-    *normalisation.REPLACEMENTS,  # see forward/test_normalisation.py
 }
 
 # The native kernel shares a tie's gradient out only where it is positive; the rule always does.
@@ -66,7 +65,8 @@ def test_every_replacement_has_a_case():
             torch.Tensor.det,
         ):
             jvp(fn, *[(torch.randn(2, 2, 3, 3),)] * 2)
-    assert set(REPLACEMENTS) - mode.used - TESTED_APART == set()
+    norms = set(normalisation.REPLACEMENTS)  # see forward/test_normalisation.py
+    assert set(REPLACEMENTS) - norms - mode.used == TESTED_APART
 
 
 def test_an_ordinary_forward_pass_is_torchs(device):
