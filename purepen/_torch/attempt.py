@@ -57,12 +57,8 @@ class Attempt:
         traits: CriticTraits,
         modules: Modules,
     ) -> None:
-        self.parameters, self.generators, self.settings, self.traits = (
-            parameters,
-            generators,
-            settings,
-            traits,
-        )
+        self.parameters, self.generators = parameters, generators
+        self.settings, self.traits = settings, traits
         self.seen, self.modules = Observations(float16=traits.float16), modules
         self.open: list[Snapshot] = []
         self.route, self.stand_ins = Route(0), StandIns.none(parameters)
@@ -141,13 +137,7 @@ class Attempt:
         route = self.route
         is_special = route.differences or route.compiles or not route.order or self.traits.replaces
         has_cudnn_rnn = self.modules.recurrent and self.generators.device.type == "cuda"
-        substitutes = self.stand_ins.by_id and self._substitutes()
-        return bool(is_special or substitutes or has_cudnn_rnn or not is_eager())
-
-    def _substitutes(self) -> bool:
-        """Whether each op must be given the stand-ins. Mostly, a dict of `params` need only be swapped in."""
-        unswapped = self.stand_ins.by_id.keys() - self.parameters.replaced
-        return bool(self.traits.substitutes or unswapped or self.parameters.units)
+        return bool(is_special or self.stand_ins.by_id or has_cudnn_rnn or not is_eager())
 
     def begin_pass(self) -> None:
         self._held.clear()

@@ -137,11 +137,8 @@ class TorchCritic:
         """A pass that will be differentiated `order` times."""
         attempt, evaluation = self.attempt, self.evaluation
         data, args, kwargs = evaluation.operands(xp, x, arrays)
-        forward, first_node = (
-            forward_pass(attempt, order, sees_ops=self._sees_ops),
-            private.next_node_number(),
-        )
-        hooks = RemovableHandle.next_id
+        forward = forward_pass(attempt, order, sees_ops=self._sees_ops)
+        first_node, hooks = private.next_node_number(), RemovableHandle.next_id
         try:
             if attempt.parameters.may_close_over or evaluation.score is not None:
                 attempt.settings.find_modules(attempt.meet)

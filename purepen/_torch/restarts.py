@@ -101,11 +101,8 @@ class _Attempts:
                 self._attempt.modules.at_start.restore()
             parameters = self._parameters()
         stores = self._traits.stores or any(reference() is not None for reference in attempt.seen.inputs)
-        if self._traits is not known.get(key) or stores is not self._traits.stores or attempt.seen.swapped:
-            swapped = attempt.seen.swapped or self._traits.swapped
-            known[key] = self._traits._replace(
-                stores=stores, swapped=swapped, initialises=False, warms_up=False
-            )
+        if self._traits is not known.get(key) or stores is not self._traits.stores:
+            known[key] = self._traits._replace(stores=stores, initialises=False, warms_up=False)
         report(attempt.seen, objective)
         return result
 

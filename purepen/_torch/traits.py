@@ -33,7 +33,6 @@ class Observations:
         written: The tensors, besides its modules' state, that a probe saw the critic overwrite.
         inputs: The leaves of ours at which a spent graph began. Only a stored tensor keeps one alive.
         leaked: An extra pass left a number where that cannot be undone, such as in a global.
-        swapped: The ids of the tensors that a dict of `params` replaced, and that no op was given.
         others: The critic used a trainable tensor whose gradient was not asked for.
         functions: The names of the custom Functions whose `apply` a pass has heard of.
         float16: An op returned float16.
@@ -51,7 +50,6 @@ class Observations:
     written: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
     inputs: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
     leaked: bool = False
-    swapped: frozenset[int] = frozenset()
     others: bool = False
     functions: set[str] = dataclasses.field(default_factory=set)
     float16: bool = False
@@ -74,8 +72,6 @@ class CriticTraits(NamedTuple):
         replaces: The forward pass itself must change, as for a fused attention kernel's dropout.
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
         stores: The critic keeps a tensor of its passes, which must not keep their activations.
-        substitutes: The critic reaches a tensor that a dict of `params` replaces, and not through its module.
-        swapped: The ids of such tensors that a pass has shown it to reach only through their modules.
         gathers_all: The critic uses a sharded parameter outside its FSDP2 unit.
     """
 
@@ -85,8 +81,6 @@ class CriticTraits(NamedTuple):
     replaces: bool = False
     float16: bool = False
     stores: bool = False
-    substitutes: bool = False
-    swapped: frozenset[int] = frozenset()
     gathers_all: bool = False
     warms_up: bool = False
 

@@ -57,23 +57,23 @@ def test_a_weight_reached_through_a_second_reference(route):
     assert_same(route(critic, x), by_hand(critic, x))
 
 
-def test_a_dict_of_params_meets_no_mode_after_the_first_call():
+def test_a_dict_of_the_module_s_own_parameters_meets_no_mode():
     critic, modes, x = body(), [], data()
-    twin = copy.deepcopy(critic)
+    expected = by_hand(critic, x)
     critic.register_forward_hook(lambda *_: modes.append(private.function_modes()))
-    params = {name: tensor.data.mul_(2) for name, tensor in twin.named_parameters()}
-    for _ in range(3):
-        assert_same(tuple(purepen.value_and_grad(critic, params, x, kind="r1")[1].values()), by_hand(twin, x))
-    assert modes[1:] == [private.function_modes()] * 2
+    found = purepen.value_and_grad(critic, dict(critic.named_parameters()), x, kind="r1")[1]
+    assert_same(tuple(found.values()), expected)
+    assert modes == [private.function_modes()]
 
 
-@pytest.mark.parametrize("use", ["trained", "detached", "frozen", "under no_grad", "at a later call"])
-def test_a_dict_of_params_replaces_a_second_reference(use):
+@pytest.mark.parametrize("at_first", [True, False], ids=["from the first call", "at a later call"])
+@pytest.mark.parametrize("use", ["trained", "detached", "frozen", "under no_grad"])
+def test_a_dict_of_params_replaces_a_second_reference(use, at_first):
     def run(net, x):
         weight = net.aliases[0] if net.uses_alias else net.body[0].weight
         return (x @ (weight.detach() if use == "detached" else weight).T).sin().sum(1)
 
-    critic, x = Net(run, body=body(), uses_alias=use != "at a later call"), data()
+    critic, x = Net(run, body=body(), uses_alias=at_first), data()
     critic.aliases = [critic.body[0].weight.requires_grad_(use != "frozen")]
     twin = copy.deepcopy(critic)
     params = {"body.0.weight": twin.aliases[0].data.mul_(2)}

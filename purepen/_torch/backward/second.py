@@ -24,7 +24,6 @@ from purepen._torch.functions import checks
 from purepen._torch.settings import NO_CHANGE, autocast_off
 from purepen._torch.state import stored
 from purepen._torch.state.stored import Seal
-from purepen._torch.traits import Restart
 
 
 class Backward:
@@ -94,18 +93,10 @@ class Backward:
             stored.close_leaves(cuts if problem.objective.functions else ())
             found.own += cuts
             found.read([value, *(origin for cut in self.scaled for origin in cut.origins)])
-        holders = (
-            attempt.parameters.critic_fn,
-            attempt.stand_ins.leading,
-            problem.evaluations,
-            problem.objective,
-        )
-        leaves, asked = found.owed(holders, cuts=attempt.stand_ins.asked is None), attempt.stand_ins.asked
-        if attempt.stand_ins.by_id and any(
-            id(leaf) in attempt.stand_ins.by_id for leaf in found.found.values()
-        ):
-            if not attempt.replaces():
-                raise Restart("substitutes")
+        stand_ins, asked = attempt.stand_ins, attempt.stand_ins.asked
+        holders = attempt.parameters.critic_fn, stand_ins.leading, problem.evaluations, problem.objective
+        leaves = found.owed(holders, cuts=asked is None)
+        if stand_ins.by_id and not stand_ins.by_id.keys().isdisjoint(map(id, found.found.values())):
             raise UnsupportedCritic(
                 "params stands in for a module's tensor, but critic_fn uses that tensor where it cannot be "
                 "replaced: on another thread, in TorchScript or an extension, or through a Function's apply "

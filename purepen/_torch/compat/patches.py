@@ -171,7 +171,6 @@ def _forward_mode(original: Function) -> Function:
     return enter
 
 
-@functools.cache
 def install() -> None:
     if not APPLY_IS_NATIVE:
         _wrap(_SingleLevelFunction, "apply", _custom_function)

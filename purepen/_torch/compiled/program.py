@@ -90,11 +90,8 @@ class Program:
     ):
         self._stretches, self._differentiates = Stretches.of(module), mode.differentiates
         refuse_to_compile(module, self._stretches.by_name, inputs)
-        self._route, self._traits, self.device = (
-            attempt.route,
-            CriticTraits(float16=attempt.traits.float16),
-            problem.data.device,
-        )
+        self._route, self.device = attempt.route, problem.data.device
+        self._traits = CriticTraits(float16=attempt.traits.float16)
         self._problem = problem._replace(
             objective=problem.objective.with_functions(lambda function: OnPacked(function.name, id)),  # type: ignore[attr-defined]
             evaluations=[dataclasses.replace(e, arguments=None, score=None) for e in problem.evaluations],

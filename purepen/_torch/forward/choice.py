@@ -8,7 +8,7 @@ from purepen._torch import arrays as xp
 from purepen._torch.attempt import Attempt
 from purepen._torch.distributed.units import Units
 from purepen._torch.forward.passes import ForwardPass
-from purepen._torch.forward.substituting import SeekingOriginals, Substituting
+from purepen._torch.forward.substituting import Substituting
 
 
 def forward_pass(attempt: Attempt, order: int, *, sees_ops: bool = False) -> ForwardPass:
@@ -17,11 +17,8 @@ def forward_pass(attempt: Attempt, order: int, *, sees_ops: bool = False) -> For
     if route.order and route.order != (order := 2 if attempt.traits.inner_gradient else order):
         route = route._replace(order=order)
     attempt.begin_pass()
-    if not attempt.replaces():
-        sort = ForwardPass if attempt.traits.swapped.issuperset(replaced) else SeekingOriginals
-        return sort(attempt, route, replaces=sees_ops)
     if not replaced:
-        return ForwardPass(attempt, route, replaces=True)
+        return ForwardPass(attempt, route, replaces=sees_ops or attempt.replaces())
     forward = Substituting(attempt, route, replaces=True)
     forward.stand_ins = dict(replaced)
     if attempt.parameters.units:

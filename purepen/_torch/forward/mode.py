@@ -15,12 +15,8 @@ class PassMode(patches.Listener):
     """The part of a `ForwardPass` that the handlers in `ops.py` use."""
 
     def __init__(self, attempt: Attempt, route: Route) -> None:
-        self.attempt, self.route, self.seen, self.recorder = (
-            attempt,
-            route,
-            attempt.seen,
-            attempt.checkpoints.recorder,
-        )
+        self.attempt, self.route = attempt, route
+        self.seen, self.recorder = attempt.seen, attempt.checkpoints.recorder
 
     def call(self, ways: Sequence[Function], args: Arguments, kwargs: Keywords) -> Argument:
         """The first result of `ways` that is not `NotImplemented`. Inside a checkpoint, it is recorded."""

@@ -1,14 +1,12 @@
 """Passes that see each op's operands, since a module's own tensors are not the ones to use."""
 
 from collections.abc import Sequence
-from typing import Self
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
-from purepen._torch.compat import private, trees
+from purepen._torch.compat import private
 from purepen._torch.forward.ops import ASKING
 from purepen._torch.forward.passes import ForwardPass
 from purepen._torch.traits import Restart
@@ -69,31 +67,3 @@ class Substituting(ForwardPass):
                 swapped = swapped or list(values)
                 swapped[index] = new
         return values if swapped is None else type(values)(swapped)  # type: ignore[call-arg]
-
-
-class SeekingOriginals(ForwardPass):
-    """The first pass on a dict of `params`. It starts the call again if an op gets a module's own tensor."""
-
-    def __enter__(self) -> Self:
-        self._before = private.function_modes()
-        self.seen.swapped = frozenset(self.attempt.stand_ins.by_id)
-        private.push_function_mode(_Originals(self.seen.swapped))
-        return super().__enter__()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            super().__exit__(kind, error, traceback)
-        finally:
-            private.set_function_modes(self._before)
-
-
-class _Originals(TorchFunctionMode):
-    def __init__(self, ids: frozenset[int]) -> None:
-        self._ids = ids
-
-    def __torch_function__(
-        self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
-    ) -> Argument:
-        if not self._ids.isdisjoint(map(id, trees.leaves((args, kwargs)))):
-            raise Restart("substitutes")
-        return func(*args, **kwargs or {})
