@@ -76,7 +76,7 @@ class _Attempts:
             self._traits = self._traits._replace(initialises=True)
         if parameters.left_sharded and self._needs_all():
             parameters = self._parameters()
-        generators = Generators(options.key, data.device, with_host=self._is_first)
+        generators = Generators(options.key, data.device)
         while True:
             try:
                 if self._traits.initialises:

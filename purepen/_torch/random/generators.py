@@ -72,13 +72,12 @@ class Generators:
         is_unread: Whether the key is on a device, for which the host waits only if the critic draws.
     """
 
-    def __init__(self, key: Key, device: torch.device, *, with_host: bool = False) -> None:
-        """`with_host`, Python's and NumPy's generators can be rewound too, which takes time."""
+    def __init__(self, key: Key, device: torch.device) -> None:
         # A CUDA graph's replays draw from the generator that was captured.
         key, is_captured = key if key is None else xp.drawn_key(key), xp.is_capturing(device)
         self._key = None if is_captured or (isinstance(key, Tensor) and key.is_meta) else key
         self._start = None if is_captured else Position(device)
-        self._host = HostPosition() if with_host else None
+        self._host = HostPosition()
         self._forks: list[dict[torch.Generator, Tensor]] = []
         self._own: set[torch.Generator] = set()
         self.device, self.drew = device, False
@@ -116,7 +115,7 @@ class Generators:
         """Go back to the call's first position, so that a restart draws what the call would have drawn."""
         if (self._key is None or self.is_unread) and self._start and not self._start.is_current():
             self._start.restore()
-        if self._host and not self._host.is_current():
+        if not self._host.is_current():
             self._host.restore()
 
     def were_used(self) -> bool:

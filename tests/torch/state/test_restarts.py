@@ -6,6 +6,7 @@ import gc
 import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -75,6 +76,26 @@ def test_a_later_call_that_starts_again_advances_once_or_raises(size):
     with pytest.raises(ValueError, match="large buffer") if size > 2 else contextlib.nullcontext():
         step()
     assert critic.steps.mean() == 2
+
+
+@pytest.mark.parametrize(
+    "generator",
+    [random.random, np.random.rand, lambda: torch.rand(()).item()],
+    ids=["Python", "NumPy", "torch"],
+)
+def test_a_later_call_that_starts_again_draws_as_by_hand(generator):
+    def run(net, x):
+        scores = (x + generator()).sin().sum(1)
+        return torch.autograd.grad(scores.sum(), x, create_graph=True)[0].sum(1) if net.is_late else scores
+
+    def train(total):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        return [total().detach() for critic.is_late in (False, True, True)]
+
+    critic, x = Net(run), draw(4, 3)
+    options = {"kind": None, "loss": None, "extra": lambda real, _: real.mean()}
+    found = train(lambda: purepen.critic_loss(critic, None, x, **options)[0])
+    assert_same(found, train(lambda: critic(x.clone().requires_grad_()).mean()))
 
 
 def test_an_advancing_call_runs_a_lazy_module_once_for_each_batch():
