@@ -163,10 +163,7 @@ class TorchCritic:
 
     def _transcribed(self, data: Tree) -> Transcript:
         assert self._transcripts is not None
-        attempt, inputs = self.attempt, xp.flatten(data)[0]
-        self._transcripts.append(
-            Transcript(inputs, attempt.generators, enters_blocks=attempt.modules.is_first)
-        )
+        self._transcripts.append(Transcript(xp.flatten(data)[0], self.attempt.generators))
         return self._transcripts[-1]
 
     def vmapped(self, forward: Callable[..., Output], x: list[Tensor], arrays: list[Tensor]) -> Output:

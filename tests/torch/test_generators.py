@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import purepen
 from purepen._torch import arrays
@@ -207,6 +208,35 @@ def test_approx_r1_refuses_draws_that_it_cannot_repeat():
             torch.randn(8, 4),
             kind="approx-r1",
         )
+
+
+def in_a_checkpoint(block):
+    return lambda _, x: checkpoint(block, x, use_reentrant=False).sum(1)
+
+
+def test_approx_r1_repeats_the_draws_in_a_checkpoint_at_every_call(device):
+    own, x = torch.Generator(device), torch.randn(8, 4, dtype=torch.float64, device=device)
+    expected = purepen.penalty(linear_with(torch.zeros_like), None, x, kind="approx-r1", key=0)
+    critic = in_a_checkpoint(lambda x: x + torch.randn(x.shape, generator=own, device=device))
+    for _ in range(3):
+        torch.testing.assert_close(purepen.penalty(critic, None, x, kind="approx-r1", key=0), expected)
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        (lambda x: x + np.random.default_rng().normal(), "same random draws"),
+        (lambda x: x.bfloat16().float(), "rounding"),
+    ],
+    ids=["a draw", "half precision"],
+)
+def test_approx_r1_refuses_what_begins_in_a_checkpoint_at_a_later_call(later, message):
+    blocks, x = [torch.sin], torch.randn(8, 4)
+    critic = in_a_checkpoint(lambda x: blocks[-1](x))
+    purepen.penalty(critic, None, x, kind="approx-r1")
+    blocks.append(later)
+    with pytest.raises(ValueError, match=message):
+        purepen.penalty(critic, None, x, kind="approx-r1")
 
 
 def test_approx_r1_takes_a_python_number_that_comes_from_the_data():

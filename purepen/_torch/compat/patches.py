@@ -31,8 +31,8 @@ class Listener(TorchFunctionMode):
     def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
         raise NotImplementedError
 
-    def by_torch(self, checkpoint: Function) -> Function | None:
-        """What calls torch's own `checkpoint`, if that will do."""
+    def leaves_checkpoints_to_torch(self) -> bool:
+        """Whether torch's own non-reentrant `checkpoint` will do."""
         raise NotImplementedError
 
     def checkpointed(self, block: Function) -> Function:
@@ -133,8 +133,8 @@ def _checkpoint(original: Function) -> Function:
     def checkpoint(*args: Argument, **kwargs: Argument) -> Argument:
         if (mode := listener()) is None or not args or kwargs.get("use_reentrant") is not False:
             return original(*args, **kwargs)
-        if by_torch := mode.by_torch(original):
-            return unheard(by_torch, *args, **kwargs)
+        if mode.leaves_checkpoints_to_torch():
+            return unheard(original, *args, **kwargs)
         if _HAS_CHECKPOINT_IMPL:  # which takes the block's arguments as a tuple and a dict
             return mode.checkpointed(args[0])(*args[1], **args[2])
         given = {name: value for name, value in kwargs.items() if name not in options}

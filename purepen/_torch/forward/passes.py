@@ -5,7 +5,6 @@ Function, a gradient or forward mode inside the critic. Only a pass that `replac
 a checkpoint's block, is also a function mode and sees each op.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -24,7 +23,6 @@ from purepen._torch.distributed.ddp import refuse_sharded_activations
 from purepen._torch.forward import ops
 from purepen._torch.forward.mode import PassMode
 from purepen._torch.functions import checks, intermediates
-from purepen._torch.random import transcript
 from purepen._torch.route import Route
 from purepen._torch.rules.attention import nodes as attention
 from purepen._torch.rules.rule import Gradients
@@ -85,10 +83,9 @@ class ForwardPass(PassMode):
 
     # What `patches.py` reports:
 
-    def by_torch(self, checkpoint: Function) -> Function | None:
+    def leaves_checkpoints_to_torch(self) -> bool:
         """torch's own lasts for one derivative, and runs the block again as it is, within the call."""
-        will_do = self.route.order == 1 and not self.is_mode and self.attempt.can_rerun_blocks()
-        return functools.partial(transcript.as_one_op, checkpoint) if will_do else None
+        return self.route.order == 1 and not self.is_mode and self.attempt.can_rerun_blocks()
 
     def checkpointed(self, block: Function) -> Function:
         def recorded(*args: Argument, **kwargs: Argument) -> Argument:

@@ -19,15 +19,10 @@ _CONSTANTS = (int, float, slice, np.ndarray, np.generic, Number)
 
 
 class Transcript(OwnGenerators):
-    """The ops of a pass, with their constants. The draws of a NumPy generator or of the clock show here.
+    """The ops of a pass, with their constants. The draws of a NumPy generator or of the clock show here."""
 
-    Unless it `enters_blocks`, a checkpoint that torch runs counts as one op. A draw that cannot be repeated
-    would spoil that checkpoint by hand too.
-    """
-
-    def __init__(self, inputs: Sequence[Tensor], generators: Generators, *, enters_blocks: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], generators: Generators) -> None:
         super().__init__(generators)
-        self.enters_blocks = enters_blocks
         self._entries: list[object] = []
         self._read: list[tuple[int, object]] = []
         """The numbers that ops gave to Python, each with how many entries there were by then."""
@@ -38,15 +33,18 @@ class Transcript(OwnGenerators):
         self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Argument:
         results = super().__torch_function__(func, types, args, kwargs)
-        if func != private.reset_hooks:
-            with private.function_modes_off():
-                self._entries += [func, *filter(self._is_from_outside, trees.leaves((args, kwargs)))]
-                for leaf in trees.leaves(results):
-                    if isinstance(leaf, Tensor):
+        if func == private.reset_hooks:
+            return results
+        with private.function_modes_off():
+            self._entries.append(func)
+            self._entries += filter(self._is_from_outside, trees.leaves((args, kwargs) if kwargs else args))
+            for leaf in (results,) if type(results) is Tensor else trees.leaves(results):
+                if isinstance(leaf, Tensor):
+                    self.saw_half |= leaf.dtype in HALF
+                    if not leaf.requires_grad:
                         self._computed[id(leaf)] = leaf
-                        self.saw_half |= leaf.dtype in HALF
-                    elif isinstance(leaf, torch.Size) or self._is_from_outside(leaf):
-                        self._read.append((len(self._entries), leaf))
+                elif isinstance(leaf, torch.Size) or self._is_from_outside(leaf):
+                    self._read.append((len(self._entries), leaf))
         return results
 
     def matches(self, other: "Transcript") -> bool:
@@ -64,20 +62,9 @@ class Transcript(OwnGenerators):
     def _is_from_outside(self, value: object) -> bool:
         if not isinstance(value, Tensor):
             return isinstance(value, _CONSTANTS)
-        plain = value.is_cpu and value.layout is torch.strided and not is_wrapped(value)
-        return plain and not value.requires_grad and id(value) not in self._computed
-
-
-def as_one_op(checkpoint: Function, *args: Argument, **kwargs: Argument) -> Argument:
-    """Call torch's `checkpoint`, which the innermost mode may then not enter, if that is a transcript."""
-    modes = private.function_modes()
-    if not modes or not isinstance(transcript := modes[-1], Transcript) or transcript.enters_blocks:
-        return checkpoint(*args, **kwargs)
-    try:
-        private.set_function_modes(modes[:-1])
-        return transcript.__torch_function__(checkpoint, (), args, kwargs)
-    finally:
-        private.set_function_modes(modes)
+        if value.requires_grad or id(value) in self._computed:
+            return False
+        return value.is_cpu and value.layout is torch.strided and not is_wrapped(value)
 
 
 def _equal(a: Argument, b: Argument) -> bool:

@@ -39,7 +39,7 @@ class Modules:
         is_first: bool = False,
         initialising: bool = False,
     ) -> None:
-        self._advances, self.is_first, self._initialising = advances, is_first, initialising
+        self._advances, self._is_first, self._initialising = advances, is_first, initialising
         self.all: dict[int, nn.Module] = {}
         self.class_names: set[str] = set()
         self.recurrent = False
@@ -64,7 +64,7 @@ class Modules:
         if self._advances:
             if private.any_lazy(modules):
                 modules = list(itertools.filterfalse(private.is_lazy, modules))
-            self.at_start.save(modules, copies_large=self.is_first)
+            self.at_start.save(modules, copies_large=self._is_first)
 
     def prepare(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:
         """Give those of some kinds the attributes that they need, until the snapshot is restored."""
