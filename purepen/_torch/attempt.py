@@ -153,8 +153,9 @@ class Attempt:
         if id(module) not in self._entered:
             with private.function_modes_off():
                 modules = [part for part in submodules([module]) if id(part) not in self._entered]
-                is_prepared = self.traits.initialises or self.passes is Passes.ORDINARY
-                if not is_prepared and private.any_lazy(modules):
+                # It is too late to put a hook on the module that is being called.
+                is_lazy = private.any_lazy([module] if self.modules.initialising else modules)
+                if is_lazy and not (self.traits.initialises or self.passes is Passes.ORDINARY):
                     raise Restart("initialises")
                 sharding.refuse_closed_over(modules)
                 self._entered.update(map(id, modules))

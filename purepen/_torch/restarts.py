@@ -72,7 +72,8 @@ class _Attempts:
         self._traits = known.get(key) or CriticTraits(
             float16=data.dtype is torch.float16 and not parameters.units
         )
-        if parameters.lazy and not self._is_ordinary(problem):
+        is_one_pass = self._is_one_pass(problem)
+        if parameters.lazy and not is_one_pass:
             self._traits = self._traits._replace(initialises=True)
         if parameters.left_sharded and self._needs_all():
             parameters = self._parameters()
@@ -80,10 +81,13 @@ class _Attempts:
         while True:
             try:
                 if self._traits.initialises:
-                    attempt = self._start(parameters, generators, initialising=True)
+                    attempt = self._start(parameters, generators, advances=False, initialising=True)
                     _initialise(attempt, problem, self._any_dtype)
+                    _rewind(attempt)
                     parameters = self._parameters()
-                result = task(attempt := self._start(parameters, generators), problem)
+                advances = objective.advances_state
+                attempt = self._start(parameters, generators, advances=advances, initialising=is_one_pass)
+                result = task(attempt, problem)
                 if generators.is_unread and generators.were_used():
                     raise Restart("draws")
                 break
@@ -93,8 +97,8 @@ class _Attempts:
                 if not stop_compiling():  # unless the critic has just loaded Dynamo, as flex attention does
                     raise
             self._end()
-            generators.rewind()
             if self._attempt is not None:
+                _rewind(self._attempt)
                 if not self._is_first and self._attempt.modules.at_start.wrote_large():
                     known.pop(key, None)
                     raise _cannot_start_again()
@@ -116,17 +120,15 @@ class _Attempts:
             options.critic_fn, options.params, self._stays_sharded, takes_params=options.takes_params
         )
 
-    def _is_ordinary(self, problem: Problem) -> bool:
-        """Whether the call is a plain forward pass, in which lazy modules can initialise themselves."""
-        is_whole = not (
-            problem.is_split or isinstance(self._options.params, Mapping) or private.in_transform()
-        )
-        return self._objective.advances_state and self._may_shard and is_whole
+    def _is_one_pass(self, problem: Problem) -> bool:
+        """Whether each batch gets one plain forward pass, in which lazy modules can initialise themselves."""
+        kind, is_swapped = self._objective.kind, isinstance(self._options.params, Mapping)
+        is_paired = kind is not None and kind.term == "difference"
+        return self._may_shard and not (problem.is_split or is_paired or is_swapped or private.in_transform())
 
     def _start(
-        self, parameters: Parameters, generators: Generators, *, initialising: bool = False
+        self, parameters: Parameters, generators: Generators, *, advances: bool, initialising: bool
     ) -> Attempt:
-        advances = self._objective.advances_state and not initialising
         modules = Modules(
             parameters.modules, advances=advances, is_first=self._is_first, initialising=initialising
         )
@@ -164,6 +166,12 @@ def in_precision(problem: Problem, dtype: torch.dtype) -> Problem:
 def report(seen: Observations, objective: Objective) -> None:
     if seen.batch_norm and objective.warns_of_batch_norm:
         warn_batch_norm()
+
+
+def _rewind(attempt: Attempt) -> None:
+    """A lazy module keeps the weights that it drew, so those draws are spent."""
+    if not attempt.modules.initialised_any():
+        attempt.generators.rewind()
 
 
 def _cannot_start_again() -> UnsupportedCritic:

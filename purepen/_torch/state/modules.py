@@ -23,7 +23,7 @@ class Modules:
     Args:
         advances: Whether the call leaves them a new state.
         is_first: Whether it is the critic's first call, which is the likeliest to start again.
-        initialising: Whether the pass is there to initialise the lazy ones.
+        initialising: Whether the lazy ones may initialise themselves in a pass that is undone.
 
     Attributes:
         at_start: Their state as the call found it, if it `advances` that.
@@ -39,10 +39,10 @@ class Modules:
         is_first: bool = False,
         initialising: bool = False,
     ) -> None:
-        self._advances, self._is_first, self._initialising = advances, is_first, initialising
+        self._advances, self._is_first, self.initialising = advances, is_first, initialising
         self.all: dict[int, nn.Module] = {}
         self.class_names: set[str] = set()
-        self.recurrent = False
+        self.recurrent, self._lazy = False, list[nn.Module]()
         self.sparse: set[Tensor] = set()
         self.wrappers, self.scripted = ddp.Wrappers(), set[nn.Module]()
         self.at_start = Snapshot()
@@ -61,10 +61,15 @@ class Modules:
                 self.recurrent = True
             elif module.sparse:
                 self.sparse.update(module.parameters(recurse=False))
+        if private.any_lazy(modules):
+            self._lazy += filter(private.is_lazy, modules)
+            modules = list(itertools.filterfalse(private.is_lazy, modules))
         if self._advances:
-            if private.any_lazy(modules):
-                modules = list(itertools.filterfalse(private.is_lazy, modules))
             self.at_start.save(modules, copies_large=self._is_first)
+
+    def initialised_any(self) -> bool:
+        """Whether a lazy one has drawn its weights since it was added."""
+        return not all(map(private.is_lazy, self._lazy))
 
     def prepare(self, snapshot: Snapshot, modules: Sequence[nn.Module]) -> None:
         """Give those of some kinds the attributes that they need, until the snapshot is restored."""
@@ -77,7 +82,7 @@ class Modules:
 
     def initialised(self, snapshot: Snapshot, modules: list[nn.Module]) -> list[nn.Module]:
         """The modules whose state can be saved now. A lazy one of torch's follows once initialised."""
-        if not self._initialising:
+        if not (self.initialising and self._lazy):
             return modules
 
         def follow(module: nn.Module, args: object) -> None:

@@ -107,6 +107,55 @@ def test_an_advancing_call_runs_a_lazy_module_once_for_each_batch():
     assert critic[0].weight.grad.any()
 
 
+def growing(*layers):
+    """Its last child is for a later stage, and stays lazy."""
+    body = nn.Sequential(*layers, nn.Tanh(), nn.Linear(4, 1)).double()
+    return Net(lambda net, x: net.body(x), body=body, later=nn.LazyLinear(4))
+
+
+def three_steps(build, step):
+    torch.manual_seed(0)
+    critic, passes = build(), []
+    critic.register_forward_hook(lambda *_: passes.append(1))
+    return [step(critic).detach() for _ in range(3)], torch.rand(3), len(passes)
+
+
+def r1_by_hand(critic, x):
+    (gradient,) = torch.autograd.grad(critic(x := x.clone().requires_grad_()).sum(), x, create_graph=True)
+    return gradient.square().sum(1).mean()
+
+
+@pytest.mark.parametrize("passing", [lambda D: D, lambda D: lambda x: D(x)], ids=["a module", "closed over"])
+def test_a_penalty_runs_lazy_modules_once_and_draws_as_by_hand(passing):
+    def build():
+        return growing(nn.Dropout(), nn.LazyLinear(4), nn.Dropout())
+
+    x = draw(4, 3)
+    found = three_steps(build, lambda critic: purepen.penalty(passing(critic), None, x, kind="r1"))
+    assert_same(found, three_steps(build, lambda critic: r1_by_hand(critic, x)))
+
+
+def test_a_pass_that_initialises_nothing_spends_no_draws():
+    def build():
+        return growing(nn.Linear(3, 4), nn.Dropout())
+
+    x = draw(4, 3)
+    found = three_steps(build, lambda critic: purepen.value_and_grad(critic, None, x, kind="r1")[0])
+    assert_same(found[:2], three_steps(build, lambda critic: r1_by_hand(critic, x))[:2])
+
+
+def test_a_call_that_starts_again_does_not_reuse_the_draws_of_a_lazy_module():
+    def run(net, x):
+        return torch.autograd.grad(net.field(x).tanh().sum(), x, create_graph=True)[0].sum(1)
+
+    def build():
+        return Net(run, field=nn.LazyLinear(4, dtype=torch.float64))
+
+    x, options = draw(4, 3), {"kind": None, "loss": None, "extra": lambda real, _: real.mean()}
+    found = three_steps(build, lambda critic: purepen.critic_loss(critic, None, x, **options)[0])
+    assert_same(found, three_steps(build, lambda critic: critic(x.clone().requires_grad_()).mean()))
+
+
 def test_what_is_remembered_does_not_keep_the_critic_alive():
     critic = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 1))
     purepen.penalty(critic, None, torch.randn(4, 3), kind="r1")
