@@ -48,7 +48,7 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     custom = checks.custom_nodes(nodes) if is_eager() else []
     is_large = is_eager() and pays(nodes)
     order = pruning.parents_first(nodes) if is_large else []
-    prunes = is_large and pruning.is_safe(nodes) and not pruning.has_computed_bias(order, last)
+    prunes = is_large and pruning.is_safe(nodes, last) and not pruning.has_computed_bias(order, last)
     rules = rules_for(is_last=False, prunes=prunes, is_large=is_large)
     with Hooks(rules) as hooks, recorded.checked(custom) if custom else NO_CHANGE:
         found = _run(backward, hooks.put_on(nodes) + custom)

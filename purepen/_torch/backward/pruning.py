@@ -21,11 +21,16 @@ from purepen._torch.rules.rule import Gradients
 Order = list[tuple[Node, list[Node]]]
 """A graph's nodes, each with its parents, and after them."""
 
-_RESCALES = re.compile(r"Mul|Div|ToCopy|View|Reshape|Unsqueeze|Squeeze|Expand|Slice|Select|TBack")
+_RESCALES = re.compile(r"Mul|Div|ToCopy|View|Reshape|Unsqueeze|Squeeze|Expand|TBack")
 
 
-def is_safe(nodes: Collection[Node]) -> bool:
-    """Whether dense zeros will do. They would make a sparse embedding's gradient dense."""
+def is_safe(nodes: Collection[Node], ends: Collection[Node] = ()) -> bool:
+    """Whether dense zeros at the leaves and `ends` will do.
+
+    They would make a sparse embedding's gradient dense, and miss the other parts of an input that was split.
+    """
+    if any(end is not None and len(private.output_shapes(end)) > 1 for end in ends):
+        return False
     return not any(map(private.has_sparse_gradient, [n for n in nodes if type(n) in private.EMBEDDINGS]))
 
 
@@ -74,8 +79,13 @@ def with_zeros(
     everything = functools.reduce(operator.or_, owing.values())
     others = [tensor if everything >> bit & 1 else None for bit, tensor in enumerate(tensors.values())]
     with torch.enable_grad():
-        found = PurepenZeros.apply(list(owing.values()), *map(results.__getitem__, owing), *others)
-    return list((dict(enumerate(results)) | dict(zip(owing, found, strict=True))).values())
+        return _owing(results, owing, others)
+
+
+def _owing(results: Gradients, owed: dict[int, int], others: Gradients) -> Gradients:
+    """`results`, of which those at the places in `owed` send zeros to some of the `others`."""
+    found = PurepenZeros.apply(list(owed.values()), *map(results.__getitem__, owed), *others)
+    return list((dict(enumerate(results)) | dict(zip(owed, found, strict=True))).values())
 
 
 def parents_first(nodes: Collection[Node]) -> Order:
@@ -105,11 +115,13 @@ class PurepenZeros(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *tangents: Tensor | None) -> Gradients:
-        chosen = 0
-        for owed, tangent in zip(ctx.owed, tangents, strict=True):
-            chosen |= 0 if tangent is None else owed
-        zeros = {bit: torch.zeros_like(t) for bit, t in enumerate(ctx.others) if chosen >> bit & 1}
-        if zeros and torch.is_grad_enabled():  # as torch's do, these zeros depend on the same tensors
-            again = PurepenZeros.apply([chosen] * len(zeros), *zeros.values(), *ctx.others)
-            zeros = dict(zip(zeros, again, strict=True))
-        return None, *tangents, *map(zeros.get, range(len(ctx.others)))
+        owing = {n: ctx.owed[n] for n, tangent in enumerate(tangents) if tangent is not None}
+        chosen = functools.reduce(operator.or_, owing.values(), 0)
+        found = [
+            *tangents,
+            *(torch.zeros_like(t) if chosen >> n & 1 else None for n, t in enumerate(ctx.others)),
+        ]
+        if chosen and torch.is_grad_enabled():  # as torch's do, these results depend on the same tensors
+            owing |= {n: chosen for n in range(len(tangents), len(found)) if found[n] is not None}
+            found = list(_owing(found, owing, ctx.others))
+        return None, *found

@@ -158,7 +158,9 @@ def verdict_on(function: type[Function], args: Arguments) -> Verdict:
 
 
 def _as_setting(arg: object) -> Hashable:
-    """What may choose another way through a Function: a flag, a name or a small number, but not a size."""
+    """What may choose another way through a Function: a flag, a name, a small int, or a float's 0 or 1."""
+    if isinstance(arg, float):
+        return arg == 0, arg == 1
     is_choice = isinstance(arg, str | enum.Enum | None) or (isinstance(arg, int) and abs(arg) < 16)
     return (arg,) if is_choice else _is_tracked(arg)
 

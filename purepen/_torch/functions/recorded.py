@@ -47,17 +47,19 @@ def _check(results: Gradients, given: Gradients) -> None:
 def _refuse_intermediates(node: Node, results: Gradients) -> None:
     """Raise if the node kept a value that its forward computed, which to autograd is a constant.
 
-    Such a value has no graph, is not one of the operands that have none, has a row for each of an operand's,
-    and takes more values than a mask does.
+    Such a value has no graph, is not one of the operands that have none, has a row for each of an operand's
+    or a number for each of its features, and takes more values than a mask does.
     """
     kept = [*getattr(node, "saved_tensors", ()), *pytree.tree_leaves(getattr(node, "__dict__", {}))]
     operands = sum(parent is None for parent, _ in node.next_functions)
+    labels = {id(t) for t in kept if isinstance(t, Tensor) and t.dtype in (torch.int64, torch.int32)}
+    operands = max(operands - len(labels), 0)
     shapes = [*(result.shape for result in results if result is not None), *private.output_shapes(node)]
     floats = [t for t in kept if xp.is_float(t) and not t.requires_grad and t.numel()]
     constants = {id(t) if t.shape in shapes else t.shape: t for t in floats}  # a filter and its flip are one
     if len(constants) <= operands:
         return
-    suspects = [t for t in constants.values() if any(_has_rows_of(t, shape) for shape in shapes)]
+    suspects = [t for t in constants.values() if any(_may_be_of(t, shape) for shape in shapes)]
     masks = sum(not _is_graded(suspect) for suspect in suspects)
     if len(constants) - masks > operands and len(suspects) > masks:
         raise UnsupportedCritic(
@@ -68,9 +70,10 @@ def _refuse_intermediates(node: Node, results: Gradients) -> None:
         )
 
 
-def _has_rows_of(constant: Tensor, shape: Sequence[int]) -> bool:
+def _may_be_of(constant: Tensor, shape: Sequence[int]) -> bool:
     rows = list(itertools.accumulate(shape, operator.mul))
-    return constant.ndim > 0 and constant.shape[0] in rows and constant.numel() in rows
+    has_rows = constant.ndim > 0 and constant.shape[0] in rows and constant.numel() in rows
+    return has_rows or (constant.squeeze().ndim == 1 and constant.numel() in shape)
 
 
 def _is_graded(constant: Tensor) -> bool:

@@ -139,6 +139,31 @@ def test_zeros_and_none_are_torchs():
 
 
 @pytest.mark.usefixtures("either_size")
+def test_zeros_are_torchs_after_a_jvp_by_two_backward_passes():
+    def step(grad, net):
+        scores = net(x := data(3, 2, 6, 6).requires_grad_())
+        (vjp,) = grad(scores, x, v := torch.zeros_like(scores, requires_grad=True), create_graph=True)
+        grad(vjp, v, torch.ones_like(x), create_graph=True)[0].square().sum().backward()
+        return x.grad
+
+    assert_same(*both(step, rectified()))
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize(
+    "columns", [lambda x: x.split(1, 1), lambda x: (x[:, :1], x[:, 1:])], ids=["split", "sliced"]
+)
+def test_a_second_derivative_by_columns_of_the_input(columns):
+    def step(grad, net):
+        x, t = columns(data(5, 2).requires_grad_())
+        u = net(torch.cat([x, t], 1)).sum()
+        alone, together = (grad(u, ends, create_graph=True)[0].sum() for ends in ([x], [x, t]))
+        return [grad(u_x, end, create_graph=True) for u_x in (alone, together) for end in (x, t)]
+
+    assert_same(*both(step, nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 1)).double()))
+
+
+@pytest.mark.usefixtures("either_size")
 def test_the_laplacian_of_a_piecewise_linear_net_is_a_zero_that_can_be_trained_on():
     def step(grad, net):
         x = data(3, 2, 6, 6).requires_grad_()
@@ -269,6 +294,40 @@ def test_a_function_that_keeps_an_intermediate_value_is_refused(compute):
 def test_one_that_keeps_a_mask_or_a_filter_is_not(compute):
     scores, x = keeping(compute, lambda x, taps, kept: x.cos() * kept)
     assert_same(grad(scores, x, create_graph=True), torch.autograd.grad(scores, x))
+
+
+def test_a_statistic_of_each_feature_is_an_intermediate_value():
+    class Columns(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, norms := x.norm(dim=0))
+            return x / norms
+
+        @staticmethod
+        def backward(ctx, g):
+            x, norms = ctx.saved_tensors
+            return g / norms - x * (g * x).sum(0) / norms**3
+
+    x = data(8, 5).requires_grad_()
+    with pytest.raises(purepen.UnsupportedCritic, match="Columns uses a value"):
+        grad(Columns.apply(x).sum(), x, create_graph=True)
+
+
+def test_labels_do_not_account_for_an_intermediate_value():
+    class CrossEntropy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, labels):
+            ctx.save_for_backward(logits.softmax(1), labels)
+            return F.cross_entropy(logits, labels, reduction="sum")
+
+        @staticmethod
+        def backward(ctx, g):
+            weights, labels = ctx.saved_tensors
+            return g * (weights - F.one_hot(labels, 5)), None
+
+    x = data(4, 5).requires_grad_()
+    with pytest.raises(purepen.UnsupportedCritic, match="CrossEntropy uses a value"):
+        grad(CrossEntropy.apply(x, torch.arange(4)), x, create_graph=True)
 
 
 def test_an_intermediate_value_is_told_from_a_constant_of_its_shape():

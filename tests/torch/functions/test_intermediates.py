@@ -227,3 +227,13 @@ def test_each_mode_and_each_output_of_a_function_is_tried():
     modal = function("Modal", forward, lambda ctx, g, h: (2 * g + h * ctx.slope, None))
     check(op_case("", lambda x: modal.apply(x, 0)[1], torch.clone), "yes")
     check(op_case("", lambda x: modal.apply(x, 1)[1], torch.sin, culprit="Modal"), "raises")
+
+
+def test_a_function_is_tried_again_once_its_effect_fades_in():
+    def forward(ctx, x, gain):
+        ctx.slope = 1 + gain * x.cos() if gain else 1.0
+        return x + gain * x.sin()
+
+    fading = function("Fading", forward, lambda ctx, g: (g * ctx.slope, None))
+    check(op_case("", lambda x: fading.apply(x, 0.0), torch.clone), "yes")
+    check(op_case("", lambda x: fading.apply(x, 0.5), lambda x: x + 0.5 * x.sin()), "yes")
