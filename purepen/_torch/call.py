@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from purepen._core.arrays import Array, Tree
+from purepen._core.errors import UnsupportedCritic
 from purepen._core.objectives import Objective
 from purepen._core.options import Options
 from purepen._core.problem import Problem
@@ -18,7 +19,7 @@ from purepen._torch.backward import merge
 from purepen._torch.backward.second import Backward
 from purepen._torch.compat import private
 from purepen._torch.eager import EagerCritic
-from purepen._torch.engine import Engine, Result, block_for, on_leaves, run_objective
+from purepen._torch.engine import Engine, Result, block_for, has_hooked_input, on_leaves, run_objective
 from purepen._torch.parameters import Parameters
 from purepen._torch.restarts import perform
 from purepen._torch.route import Route
@@ -119,6 +120,12 @@ class TorchCall:
         return result.value, by_tensor(result, None, attempt.stand_ins.tensors)
 
     def bind(self, attempt: Attempt, problem: Problem, stand_ins: StandIns) -> Attempt:
+        is_cut = problem.is_split or self.options.backend == "jax"
+        if is_cut and stand_ins.asked is None and has_hooked_input(problem, {}):
+            raise UnsupportedCritic(
+                'The input has a gradient hook, which chunk_size, method="vmap" and backend="jax" would not '
+                "apply to the input gradient. Leave out the option, or the hook."
+            )
         route = self.route()
         is_large = route.is_large or route.compiles or merge.pays(problem.data, stand_ins.tensors)
         return attempt.bound(stand_ins, route._replace(is_large=is_large, fills_grad=stand_ins.asked is None))

@@ -75,7 +75,16 @@ class EagerCritic(TorchCritic):
                 output = self.vmapped(functools.partial(self.forward, order=2), x, arrays)
         with autocast_off(x[0].device), self.backward.guarded():
             gradients, output = self._input_gradients(output, x, cotangent, is_constant=is_constant)
+        if self.attempt.inputs:
+            gradients = list(map(self._after_hooks, gradients, x))
         return term(gradients, output)
+
+    def _after_hooks(self, gradient: Tensor, leaf: Tensor) -> Tensor:
+        """The gradient as the hooks leave it that the caller's own tensor has, and its leaf lacks."""
+        own = self.attempt.stand_ins.origins.get(leaf)
+        if own is None or not private.hooks_of(own):
+            return gradient
+        return _gradients([own], [own], [gradient], keep=True, record=self.backward.differentiates)[0]
 
     def _input_gradients(
         self, output: Output, x: list[Tensor], cotangent: Cotangent | None, *, is_constant: bool

@@ -1,7 +1,7 @@
 """What an engine is, and the steps that all of them share."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from purepen._core.problem import Problem
 from purepen._torch import arrays as xp
 from purepen._torch.attach import Pullback, Stored
 from purepen._torch.attempt import Attempt, Passes
+from purepen._torch.compat import private
 from purepen._torch.forward.choice import as_a_pass
 from purepen._torch.split.interaction import advance_as_whole_batch
 from purepen._torch.state.stand_ins import leaf_for
@@ -49,6 +50,17 @@ def on_leaves(attempt: Attempt, problem: Problem, *, only_scalars: bool = False)
     attempt.inputs = list(leaves.values())
     attempt.stand_ins.origins.update(zip(attempt.inputs, trainable, strict=True) if is_owed else ())
     return attempt, problem._replace(batches=problem.batches if only_scalars else batches, scalars=scalars)
+
+
+def has_hooked_input(problem: Problem, origins: Mapping[Tensor, Tensor]) -> bool:
+    """Whether an input gradient is taken by a tensor of the caller's that has a hook, which may change it."""
+    objective = problem.objective
+    return objective.takes_input_gradient and any(
+        private.hooks_of(origins.get(x, x))
+        for evaluation, batch in zip(problem.evaluations, problem.batches, strict=True)
+        if evaluation.place in objective.penalised and evaluation.place in ("real", "fake")
+        for x in batch.x
+    )
 
 
 def block_for(attempt: Attempt, problem: Problem) -> Attempt:

@@ -336,3 +336,40 @@ def test_unrolled_descent_raises_and_is_right_in_torch_func_in_jax_and_by_the_re
     with jax.enable_x64(True):
         in_jax = jax.grad(unrolled)(*(jnp.asarray(t.tolist()) for t in (w, start)), jnp.tanh)
     assert_same(torch.tensor(in_jax.tolist(), dtype=w.dtype), expected)
+
+
+def hooked(computed=False):
+    """Points whose second coordinate is fixed, as some atoms of a molecule are."""
+    leaf = draw(6, 2).requires_grad_()
+    x = 2 * leaf if computed else leaf
+    x.register_hook(lambda g: g * g.new_tensor([1.0, 0.0]))
+    return leaf, x
+
+
+def squares(_, g):
+    return g.square().sum()
+
+
+@pytest.mark.parametrize("computed", [False, True], ids=["a leaf", "computed"])
+@pytest.mark.parametrize("laplacian", [False, True])
+def test_a_hook_on_x_acts_on_the_input_gradient(computed, laplacian):
+    net, (leaf, x) = Field(), hooked(computed)
+    loss = (lambda _, g: forgiving(g.square(), x).square().sum()) if laplacian else squares
+    totals = purepen.gradient_loss(net, None, x, loss=loss, score=first)[0], by_hand(net, x, loss)
+    assert_same(*([total, *grad(total, [leaf, net.inner.weight], retain_graph=True)] for total in totals))
+
+
+def test_a_hook_on_x_that_comes_later_is_not_compiled_away():
+    net, (_, x) = Field(), hooked()
+    options = {"loss": squares, "score": first, "compile": True}
+    with inductor.left_out():
+        for _ in range(2):
+            purepen.gradient_loss(net, None, x.detach().requires_grad_(), **options)
+        with pytest.warns(UserWarning, match="input has a gradient hook"):
+            assert_same(purepen.gradient_loss(net, None, x, **options)[0], by_hand(net, x, squares))
+
+
+@pytest.mark.parametrize("options", [{"chunk_size": 2}, {"method": "vmap"}, {"backend": "jax"}], ids=str)
+def test_an_option_that_would_skip_a_hook_on_x_raises(options):
+    with pytest.raises(purepen.UnsupportedCritic, match="gradient hook"):
+        purepen.gradient_loss(Field(), None, hooked()[1], loss=squares, score=first, **options)

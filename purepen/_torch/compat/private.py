@@ -52,6 +52,7 @@ running_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 # Whether a tensor belongs to a torch.func transform.
 is_wrapped: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+is_vmapped: Callable[[Tensor], bool] = torch._C._functorch.is_batchedtensor
 
 # Each thread numbers its nodes in order of creation, which tells a call's graph from older ones.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr

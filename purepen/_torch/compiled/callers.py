@@ -26,7 +26,7 @@ from purepen._torch.compiled.causes import Uncompilable, cause_of
 from purepen._torch.compiled.program import CompileMode, Program, Solution
 from purepen._torch.compiled.replay import named
 from purepen._torch.distributed import libraries
-from purepen._torch.engine import Result, block_for
+from purepen._torch.engine import Result, block_for, has_hooked_input
 from purepen._torch.parameters import Parameters
 from purepen._torch.random.generators import Generators, Position, rewound
 from purepen._torch.restarts import report
@@ -50,6 +50,8 @@ class FullCaller:
         outer, problem = self._outer, self._problem
         if outer.parameters.units:
             raise Uncompilable("torch cannot capture FSDP2's hooks")
+        if has_hooked_input(problem, outer.stand_ins.origins):
+            raise Uncompilable("its input has a gradient hook")
         block = outer.block(Passes.TRIAL) if problem.is_split else block_for(outer, problem)
         with block as self._attempt, self._attempt.settings.unchanged(), torch.enable_grad():
             arguments = _arguments(
@@ -125,6 +127,8 @@ class RepeatCaller:
     def outcome(self, script: Script) -> Outcome | None:
         """The script's outcome, or None if it takes a `FullCaller`."""
         options, problem = self._options, self._problem
+        if has_hooked_input(problem, {}):
+            return None
         leading = (options.params,) if options.takes_params else ()
         try:
             if (trees := script.run(self, _arguments(script, options.critic_fn, leading, problem))) is None:

@@ -92,6 +92,14 @@ def _hooking(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) 
     return NotImplemented
 
 
+def _requires_grad(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
+    """Under `vmap`, torch says no of every activation, so a hook on its gradient would be left out."""
+    tensor = args[0]
+    while private.is_vmapped(tensor):
+        tensor = torch.func.debug_unwrap(tensor, recurse=False)
+    return func(tensor)
+
+
 def _differentiating(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
     """The pass is to hear of the backward pass within this op."""
     try:
@@ -217,6 +225,7 @@ _HANDLERS: dict[Function, Handler] = {
     **dict.fromkeys((_DATA, _ATTRIBUTES["grad"].__get__, _ATTRIBUTES["_base"].__get__), _unguarded_alias),
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward), _differentiating),
     _ATTRIBUTES["data"].__set__: _rebinding,
+    _ATTRIBUTES["requires_grad"].__get__: _requires_grad,
     F.multi_head_attention_forward: _multi_head,
     private.mask_is_left_aligned: lambda *_: False,
     private.flatten_rnn_weights: lambda *_: None,

@@ -70,6 +70,14 @@ def test_a_gradient_hook_sees_the_loss_s_own_backward_pass(hook):
     assert_same(torch.autograd.grad(total, (w, v)), torch.autograd.grad(by_hand, (w, v)))
 
 
+@pytest.mark.parametrize("kind", ["r1", "approx-r1", None])
+def test_vmap_refuses_a_backward_hook_however_often_it_differentiates(kind):
+    critic = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 1))
+    critic[1].register_full_backward_hook(lambda module, results, given: (-results[0],))
+    with pytest.raises(purepen.UnsupportedCritic, match='method="batch"'):
+        purepen.critic_loss(critic, None, *torch.randn(2, 5, 4), kind=kind, method="vmap")
+
+
 def test_a_custom_op_whose_backward_has_no_derivative_is_named():
     @torch.library.custom_op("purepen_tests::wave", mutates_args=())
     def wave(x: torch.Tensor) -> torch.Tensor:
