@@ -81,7 +81,8 @@ class Attempt:
         is_own = self.passes is Passes.ORDINARY and not (self.stand_ins.by_id or private.in_transform())
         self.snapshot, self._held = Snapshot(keeps_cached=is_own), dict[int, Tensor]()
         self.open.append(self.snapshot)
-        self.checkpoints = Checkpoints(self.held, self.seen, self.generators.device)
+        device, is_on = self.generators.device, not self.traits.keeps_blocks
+        self.checkpoints = Checkpoints(self.held, self.seen, device, is_on=is_on)
         self.first_node, self._entered = private.next_node_number(), set(self.modules.all)
         self._enter(list(self.modules.all.values()), is_first=True)
         return self

@@ -33,6 +33,7 @@ class Observations:
         written: The tensors, besides its modules' state, that a probe saw the critic overwrite.
         inputs: The leaves of ours at which a spent graph began. Only a stored tensor keeps one alive.
         leaked: An extra pass left a number where that cannot be undone, such as in a global.
+        strays: The tensors that it left there, by their ids. They are not of the batch.
         others: The critic used a trainable tensor whose gradient was not asked for.
         functions: The names of the custom Functions whose `apply` a pass has heard of.
         float16: An op returned float16.
@@ -50,6 +51,7 @@ class Observations:
     written: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
     inputs: list[weakref.ref[Tensor]] = dataclasses.field(default_factory=list)
     leaked: bool = False
+    strays: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     others: bool = False
     functions: set[str] = dataclasses.field(default_factory=set)
     float16: bool = False
@@ -68,10 +70,11 @@ class CriticTraits(NamedTuple):
         initialises: A lazy module must see data once before it has parameters.
         warms_up: The first of approx-r1's two passes differs from the next, as when it fills a cache.
         draws: The critic draws random numbers, so a key on the device must be read.
-        inner_gradient: The critic takes a gradient by its input, so every pass needs a graph.
+        inner_gradient: The critic or a loss takes a gradient, so every pass needs its whole graph.
         replaces: The forward pass itself must change, as for a fused attention kernel's dropout.
         float16: The backward passes must be scaled, which `torch.func` and sharded parameters do not allow.
         stores: The critic keeps a tensor of its passes, which must not keep their activations.
+        keeps_blocks: The critic does something to a checkpoint's result that a replay would miss.
         gathers_all: The critic uses a sharded parameter outside its FSDP2 unit.
     """
 
@@ -81,6 +84,7 @@ class CriticTraits(NamedTuple):
     replaces: bool = False
     float16: bool = False
     stores: bool = False
+    keeps_blocks: bool = False
     gathers_all: bool = False
     warms_up: bool = False
 

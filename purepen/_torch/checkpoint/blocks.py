@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,22 @@ from purepen._torch.route import Route
 from purepen._torch.traits import Observations
 
 _COPIED = 2**12
+_Base: TypeAlias = weakref.ref[Tensor] | None
+
+
+class _Result(NamedTuple):
+    """A result of a replaced block. If the block gave a view, its `base` has kept the block's own graph."""
+
+    tensor: Tensor
+    version: int
+    base: _Base
+    first_node: int
+
+    def is_bypassed(self) -> bool:
+        """A hook on it would not see the block's own uses of it, nor would the base's graph show a write."""
+        if self.base and self.base() is not None and private.version(self.tensor) != self.version:
+            return True
+        return bool(private.hooks_of(self.tensor))
 
 
 class Checkpoints:
@@ -27,16 +45,26 @@ class Checkpoints:
     """
 
     def __init__(
-        self, held: Callable[[], Mapping[int, Tensor]], seen: Observations, device: torch.device
+        self,
+        held: Callable[[], Mapping[int, Tensor]],
+        seen: Observations,
+        device: torch.device,
+        *,
+        is_on: bool,
     ) -> None:
         """`held` gives the critic's own tensors, by their address."""
         self._seen, self.recorder = seen, Recorder(device, functools.partial(_is_state, held))
+        self._is_on, self._results = is_on, list[_Result]()
 
     def begin(self, route: Route) -> Span | None:
-        is_wanted = (
-            route.order and not route.compiles and torch.is_grad_enabled() and not self.recorder.is_inside
-        )
-        return self.recorder.open() if is_wanted and not private.in_forward_mode() else None
+        is_wanted = self._is_on and route.order and not route.compiles and torch.is_grad_enabled()
+        is_possible = not (self.recorder.is_inside or private.in_forward_mode())
+        return self.recorder.open() if is_wanted and is_possible else None
+
+    def were_bypassed(self) -> bool:
+        """Whether the pass that has just ended did something to a block's result that a replay would miss."""
+        results, self._results = self._results, []
+        return any(map(_Result.is_bypassed, results))
 
     def end(self, span: Span | None, result: Tree) -> Tree:
         """`result`, from the new node if there can be one. No mode of ours may be watching."""
@@ -57,13 +85,24 @@ class Checkpoints:
             return result, "returns two views of the same elements"  # the new node would not know
         recorder.erase(span)
         self._seen.redraws |= tape.draws
+        bases = [weakref.ref(private.base_of(t)) if private.is_view(t) else None for t in outputs]
         replay = functools.partial(
             private.apply, PurepenRecomputed, recipe(tape, None if is_transformed else _cut(outputs))
         )
         found = recorder.call(replay, *span.tensors)
+        if recipe is Recipe:
+            self._watch(span, found, bases)
         new = {id(old): tensor for old, tensor in zip(outputs, found, strict=True) if tensor is not old}
         leaves = [new.get(id(leaf), leaf) for leaf in leaves]
         return pytree.tree_unflatten(leaves, structure) if new else result, None
+
+    def _watch(self, span: Span, results: Sequence[Tensor], bases: Sequence[_Base]) -> None:
+        """These take the place of the results of the blocks within, which must be freed."""
+        watched = self._results
+        while watched and watched[-1].first_node >= span.first_node and not watched[-1].is_bypassed():
+            watched.pop()
+        for tensor, base in zip(results, bases, strict=True):
+            watched.append(_Result(tensor, private.version(tensor), base, span.first_node))
 
 
 def _is_state(held: Callable[[], Mapping[int, Tensor]], tensor: Tensor) -> bool:
@@ -101,4 +140,7 @@ def _has_distinct_elements(sizes: Sequence[int], strides: Sequence[int]) -> bool
 
 def _cut(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Detach the outputs. Where it can, each stays the same object, which a hook may have caught."""
-    return [tensor.detach() if private.is_view(tensor) else tensor.detach_() for tensor in outputs]
+    cut = [tensor.detach() if private.is_view(tensor) else tensor.detach_() for tensor in outputs]
+    for old, new in zip(outputs, cut, strict=True):
+        vars(new).update(vars(old) | vars(new))
+    return cut

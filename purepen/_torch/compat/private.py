@@ -186,6 +186,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(view: Tensor) -> Any:
+    return view._base
+
+
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place. An inference tensor cannot be, outside `inference_mode`."""
     tensor = plain(tensor)

@@ -50,6 +50,8 @@ class ForwardPass(PassMode):
             private.set_function_modes(self._below)
         elif isinstance(error, torch.OutOfMemoryError) and not self.attempt.traits.replaces:
             raise Restart("replaces")  # attention may have made its whole matrix
+        if error is None and self.attempt.checkpoints.were_bypassed():
+            raise Restart("keeps_blocks")
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None

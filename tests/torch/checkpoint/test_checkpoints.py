@@ -50,6 +50,28 @@ def several_outputs(net, h, wrap):
     return first * rest["b"] * count + same
 
 
+def hooked_result(net, h, wrap):
+    y = wrap(lambda h: net.a(h).tanh())(h)
+    if y.requires_grad:
+        y.register_hook(lambda g: g if g is None else g / 10)
+    return y
+
+
+def view_carried_out(net, h, wrap):
+    caught = []
+    y = wrap(lambda h: caught.append(net.a(h[None])) or caught[-1])(h)
+    y += net.b(h)
+    return (y.tanh() + caught[0].sin())[0]
+
+
+def tagged_view(net, h, wrap):
+    def block(h):
+        (y := net.a(h[None])).gain = 3
+        return y
+
+    return (y := wrap(block)(h))[0].sin() * y.gain
+
+
 def closed_over(net, h, wrap):
     later = net.b(h).sin()  # it descends from the block's argument
     return wrap(lambda h: net.a(h * later).tanh() + later)(h)
@@ -176,6 +198,9 @@ CASES = {
     "a tensor filled by NumPy": Case(filled_by_numpy, False),
     "vmap inside": Case(simply(lambda net, h: torch.vmap(net.a)(h.sin()).sin())),
     "a gradient hook": Case(hooked, False),
+    "a gradient hook on the result": Case(hooked_result, False),
+    "a view that is carried out and overwritten": Case(view_carried_out, False),
+    "a view with an attribute": Case(tagged_view),
 }
 
 
