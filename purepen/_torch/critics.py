@@ -201,6 +201,7 @@ def output_aside(attempt: Attempt, evaluation: Evaluation, x: list[Tensor], arra
         output = TorchCritic(trial, evaluation, "batch").untracked(x, arrays)
     output = xp.tree_map(Tensor.clone, output)
     attempt.seen.leaked |= leaks.leaked
+    attempt.seen.strays |= leaks.survivors
     return output
 
 

@@ -106,6 +106,7 @@ class EagerCritic(TorchCritic):
                 functions.check_first_pass(custom)
             is_scored = self.evaluation.place in backward.objective.scored
             may_merge = is_scored and is_constant and attempt.route.is_large and self.method == "batch"
+            may_merge = may_merge and not attempt.traits.inner_gradient
             merged = merge.Merge(output.scores, x, part, seen) if may_merge else None
             gradients = self._with_rules(scores, x, weights, part, merged)
             if custom:  # a backward may read a tensor that its forward did not

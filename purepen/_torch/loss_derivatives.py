@@ -23,9 +23,11 @@ from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.attempt import Attempt
-from purepen._torch.compat import messages, private
+from purepen._torch.compat import messages, private, trees
 from purepen._torch.compat.private import Node, pytree
+from purepen._torch.traits import Restart
 
+_MERGED = "sharing the penalty's backward pass", "Compute that loss in extra="
 _BY_HAND = "or run the network yourself, and take its gradients with purepen.autograd.grad"
 
 
@@ -102,7 +104,7 @@ class _Watched(OnPacked):
             return "the scaling that float16 needs", "Use bfloat16 or float32"
         is_of_scores = self.name == "loss" and not self.problem.objective.shows_gradients
         if is_of_scores and any(_cloned_leaf(scores) is not None for scores in arguments):
-            return "sharing the penalty's backward pass", "Compute that loss in extra="
+            return _MERGED
         return None
 
 
@@ -131,6 +133,12 @@ class _Derivatives(TorchFunctionMode):
         kwargs = kwargs or {}
         if copies := self.function.copies:
             args, kwargs = pytree.tree_map(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
+        strays = self.function.attempt.seen.strays
+        if strays and not strays.keys().isdisjoint(map(id, trees.tensors((args, kwargs)))):
+            raise UnsupportedCritic(
+                f"{self.function.name} reads a tensor that the critic stored in a trial pass, which purepen "
+                "runs before it splits the batch. Have critic_fn return that tensor, or leave out the option."
+            )
         if func is torch.autograd.grad:
             return self._grad(*args, **kwargs)
         if func is torch.autograd.backward or func is Tensor.backward:
@@ -183,7 +191,8 @@ class _Derivatives(TorchFunctionMode):
         ends = _nodes(inputs)
         own = range(self.first_node, private.next_node_number())
         if self.cut and not all(private.node_number(end) in own for end in ends):
-            raise self._refusal(*self.cut)
+            may_restart = self.cut is _MERGED and not self.function.attempt.traits.inner_gradient
+            raise Restart("inner_gradient") if may_restart else self._refusal(*self.cut)
         parameters = _nodes(self.function.attempt.parameters.tensors)
         if set(graph.behind(_nodes(self.detached))).intersection(ends).difference(parameters):
             raise self._refusal("detach=True or detach_args=True", "Pass False")

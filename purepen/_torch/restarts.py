@@ -132,7 +132,9 @@ class _Attempts:
         modules = Modules(
             parameters.modules, advances=advances, is_first=self._is_first, initialising=initialising
         )
+        strays = {} if self._attempt is None else self._attempt.seen.strays
         self._attempt = Attempt(parameters, generators, self._settings, self._traits, modules)
+        self._attempt.seen.strays = strays
         if not generators.is_unread or self._traits.draws:
             generators.seed()
         return self._attempt

@@ -245,7 +245,7 @@ def test_extra_may_differentiate_one_output_by_another():
     assert_same(*([value, *grad(value, list(net.parameters()))] for value in (total, by_hand)))
 
 
-def test_a_loss_of_scores_whose_passes_merge_is_sent_to_extra_which_may_differentiate():
+def test_a_loss_of_scores_may_differentiate_where_the_passes_would_merge():
     net, (real, fake) = (
         nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1)).double(),
         draw(2, 512, 64),
@@ -255,11 +255,12 @@ def test_a_loss_of_scores_whose_passes_merge_is_sent_to_extra_which_may_differen
         term = (real - fake).square().mean()
         return term / forgiving(term, net[2].weight).norm()
 
-    with pytest.raises(ValueError, match="Compute that loss in extra="):
-        purepen.critic_loss(net, None, real, fake, kind="r1", loss=balanced)
-    ours = purepen.critic_loss(net, None, real, fake, kind="r1", extra=balanced)[0]
-    theirs = purepen.critic_loss(net, None, real, fake, kind="r1")[0] + balanced(net(real), net(fake))
-    assert_same(*((value, grad(value, net[0].weight)) for value in (ours, theirs)))
+    penalty = purepen.penalty(net, None, real, kind="r1")
+    expected = penalty + balanced(net(real), net(fake))
+    expected = expected, grad(expected, net[0].weight)
+    for options in ({"loss": None, "extra": balanced}, {"loss": balanced}, {"loss": balanced}):
+        total = purepen.critic_loss(net, None, real, fake, kind="r1", **options)[0]
+        assert_same((total, grad(total, net[0].weight)), expected)
 
 
 ROUTES = {"default": {}, "compile": {"compile": True}} | CUTS

@@ -58,9 +58,9 @@ class Backward:
 
     def owe_zeros(self, nodes: Iterable[Node], place: Place) -> None:
         """Note the nodes to which torch's own second derivatives would have sent zeros."""
-        if self._attempt.route.fills_grad and not (
-            self.objective.has_loss and place in self.objective.scored
-        ):
+        objective = self.objective.whole if isinstance(self.objective, Chunk) else self.objective
+        is_reached = objective.has_loss and place in objective.scored and not objective.functions
+        if self._attempt.route.fills_grad and not is_reached:  # by a named loss's own gradient
             self._zeros.update(graph.behind(nodes))
 
     def of(self, value: Tensor | None) -> tuple[list[Tensor], Pullback]:
@@ -111,8 +111,9 @@ class Backward:
 
 
 def sealed(attempt: Attempt, problem: Problem, leaves: Leaves) -> Seal | None:
-    """A seal on a chunk's nodes, if a hook may have carried a tensor out. It costs a hook on every node."""
-    return Seal(leaves.nodes) if isinstance(problem.objective, Chunk) and attempt.modules.have_hooks else None
+    """A seal on a chunk's nodes, if a tensor may have been carried out. It costs a hook on every node."""
+    is_needed = isinstance(problem.objective, Chunk) and (attempt.seen.leaked or attempt.modules.have_hooks)
+    return Seal(leaves.nodes) if is_needed else None
 
 
 class _Pullback:

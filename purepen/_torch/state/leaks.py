@@ -38,6 +38,11 @@ class LeakFinder(TorchFunctionMode):
         return result
 
     @property
+    def survivors(self) -> dict[int, Tensor]:
+        """The tensors that are still alive, by their ids."""
+        return dict(self._derived)
+
+    @property
     def leaked(self) -> bool:
         """Ask once the trial's results are dropped."""
         return self._was_read or bool(self._derived)

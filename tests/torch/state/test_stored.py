@@ -138,6 +138,22 @@ def test_where_it_cannot_the_remedy_is_named(options):
         CALLS["critic_loss"](critic, extra=lambda *_: critic.aux[0], **options)
 
 
+@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"method": "vmap"}], ids=str)
+@pytest.mark.parametrize("place", [0, -1], ids=["the first", "the last"])
+@pytest.mark.parametrize("by_hook", [False, True], ids=["in forward", "by a hook"])
+def test_extra_never_trains_on_part_of_the_batch_from_an_outer_list(by_hook, place, options):
+    def run(net, x):
+        hidden = net.first(x)
+        features.extend([] if by_hook else [hidden])
+        return net.last(hidden.tanh())
+
+    critic, features = Net(run, first=nn.Linear(3, 4), last=nn.Linear(4, 1)).double(), []
+    if by_hook:
+        critic.first.register_forward_hook(lambda _, __, hidden: features.append(hidden))
+    with pytest.raises((RuntimeError, ValueError), match=r"critic_fn return|escaped"):
+        CALLS["critic_loss"](critic, extra=lambda *_: features[place].square().mean(), **options).backward()
+
+
 def test_it_cannot_lose_its_gradient_in_a_stand_in():
     critic = Critic(torch.mean)
     params = {name: 2 * tensor for name, tensor in critic.named_parameters()}
