@@ -95,15 +95,16 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
         results = list(itertools.compress(fn(*arguments), given))
         if private.in_transform():
             _note_gradients(chosen, reached)
-            Hooks(rules_for(is_last=False, prunes=False)).put_behind(
-                [t for t in results if t is not None], first_node
-            )
+            nodes = graph.Subgraph([t for t in results if t is not None], range(first_node, 2**64 - 1)).nodes
+            Hooks(rules_for(is_last=False, prunes=False)).put_on(nodes)
+            for node in nodes:
+                if "CopySlices" in node.name():
+                    node.register_prehook(functools.partial(_batched_like, list(filter(batched, tensors))))
         return results
 
     chosen = [arguments[position] for position in positions]
     if private.in_transform():
-        results, vjp, *_ = torch.func.vjp(of_wanted, *chosen)
-        found = vjp(list(map(_batched_like, cotangents, results)))
+        found = torch.func.vjp(of_wanted, *chosen)[1](list(cotangents))
         return [gradient if number in reached else None for number, gradient in enumerate(found)]
     again = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     with torch.enable_grad():
@@ -139,9 +140,11 @@ def _note_gradients(tensors: Sequence[Tensor], reached: set[int]) -> None:
         tensor.register_hook(functools.partial(note, position))
 
 
-def _batched_like(cotangent: Tensor, result: Tensor) -> Tensor:
-    """The cotangent with the result's `vmap` axis, which the backward of an in-place op on a view needs."""
-    return cotangent + torch.zeros_like(result) if batched(result) and not batched(cotangent) else cotangent
+def _batched_like(tensors: Sequence[Tensor], cotangents: Results) -> tuple[Tensor | None, ...]:
+    """The cotangents with the tensors' `vmap` axes, which the backward of an in-place op on a view needs."""
+    return tuple(
+        g if g is None else sum((t.new_zeros((), dtype=g.dtype) for t in tensors), g) for g in cotangents
+    )
 
 
 def _checked(

@@ -72,6 +72,11 @@ def tagged_view(net, h, wrap):
     return (y := wrap(block)(h))[0].sin() * y.gain
 
 
+def overwritten_view(net, h, wrap):
+    """The second derivative of `prelu` sends that view a zero that has no `vmap` axis."""
+    return wrap(lambda h: F.prelu(F.hardtanh_(net.a(h[:, None])), net.norm.weight[:1] / 4))(h)[:, 0]
+
+
 def closed_over(net, h, wrap):
     later = net.b(h).sin()  # it descends from the block's argument
     return wrap(lambda h: net.a(h * later).tanh() + later)(h)
@@ -248,7 +253,9 @@ def test_an_argument_that_is_overwritten_later_raises_as_under_torch():
 @pytest.mark.parametrize(
     "options", [{"method": "vmap"}, {"chunk_size": 4}, {"reduction": "none"}, {"backend": "jax"}], ids=str
 )
-@pytest.mark.parametrize("body", [several_outputs, closed_over, nested, caught, assigned_before])
+@pytest.mark.parametrize(
+    "body", [several_outputs, closed_over, nested, caught, assigned_before, overwritten_view]
+)
 def test_with_other_options(body, options):
     found, expected = (step(critic_of(body, wrap), **options) for wrap in (checkpointed(False), lambda f: f))
     assert_same(found, expected)
