@@ -67,7 +67,9 @@ class Model(nnx.Module):
     def __init__(self, layers, seed):
         rngs = nnx.Rngs(seed)
         self.critic, self.condition = Critic(layers, rngs), nnx.Embed(3, WIDTH, rngs=rngs, **WIDE)
-        self.mask, self.alpha = nnx.Param(jnp.full(3, 0.8)), nnx.Param(jnp.linspace(0.1, 0.9, BATCH))
+        # With a weak type, a gradient could take the float32 of MultiSteps' accumulator.
+        self.mask = nnx.Param(jnp.full(3, 0.8, jnp.float64))
+        self.alpha = nnx.Param(jnp.linspace(0.1, 0.9, BATCH))
 
     def stored(self, *outputs):
         return self.critic.balance[...]
