@@ -1,11 +1,13 @@
 """Call Python from a traced JAX computation, on arrays of any dtype."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxlib.xla_client import make_cpu_client
 
 from purepen._core.arrays import Tree
 
@@ -21,7 +23,7 @@ def called_back(
     given = [jax.typeof(array) for array in inputs]
 
     def on_host(*parts: Array) -> list[np.ndarray]:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.default_device(_own_device()):
             found = fn([_from_bytes(np.asarray(part), like) for part, like in zip(parts, given, strict=True)])
             return [_as_bytes(array if _is_key(array) else np.asarray(array)) for array in found]
 
@@ -29,6 +31,12 @@ def called_back(
     parts = [_as_bytes(jnp.asarray(array)) for array in inputs]
     found = jax.pure_callback(on_host, sizes, *parts, vmap_method="sequential")
     return [_from_bytes(part, like) for part, like in zip(found, results, strict=True)]
+
+
+@functools.cache
+def _own_device() -> Tree:
+    """A CPU with its own queue. JAX's may be full of computations that wait for the callback."""
+    return make_cpu_client(asynchronous=False).local_devices()[0]
 
 
 def _is_key(array: Tree) -> bool:
