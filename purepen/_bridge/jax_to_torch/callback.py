@@ -36,7 +36,8 @@ def called_back(
 @functools.cache
 def _own_device() -> Tree:
     """A CPU with its own queue. JAX's may be full of computations that wait for the callback."""
-    return make_cpu_client(asynchronous=False).local_devices()[0]
+    client: Tree = make_cpu_client(asynchronous=False)
+    return client.local_devices()[0]
 
 
 def _is_key(array: Tree) -> bool:
