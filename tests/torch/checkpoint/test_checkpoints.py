@@ -59,14 +59,14 @@ def hooked_result(net, h, wrap):
 
 def view_carried_out(net, h, wrap):
     caught = []
-    y = wrap(lambda h: caught.append(net.a(h[None])) or caught[-1])(h)
+    y = wrap(lambda h: caught.append(net.a(h)[None]) or caught[-1])(h)
     y += net.b(h)
     return (y.tanh() + caught[0].sin())[0]
 
 
 def tagged_view(net, h, wrap):
     def block(h):
-        (y := net.a(h[None])).gain = 3
+        (y := net.a(h)[None]).gain = 3
         return y
 
     return (y := wrap(block)(h))[0].sin() * y.gain
