@@ -80,7 +80,7 @@ class EagerCritic(TorchCritic):
         return term(gradients, output)
 
     def _after_hooks(self, gradient: Tensor, leaf: Tensor) -> Tensor:
-        """The gradient as the hooks leave it that the caller's own tensor has, and its leaf lacks."""
+        """Apply the gradient hooks of the caller's tensor, for which the leaf stands."""
         own = self.attempt.stand_ins.origins.get(leaf)
         if own is None or not private.hooks_of(own):
             return gradient

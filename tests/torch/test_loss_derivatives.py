@@ -255,6 +255,10 @@ def test_a_loss_of_scores_may_differentiate_where_the_passes_would_merge():
         term = (real - fake).square().mean()
         return term / forgiving(term, net[2].weight).norm()
 
+    ours = purepen.critic_loss(net, None, real, fake, kind="r1", extra=balanced)[0]
+    theirs = purepen.critic_loss(net, None, real, fake, kind="r1")[0] + balanced(net(real), net(fake))
+    assert_same(*((value, grad(value, net[0].weight)) for value in (ours, theirs)))
+
     penalty = purepen.penalty(net, None, real, kind="r1")
     expected = penalty + balanced(net(real), net(fake))
     expected = expected, grad(expected, net[0].weight)

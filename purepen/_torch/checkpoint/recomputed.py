@@ -97,9 +97,10 @@ def pulled(fn: Pure, wanted: Sequence[bool], given: Sequence[bool], *tensors: Te
             _note_gradients(chosen, reached)
             nodes = graph.Subgraph([t for t in results if t is not None], range(first_node, 2**64 - 1)).nodes
             Hooks(rules_for(is_last=False, prunes=False)).put_on(nodes)
-            for node in nodes:
-                if "CopySlices" in node.name():
-                    node.register_prehook(functools.partial(_batched_like, list(filter(batched, tensors))))
+            writes = [node for node in nodes if "CopySlices" in node.name()]
+            if writes and (mapped := list(filter(batched, tensors))):
+                for node in writes:
+                    node.register_prehook(functools.partial(_batched_like, mapped))
         return results
 
     chosen = [arguments[position] for position in positions]
@@ -143,7 +144,7 @@ def _note_gradients(tensors: Sequence[Tensor], reached: set[int]) -> None:
 def _batched_like(tensors: Sequence[Tensor], cotangents: Results) -> tuple[Tensor | None, ...]:
     """The cotangents with the tensors' `vmap` axes, which the backward of an in-place op on a view needs."""
     return tuple(
-        g if g is None else sum((t.new_zeros((), dtype=g.dtype) for t in tensors), g) for g in cotangents
+        g if g is None else g + sum(t.new_zeros((), dtype=g.dtype) for t in tensors) for g in cotangents
     )
 
 

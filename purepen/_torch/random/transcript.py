@@ -38,7 +38,7 @@ class Transcript(OwnGenerators):
         with private.function_modes_off():
             self._entries.append(func)
             self._entries += filter(self._is_from_outside, trees.leaves((args, kwargs) if kwargs else args))
-            for leaf in (results,) if type(results) is Tensor else trees.leaves(results):
+            for leaf in trees.leaves(results):
                 if isinstance(leaf, Tensor):
                     self.saw_half |= leaf.dtype in HALF
                     if not leaf.requires_grad:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import purepen
-from tests.core.routes import draw
+from tests.core.routes import draw, input_gradient
 from tests.torch.critics.checks import assert_same
 from tests.torch.critics.harness import Net
 
@@ -121,8 +121,7 @@ def three_steps(build, step):
 
 
 def r1_by_hand(critic, x):
-    (gradient,) = torch.autograd.grad(critic(x := x.clone().requires_grad_()).sum(), x, create_graph=True)
-    return gradient.square().sum(1).mean()
+    return input_gradient(critic, x)[1].square().sum(1).mean()
 
 
 @pytest.mark.parametrize("passing", [lambda D: D, lambda D: lambda x: D(x)], ids=["a module", "closed over"])
