@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from purepen._torch.arrays import Context
+from purepen._torch.arrays import Context, is_small
 from purepen._torch.backward.zeros import referred_to
 from purepen._torch.compat import private
 from purepen._torch.compat.private import LeafNode, Node
@@ -65,10 +65,14 @@ def with_zeros(
     tensors = {node: node.variable for node in leaves} | dict(stops)
     # Sets of those tensors, as bits: the ones behind each node, and the ones that its gradient owes zeros.
     behind, owed = {node: 1 << bit for bit, node in enumerate(tensors)}, dict[Node, int]()
-    pruned = set(pruned)
+    pruned, live, weights = set(pruned), set(ends), 0
     for node, parents in order:
         for parent in parents:
             behind[node] = behind.get(node, 0) | behind.get(parent, 0)
+        if not live.isdisjoint(parents):
+            live.add(node)
+            for factor in () if live.issuperset(parents) else set(referred_to(node, live)) - live:
+                weights |= behind.get(factor, 0)
     for node, parents in reversed(order):
         own = owed.get(node, 0) | (behind.get(node, 0) if node in pruned else 0)
         for parent in parents:
@@ -79,12 +83,12 @@ def with_zeros(
     everything = functools.reduce(operator.or_, owing.values())
     others = [tensor if everything >> bit & 1 else None for bit, tensor in enumerate(tensors.values())]
     with torch.enable_grad():
-        return _owing(results, owing, others)
+        return _owing(results, owing, others, weights)
 
 
-def _owing(results: Gradients, owed: dict[int, int], others: Gradients) -> Gradients:
+def _owing(results: Gradients, owed: dict[int, int], others: Gradients, weights: int) -> Gradients:
     """`results`, of which those at the places in `owed` send zeros to some of the `others`."""
-    found = PurepenZeros.apply(list(owed.values()), *map(results.__getitem__, owed), *others)
+    found = PurepenZeros.apply(list(owed.values()), weights, *map(results.__getitem__, owed), *others)
     return list((dict(enumerate(results)) | dict(zip(owed, found, strict=True))).values())
 
 
@@ -105,11 +109,14 @@ def parents_first(nodes: Collection[Node]) -> Order:
 
 
 class PurepenZeros(torch.autograd.Function):
-    """Returns its first tensors. Each of those has a number, whose bits choose among the other tensors."""
+    """Returns its first tensors. Each of those has a number, whose bits choose among the other tensors.
+
+    The bits of `weights` mark the tensors that get a true gradient too, to which their zeros are only added.
+    """
 
     @staticmethod
-    def forward(ctx: Context, owed: list[int], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.owed, ctx.others = owed, tensors[len(owed) :]
+    def forward(ctx: Context, owed: list[int], weights: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.owed, ctx.weights, ctx.others = owed, weights, tensors[len(owed) :]
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors[: len(owed)])
 
@@ -119,9 +126,17 @@ class PurepenZeros(torch.autograd.Function):
         chosen = functools.reduce(operator.or_, owing.values(), 0)
         found = [
             *tangents,
-            *(torch.zeros_like(t) if chosen >> n & 1 else None for n, t in enumerate(ctx.others)),
+            *(_zeros(t, ctx.weights >> n & 1) if chosen >> n & 1 else None for n, t in enumerate(ctx.others)),
         ]
         if chosen and torch.is_grad_enabled():  # as torch's do, these results depend on the same tensors
             owing |= {n: chosen for n in range(len(tangents), len(found)) if found[n] is not None}
-            found = list(_owing(found, owing, ctx.others))
-        return None, *found
+            found = list(_owing(found, owing, ctx.others, ctx.weights))
+        return None, None, *found
+
+
+def _zeros(like: Tensor, is_added_to: bool) -> Tensor:
+    """Dense zeros for every weight would hold the model's size again, all through the backward pass."""
+    is_plain = type(like) in (Tensor, torch.nn.Parameter) and like.layout is torch.strided
+    if is_added_to and is_plain and not is_small(like):
+        return like.new_zeros(()).expand_as(like)
+    return torch.zeros_like(like)

@@ -138,6 +138,31 @@ def test_zeros_and_none_are_torchs():
     assert [g is None for g in ours[1][:6]] == [False] * 5 + [True]
 
 
+def test_zeros_hold_no_second_copy_of_the_weights():
+    layers = [layer for _ in range(6) for layer in (nn.Linear(512, 512), nn.ReLU())]
+    net, x = nn.Sequential(*layers, nn.Linear(512, 1)), torch.randn(128, 512, requires_grad=True)
+
+    def loss(output, gradient):
+        return output.square().mean() + gradient.square().sum()
+
+    def own_loop(grad):
+        output = net(x)
+        return loss(output, grad(output.sum(), x, create_graph=True)[0])
+
+    by_hand = peak_of(lambda: own_loop(torch.autograd.grad), net)
+    assert peak_of(lambda: own_loop(grad), net) < 1.1 * by_hand
+    assert peak_of(lambda: purepen.gradient_loss(net, None, x, loss=loss)[0], net) < 1.1 * by_hand
+
+
+@pytest.mark.usefixtures("either_size")
+def test_a_gradient_that_is_only_zeros_can_be_written_to():
+    net, x = rectified(), data(3, 2, 6, 6).requires_grad_()
+    positions = data(2, 6, 6).requires_grad_()
+    (gradient,) = grad(net(x + positions).sum(), x, create_graph=True)
+    found = torch.autograd.grad(gradient.square().sum(), [x, positions, net[0].bias])
+    assert all(zeros.add_(1).eq(1).all() for zeros in found)
+
+
 @pytest.mark.usefixtures("either_size")
 def test_zeros_are_torchs_after_a_jvp_by_two_backward_passes():
     def step(grad, net):
