@@ -126,6 +126,7 @@ class _Derivatives(TorchFunctionMode):
     ) -> None:
         self.function, self.arguments, self.cut = function, arguments, cut
         self.origins, self.detached, self.first_node = origins, detached, private.next_node_number()
+        self.depth = private.depth_of_transforms()
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
@@ -152,6 +153,8 @@ class _Derivatives(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _grad(self, outputs: Arguments, inputs: Arguments, **options: Argument) -> Sequence[Tensor | None]:
+        if any(private.is_of_deeper_transform(end, self.depth) for end in inputs):
+            return torch.autograd.grad(outputs, inputs, **options)  # torch.func's, by its own arguments
         self._check_grad(outputs, inputs)
         inputs = [self._callers_own(end) for end in inputs]
         ends = set(_nodes(inputs))

@@ -61,6 +61,22 @@ def of_the_critics_own(backward: Callable[[], Gradients], nodes: Sequence[Node])
         return _run(backward, hooks.put_on(nodes))
 
 
+def of_a_pullback(backward: Callable[[], Gradients], nodes: Sequence[Node]) -> Gradients:
+    """`of_the_critics_own`, for the nodes of a `torch.func.vjp` that has returned.
+
+    A closed form would join that spent graph, and not the one beneath it. Inside a transform, even a `vmap`
+    over nothing, the rules use none.
+    """
+    found = list[Tensor | None]()
+
+    def run(nothing: Tensor) -> Tensor:
+        found.extend(of_the_critics_own(backward, nodes))
+        return nothing
+
+    torch.vmap(run)(torch.empty(1))
+    return tuple(found)
+
+
 def _run(backward: Callable[[], Gradients], ruled: Sequence[Node]) -> Gradients:
     """Run the pass on this thread, which numbers new nodes in order. On a device's, in-place ops fail."""
     with torch.autograd.set_multithreading_enabled(False):

@@ -124,14 +124,19 @@ class PurepenZeros(torch.autograd.Function):
     def backward(ctx: Context, *tangents: Tensor | None) -> Gradients:
         owing = {n: ctx.owed[n] for n, tangent in enumerate(tangents) if tangent is not None}
         chosen = functools.reduce(operator.or_, owing.values(), 0)
-        found = [
-            *tangents,
-            *(_zeros(t, ctx.weights >> n & 1) if chosen >> n & 1 else None for n, t in enumerate(ctx.others)),
-        ]
-        if chosen and torch.is_grad_enabled():  # as torch's do, these results depend on the same tensors
-            owing |= {n: chosen for n in range(len(tangents), len(found)) if found[n] is not None}
-            found = list(_owing(found, owing, ctx.others, ctx.weights))
-        return None, None, *found
+        with private.temporarily_clear_interpreter_stack():
+            zeros = [
+                _zeros(t, ctx.weights >> n & 1) if chosen >> n & 1 else None for n, t in enumerate(ctx.others)
+            ]
+            if not (chosen and torch.is_grad_enabled()):
+                return None, None, *tangents, *zeros
+            # As torch's do, these results depend on the same tensors. A tangent does so by a zero that is
+            # added to it, since a Function cannot take one that is batched.
+            owing |= {n: chosen for n, zero in enumerate(zeros, len(tangents)) if zero is not None}
+            links = [t if t is None else torch.zeros((), dtype=t.dtype, device=t.device) for t in tangents]
+            found = _owing([*links, *zeros], owing, ctx.others, ctx.weights)
+        linked = [t if t is None or z is None else t + z for t, z in zip(tangents, found, strict=False)]
+        return None, None, *linked, *found[len(tangents) :]
 
 
 def _zeros(like: Tensor, is_added_to: bool) -> Tensor:

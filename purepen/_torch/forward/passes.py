@@ -118,7 +118,8 @@ class ForwardPass(PassMode):
             raise Restart("inner_gradient")
         if drops_out and not self.attempt.traits.replaces:
             raise Restart("replaces")
-        return gradient.of_the_critics_own(backward, nodes)
+        is_pullback = not private.in_transform() and any(map(private.is_wrapped, tensors))
+        return (gradient.of_a_pullback if is_pullback else gradient.of_the_critics_own)(backward, nodes)
 
     def call_function(self, apply: Function, args: Arguments, kwargs: Keywords) -> Argument:
         """An autograd Function's `apply`, which torch shows to no mode."""
