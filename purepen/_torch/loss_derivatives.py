@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from purepen._core.arrays import Array, Tree
 from purepen._core.errors import UnsupportedCritic
@@ -23,7 +22,7 @@ from purepen._torch import arrays as xp
 from purepen._torch import graph
 from purepen._torch.arrays import Argument, Arguments, Keywords
 from purepen._torch.attempt import Attempt
-from purepen._torch.compat import messages, private, trees
+from purepen._torch.compat import messages, patches, private, trees
 from purepen._torch.compat.private import Node, pytree
 from purepen._torch.traits import Restart
 
@@ -108,7 +107,7 @@ class _Watched(OnPacked):
         return None
 
 
-class _Derivatives(TorchFunctionMode):
+class _Derivatives(patches.ScriptListener):
     """Continues or refuses the derivatives that one call of the user's function takes.
 
     Attributes:
@@ -151,6 +150,15 @@ class _Derivatives(TorchFunctionMode):
                 raise
         args, kwargs = pytree.tree_map_only(Tensor, lambda t: xp.convert("", t, None), (args, kwargs))
         return func(*args, **kwargs)
+
+    def before_script(self, args: Arguments, kwargs: Keywords) -> None:
+        tensors = trees.tensors((args, kwargs))
+        callers = graph.behind(_nodes([*self.origins.values(), *self.detached]))
+        if self._reach_arguments(tensors) and (self.cut or graph.reaches(callers, tensors)):
+            raise UnsupportedCritic(
+                f"{self.function.name} takes a derivative in a TorchScript module, or a script without its "
+                f"source, where it would miss the network. Call that code unscripted; {_BY_HAND}."
+            )
 
     def _grad(self, outputs: Arguments, inputs: Arguments, **options: Argument) -> Sequence[Tensor | None]:
         if any(private.is_of_deeper_transform(end, self.depth) for end in inputs):

@@ -15,6 +15,7 @@ import purepen
 from tests import inductor
 from tests.core.routes import draw
 from tests.torch.critics.checks import assert_same
+from tests.torch.critics.harness import torchscript
 
 
 class Field(nn.Module):
@@ -144,6 +145,41 @@ def test_an_option_that_cuts_the_graph_is_named(name, by, mode):
 
     with mode(), pytest.raises(ValueError, match=rf"{name}.* cuts the graph.*purepen\.autograd\.grad"):
         purepen.gradient_loss(net, None, x, loss=loss, score=first, **CUTS[name])
+
+
+def scriptable(y, x):
+    found = torch.autograd.grad([y.sum()], [x], create_graph=True, allow_unused=True)[0]
+    return torch.zeros_like(x) if found is None else found
+
+
+class Differentiator(nn.Module):
+    def forward(self, y, x):
+        return scriptable(y, x)
+
+
+class Teacher(nn.Module):
+    def forward(self, x):
+        return scriptable(x.sin(), x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+def test_a_derivative_in_torchscript_is_right_or_refused():
+    net, points = Field(), draw(6, 2).requires_grad_()
+    function, module, teacher = map(torchscript().script, (scriptable, Differentiator(), Teacher()))
+
+    def step(call, derivative, **options):
+        x = points.sin()
+        value = call(x, lambda _, g: (derivative(g, x) - teacher(g)).square().mean(), **options)
+        return value, grad(value, [points, net.inner.weight])
+
+    def ours(x, loss, **options):
+        return purepen.gradient_loss(net, None, x, loss=loss, score=first, **options)[0]
+
+    assert_same(step(ours, function), step(lambda x, loss: by_hand(net, x, loss), function))
+    with pytest.raises(ValueError, match="chunk_size cuts the graph"):
+        step(ours, function, chunk_size=2)
+    with pytest.raises(ValueError, match=r"TorchScript module.*unscripted"):
+        step(ours, module)
 
 
 @pytest.mark.parametrize("by", ["x", "returned"])

@@ -1,5 +1,5 @@
 """The parts of torch that purepen wraps, because a graph shows them too late or not at all: checkpoints,
-`Function.apply`, and a gradient or forward mode inside the critic.
+`Function.apply`, a gradient or forward mode inside the critic, and TorchScript's gradient inside a loss.
 
 Each wrapper is put in place once and left there, so no interrupt and no second thread can catch it half done.
 It calls straight through unless its own thread has a `Listener`.
@@ -45,6 +45,13 @@ class Listener(TorchFunctionMode):
         raise NotImplementedError
 
     def needs_to_replace(self) -> None:
+        raise NotImplementedError
+
+
+class ScriptListener(TorchFunctionMode):
+    """A mode that is asked before TorchScript takes a gradient, since no mode sees what a script does."""
+
+    def before_script(self, args: Arguments, kwargs: Keywords) -> None:
         raise NotImplementedError
 
 
@@ -171,12 +178,30 @@ def _forward_mode(original: Function) -> Function:
     return enter
 
 
+def _script(original: Function) -> Function:
+    """For a `ScriptListener`, a script that takes a gradient runs as the Python that it was made from."""
+
+    @functools.wraps(original)
+    @private.hidden_from_dynamo
+    def call(script: Argument, /, *args: Argument, **kwargs: Argument) -> Argument:
+        for mode in private.function_modes() if local.listener is not None else ():
+            if isinstance(mode, ScriptListener) and script.inlined_graph.findNode("aten::grad"):
+                if (python := getattr(script, "_torchdynamo_inline", None)) is not None:
+                    return python(*args, **kwargs)
+                mode.before_script(args, kwargs)
+        return original(script, *args, **kwargs)
+
+    return call
+
+
 def install() -> None:
     if not APPLY_IS_NATIVE:
         _wrap(_SingleLevelFunction, "apply", _custom_function)
     _wrap(torch.utils.checkpoint.CheckpointFunction, "apply", _reentrant_checkpoint)
     _wrap(torch.autograd, "_engine_run_backward", _backward_pass)
     _wrap(torch.autograd.forward_ad, "enter_dual_level", _forward_mode)
+    _wrap(torch._C.ScriptFunction, "__call__", _script)
+    _wrap(torch._C.ScriptMethod, "__call__", _script)
     if _HAS_CHECKPOINT_IMPL:
         _wrap(torch.utils.checkpoint, "_checkpoint_impl", _checkpoint)
     else:  # callers hold `checkpoint` by name, but it calls whatever it has cached under this name
