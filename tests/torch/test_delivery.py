@@ -105,6 +105,8 @@ def checkpointed(block, x):
 FLAT = {
     "in place": lambda net, x: net.b(net.a(x).relu_()),
     "pooled": lambda net, x: net.b(F.avg_pool1d(net.a(x)[:, None], 1)[:, 0]),
+    "max pooled": lambda net, x: net.b(F.max_pool1d(net.a(x)[:, None], 3, 1, 1)[:, 0]),
+    "clamped": lambda net, x: net.b(net.a(x).clamp(-1, 1).maximum(net.a(-x))).amax(1),
     "unused": lambda net, x: (net.c(x).relu(), net.b(net.a(x)))[1],
     "off the input's path": lambda net, x: net.b(net.a(x)) + net.c(x.detach()).relu().sum(1, keepdim=True),
     "before every parameter": lambda net, x: net.b(net.a(x.relu())),

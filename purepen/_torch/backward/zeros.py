@@ -11,7 +11,8 @@ from purepen._torch.rules import piecewise
 _LINEAR = re.compile(
     r"(Add|Sub|Rsub|Neg|Sum|Mean|View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze|Expand|T|Transpose|Permute|Cat"
     r"|Stack|Split|SplitWithSizes|Unbind|Slice|Select|Index|IndexSelect|Gather|Clone|Alias|ToCopy|Flip|Roll"
-    r"|Repeat|ConstantPadNd|NativeDropout|Where|MaskedFill|Upsample\w+|Pixel(Uns|S)huffle)Backward\d"
+    r"|Repeat|ConstantPadNd|NativeDropout|Where|MaskedFill|Upsample\w+|Pixel(Uns|S)huffle"
+    r"|Clamp(Min|Max)?|Amax|Amin|Max|Min|Maximum|Minimum)Backward\d"
 )
 _PRODUCT = re.compile(r"(Mul|Mm|Bmm|Mv|Dot|Addmm|Addmv|Baddbmm|Convolution)Backward\d")
 _BIASES = {

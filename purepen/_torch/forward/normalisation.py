@@ -97,7 +97,9 @@ def _max_pool(
         return NotImplemented
     kwargs.pop("return_indices", None)
     input = autocast_to_float32(input) if axes == 3 and input.is_cpu else input
-    return winners(axes, input, with_indices(input.detach(), *args, **kwargs)[1])
+    pooled = winners(axes, input, with_indices(input.detach(), *args, **kwargs)[1])
+    # This identity's second derivative is a zero, as the pooling's is. That of the indexing is None.
+    return F.leaky_relu(pooled, 1.0) if pooled.is_floating_point() else pooled
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
