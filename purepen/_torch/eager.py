@@ -166,6 +166,8 @@ class EagerCritic(TorchCritic):
         if hooks.pruned and objective.shows_gradients:  # the user's loss may differentiate them again
             order = pruning.parents_first([*part.nodes, *part.ends])
             found = pruning.with_zeros(gradients, part.edges(x), order, hooks.pruned, {})
+            if older := self.backward.leaves.older:  # whose tensors the graph does not know
+                self.backward.owe_zeros(older & part.behind(hooks.pruned), place)
             return [gradient for gradient in found if gradient is not None]
         self.backward.owe_zeros(hooks.pruned or (), place)
         return gradients

@@ -137,6 +137,21 @@ def test_zeros_go_behind_a_piecewise_linear_op_and_nowhere_else(run, options, sm
     assert_same(*([p.grad for p in net.parameters() if p.grad is not None] for net in (critic, twin)))
 
 
+@pytest.mark.parametrize("small", [0, arrays.SMALL])
+def test_zeros_reach_a_computed_tensor_that_the_network_closes_over(small, monkeypatch):
+    monkeypatch.setattr(arrays, "SMALL", small)
+    model, x = nn.ModuleList([nn.Linear(3, 4), nn.Linear(3, 4), nn.Linear(4, 1)]).double(), draw(6, 3)
+    twin = copy.deepcopy(model)
+
+    def conditioned(model):
+        condition = model[1](x).tanh()
+        return lambda x: model[2]((model[0](x) + condition).relu())
+
+    r1(conditioned(twin), x).backward()
+    purepen.gradient_loss(conditioned(model), None, x, loss=lambda _, g: g.square().sum())[0].backward()
+    assert missing(model) == missing(twin) == ["2.bias"]
+
+
 @pytest.mark.parametrize("options", ROUTES[:-1], ids=str)
 @pytest.mark.parametrize(
     ("activation", "none"), [(nn.ReLU(), []), (nn.Identity(), ["real", "fake", "alpha"])]
