@@ -87,7 +87,8 @@ def test_input_gradients_equal_autograd(device, backend, count):
         found = setup.call(purepen.input_gradients, leave_out=NOT_FOR_INPUT_GRADIENTS, x=x, backend=backend)
         assert not any(leaf.requires_grad for leaf in jax.tree.leaves(found))
 
-        output = setup.critic(x, *arrays.args, **arrays.kwargs)
+        with textbook.right_norms():
+            output = setup.critic(x, *arrays.args, **arrays.kwargs)
         sum(scores.sum() for scores in jax.tree.leaves((problem.score or (lambda s: s))(output))).backward()
         expected = jax.tree.map(lambda leaf: leaf.grad, x)
         if arrays.mask is not None:

@@ -30,8 +30,17 @@ leaves = jax.tree.leaves
 
 @contextlib.contextmanager
 def twice_differentiable():
-    with sdpa_kernel(SDPBackend.MATH), mock.patch.object(Warp, "forward", Warp.as_matrix):
+    with sdpa_kernel(SDPBackend.MATH), mock.patch.object(Warp, "forward", Warp.as_matrix), right_norms():
         yield
+
+
+def right_norms():
+    """On a CPU, torch's gradient can be wrong for one sample that has several spatial axes."""
+
+    def flat(norm):
+        return lambda x, *args, **kwargs: norm(x.flatten(2) if x.ndim > 3 else x, *args, **kwargs).view_as(x)
+
+    return mock.patch.multiple(F, batch_norm=flat(F.batch_norm), instance_norm=flat(F.instance_norm))
 
 
 def solve(problem, device):

@@ -117,7 +117,10 @@ def _replacing(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords
 
 def _normalising(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
     out = {"out": kwargs["out"]} if "out" in kwargs else {}
-    return _replacing(mode, func, statistics.prepared(mode.seen, func, args, kwargs), out)
+    result = _replacing(mode, func, statistics.prepared(mode.seen, func, args, kwargs), out)
+    if mode.route.order and isinstance(result, Tensor) and statistics.may_be_misread(result):
+        return mode.call([statistics.with_contiguous_cotangent], (result,), {})
+    return result
 
 
 def _unguarded_alias(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:

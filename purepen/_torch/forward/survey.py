@@ -59,6 +59,14 @@ def _normalises_the_batch(attempt: Attempt, part: Subgraph) -> bool:
     return any(0 in private.saved(node, "dim") for node in part.nodes if type(node) in _SUMS)
 
 
+def _is_of_a_lone_image(attempt: Attempt, norm: Node) -> bool:
+    """Whether a CPU's batch norm had one sample. An instance norm's node looks so at any batch size."""
+    shape = private.output_shapes(norm)[0]
+    if attempt.generators.device.type != "cpu" or len(shape) < 4 or shape[0] != 1:
+        return False
+    return not batch.is_training(norm) or any(map(NAME.search, attempt.modules.class_names))
+
+
 def _needs_other_ops(
     attempt: Attempt, part: Subgraph, kinds: set[type], custom: list[Node], order: int
 ) -> bool:
@@ -69,13 +77,8 @@ def _needs_other_ops(
             return True
         if type(node) in matrices and is_long(*(1, 1, *private.output_shapes(node)[0])[-2:]):
             return True
-        is_frozen_norm = type(node) in _BATCH_NORMS and not batch.is_training(node)
-        if (
-            is_frozen_norm
-            and attempt.generators.device.type == "cpu"
-            and private.output_shapes(node)[0][0] == 1
-        ):
-            return True  # for `statistics.prepared` to mend its layout
+        if type(node) in _BATCH_NORMS and _is_of_a_lone_image(attempt, node):
+            return True  # for `statistics.py` to mend its layout
     if _VIEW_WRITES & kinds and order > 1 and attempt.modules.class_names & {"Hardsigmoid", "Mish"}:
         return True  # no rule can reach an op that ran in place on a view
     if has_weights and not kinds.isdisjoint(_MASKED_LOGITS):  # a row that sees no key would be NaN
