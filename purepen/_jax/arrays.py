@@ -15,7 +15,6 @@ from purepen._core.options import Key
 from purepen._core.random import words_of
 from purepen._core.trees import Skeleton
 
-amax = jnp.max
 broadcast_to = jnp.broadcast_to
 concatenate = jnp.concatenate
 constant = jax.lax.stop_gradient
@@ -33,6 +32,12 @@ zeros_like = jnp.zeros_like
 _NEVER_ROUNDED = ("real", "fake", "x", "latents", "params")
 
 jax.tree_util.register_static(Skeleton)
+
+
+def amax(array: Array) -> Array:
+    """`jnp.max`, whose own gradient is lost if XLA computes the array twice and rounds it in two ways."""
+    is_largest = (array == array.max()) | (jnp.arange(array.size).reshape(array.shape) == array.argmax())
+    return jnp.where(is_largest, array, 0).sum() / is_largest.sum(dtype=jnp.int32).astype(array.dtype)
 
 
 def convert(argument: str, array: Tree, device: Device) -> Array:
