@@ -100,6 +100,6 @@ def along(
 def _norm(xp: Arrays, arrays: Sequence[Array]) -> Array:
     """The joint norm of the arrays, scaled first, since the squares of tiny gradients would vanish."""
     arrays = [abs(xp.widen(array)) for array in arrays if math.prod(array.shape)]
-    largest = xp.amax(xp.concatenate([xp.amax(array)[None] for array in arrays]))
+    largest = xp.concatenate([array.max()[None] for array in arrays]).max()
     largest = xp.where(largest == 0, 1.0, largest)
     return largest * xp.sqrt(add_up([((array / largest) ** 2).sum() for array in arrays]))

@@ -161,7 +161,7 @@ class Probe:
         return not any(self._differs(*pair) for pair in _comparable(before, again))
 
     def _differs(self, old: Array, new: Array, tolerance: float | None = None) -> bool:
-        scale = self.xp.amax(self.xp.where(old - old == 0, abs(old), 0))
+        scale = self.xp.where(old - old == 0, abs(old), 0).max()
         return self.xp.anywhere(abs(new - old) > (tolerance or self.xp.epsilon(old) ** 0.7) * scale)
 
     def _first(self, count: int) -> tuple[list[Array], list[Array]]:

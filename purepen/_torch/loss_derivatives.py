@@ -125,7 +125,7 @@ class _Derivatives(patches.ScriptListener):
     ) -> None:
         self.function, self.arguments, self.cut = function, arguments, cut
         self.origins, self.detached, self.first_node = origins, detached, private.next_node_number()
-        self.depth = private.depth_of_transforms()
+        self.depth = private.count_transforms()
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None

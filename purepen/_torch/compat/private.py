@@ -334,10 +334,6 @@ def transforms() -> set[str]:
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
 
 
-def depth_of_transforms() -> int:
-    return len(torch._C._functorch.get_interpreter_stack() or ())
-
-
 def is_of_deeper_transform(tensor: object, depth: int) -> bool:
     """Whether a transform that began at `depth` or beyond made the tensor. It may since have returned."""
     return isinstance(tensor, Tensor) and not -1 <= torch._C._functorch.maybe_get_level(tensor) <= depth
