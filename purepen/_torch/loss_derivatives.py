@@ -107,7 +107,7 @@ class _Watched(OnPacked):
         return None
 
 
-class _Derivatives(patches.ScriptListener):
+class _Derivatives(patches.LossListener):
     """Continues or refuses the derivatives that one call of the user's function takes.
 
     Attributes:
@@ -126,6 +126,7 @@ class _Derivatives(patches.ScriptListener):
         self.function, self.arguments, self.cut = function, arguments, cut
         self.origins, self.detached, self.first_node = origins, detached, private.next_node_number()
         self.depth = private.count_transforms()
+        super().__init__()
 
     def __torch_function__(
         self, func: Function, types: Sequence[type], args: Arguments = (), kwargs: Keywords | None = None
@@ -151,13 +152,14 @@ class _Derivatives(patches.ScriptListener):
         args, kwargs = pytree.tree_map_only(Tensor, lambda t: xp.convert("", t, None), (args, kwargs))
         return func(*args, **kwargs)
 
-    def before_script(self, args: Arguments, kwargs: Keywords) -> None:
-        tensors = trees.tensors((args, kwargs))
+    def before_unseen(self, operands: Arguments, where: str, remedy: str) -> None:
+        if not self._reach_arguments(operands):
+            return
         callers = graph.behind(_nodes([*self.origins.values(), *self.detached]))
-        if self._reach_arguments(tensors) and (self.cut or graph.reaches(callers, tensors)):
+        if self.cut or not set(callers).isdisjoint(_nodes(operands)):
             raise UnsupportedCritic(
-                f"{self.function.name} takes a derivative in a TorchScript module, or a script without its "
-                f"source, where it would miss the network. Call that code unscripted; {_BY_HAND}."
+                f"{self.function.name} takes a derivative {where}, where it would miss the network. "
+                f"{remedy}; {_BY_HAND}."
             )
 
     def _grad(self, outputs: Arguments, inputs: Arguments, **options: Argument) -> Sequence[Tensor | None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -180,6 +181,30 @@ def test_a_derivative_in_torchscript_is_right_or_refused():
         step(ours, function, chunk_size=2)
     with pytest.raises(ValueError, match=r"TorchScript module.*unscripted"):
         step(ours, module)
+
+
+def test_a_derivative_on_another_thread_is_right_or_refused():
+    net, x = Field(), draw(6, 2).requires_grad_()
+
+    def on_a_thread(y, end):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(grad, y.sum(), end, create_graph=True, materialize_grads=True).result()[0]
+
+    def ours(loss, **options):
+        return purepen.gradient_loss(net, None, x, loss=loss, score=first, **options)[0]
+
+    def by_returned(output, g):
+        return on_a_thread(g, output[1]).square().mean()
+
+    def beside_the_network(_, g):
+        return (g - on_a_thread(x.sin(), x)).square().mean()
+
+    for loss in (by_returned, beside_the_network):
+        assert_same(*((v, grad(v, [x, net.inner.weight])) for v in (ours(loss), by_hand(net, x, loss))))
+    with pytest.raises(ValueError, match=r"another thread.*calling one"):
+        ours(lambda _, g: on_a_thread(g, x).square().mean())
+    with pytest.raises(ValueError, match="another thread"):
+        ours(by_returned, chunk_size=2)
 
 
 @pytest.mark.parametrize("by", ["x", "returned"])

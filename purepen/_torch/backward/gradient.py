@@ -15,6 +15,7 @@ from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import Node, pytree
 from purepen._torch.functions import checks, recorded
 from purepen._torch.rules.hooks import Hooks
+from purepen._torch.rules.normalisation import batch
 from purepen._torch.rules.rule import Gradients, is_eager
 from purepen._torch.rules.table import pays, rules_for
 from purepen._torch.settings import NO_CHANGE
@@ -51,6 +52,7 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     prunes = is_large and pruning.is_safe(nodes, last) and not pruning.has_computed_bias(order, last)
     rules = rules_for(is_last=False, prunes=prunes, is_large=is_large)
     with Hooks(rules) as hooks, recorded.checked(custom) if custom else NO_CHANGE:
+        hooks.special = batch.guards(nodes)
         found = _run(backward, hooks.put_on(nodes) + custom)
     return pruning.with_zeros(found, last, order, hooks.pruned, stops) if hooks.pruned else found
 

@@ -1,13 +1,14 @@
 """The parts of torch that purepen wraps, because a graph shows them too late or not at all: checkpoints,
-`Function.apply`, a gradient or forward mode inside the critic, and TorchScript's gradient inside a loss.
+`Function.apply`, a gradient or forward mode inside the critic, and a loss's gradient that no mode sees.
 
 Each wrapper is put in place once and left there, so no interrupt and no second thread can catch it half done.
-It calls straight through unless its own thread has a `Listener`.
+It calls straight through unless its own thread has a `Listener`, or a `LossListener` may need to refuse.
 """
 
 import functools
 import inspect
 import threading
+import weakref
 
 import torch
 import torch.utils.checkpoint
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from purepen._core.options import Function
 from purepen._torch.arrays import Argument, Arguments, Keywords
-from purepen._torch.compat import private
+from purepen._torch.compat import private, trees
 
 OURS = "Purepen"
 """The name of each of our autograd Functions starts so; `torch.func` keeps nothing else of a class."""
@@ -48,11 +49,18 @@ class Listener(TorchFunctionMode):
         raise NotImplementedError
 
 
-class ScriptListener(TorchFunctionMode):
-    """A mode that is asked before TorchScript takes a gradient, since no mode sees what a script does."""
+class LossListener(TorchFunctionMode):
+    """A mode that is asked before TorchScript or another thread takes a gradient, which it would not see."""
 
-    def before_script(self, args: Arguments, kwargs: Keywords) -> None:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        _losses[id(self)] = self
+
+    def before_unseen(self, operands: Arguments, where: str, remedy: str) -> None:
         raise NotImplementedError
+
+
+_losses = weakref.WeakValueDictionary[int, LossListener]()
 
 
 class _Local(threading.local):
@@ -157,6 +165,9 @@ def _backward_pass(original: Function) -> Function:
     @private.hidden_from_dynamo
     def run(starts: Arguments, *args: Argument, **kwargs: Argument) -> Argument:
         if local.listener is None or (mode := listener()) is None:
+            for reference in _losses.valuerefs():  # a copy, which other threads cannot change
+                if (loss := reference()) and loss.thread != threading.get_ident():
+                    loss.before_unseen([*starts, *args[3]], "on another thread", "Take it on the calling one")
             return original(starts, *args, **kwargs)
         cotangents, _, records, ends = args[:4]
         records = records and not any(private.is_batched_cotangent(g) for g in cotangents if g is not None)
@@ -179,16 +190,17 @@ def _forward_mode(original: Function) -> Function:
 
 
 def _script(original: Function) -> Function:
-    """For a `ScriptListener`, a script that takes a gradient runs as the Python that it was made from."""
+    """For a `LossListener`, a script that takes a gradient runs as the Python that it was made from."""
 
     @functools.wraps(original)
     @private.hidden_from_dynamo
     def call(script: Argument, /, *args: Argument, **kwargs: Argument) -> Argument:
         for mode in private.function_modes() if local.listener is not None else ():
-            if isinstance(mode, ScriptListener) and script.inlined_graph.findNode("aten::grad"):
+            if isinstance(mode, LossListener) and script.inlined_graph.findNode("aten::grad"):
                 if (python := getattr(script, "_torchdynamo_inline", None)) is not None:
                     return python(*args, **kwargs)
-                mode.before_script(args, kwargs)
+                where = "in a TorchScript module, or a script without its source"
+                mode.before_unseen(trees.tensors((args, kwargs)), where, "Call that code unscripted")
         return original(script, *args, **kwargs)
 
     return call

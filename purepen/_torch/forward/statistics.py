@@ -27,15 +27,8 @@ def prepared(seen: Observations, norm: Function, args: Arguments, kwargs: Keywor
         mean, variance = mean.detach(), variance.detach()
     elif mean is not None and batched(x) and not batched(mean):
         mean, variance, seen.statistics = None, None, True
+    # See `batch.may_be_misread`.
     return x.contiguous() if x.shape[:1] == (1,) else x, weight, bias, mean, variance, training, *rest
-
-
-def may_be_misread(x: Tensor) -> bool:
-    """torch's CPU backward misreads a lone sample whose strides are channels-last but for the batch's.
-
-    That holds for the cotangent as for the input, which `prepared` makes contiguous.
-    """
-    return x.is_cpu and x.ndim > 3 and x.shape[0] == 1 and not batched(x)
 
 
 def with_contiguous_cotangent(y: Tensor) -> Tensor:

@@ -61,8 +61,7 @@ def _normalises_the_batch(attempt: Attempt, part: Subgraph) -> bool:
 
 def _is_of_a_lone_image(attempt: Attempt, norm: Node) -> bool:
     """Whether a CPU's batch norm had one sample. An instance norm's node looks so at any batch size."""
-    shape = private.output_shapes(norm)[0]
-    if attempt.generators.device.type != "cpu" or len(shape) < 4 or shape[0] != 1:
+    if not batch.may_be_misread(private.output_shapes(norm)[0], attempt.generators.device):
         return False
     return not batch.is_training(norm) or any(map(NAME.search, attempt.modules.class_names))
 
