@@ -29,7 +29,7 @@ def left_torch(method: str) -> str:
 def computed_elsewhere() -> str:
     return (
         f"A custom autograd.Function or extension computes a tensor outside torch (it is used at "
-        f"{_user_line()}), or another thread does, where JAX cannot follow it. {_REMEDY}"
+        f"{_user_line()}), or forward mode or another thread does, where JAX cannot follow it. {_REMEDY}"
     )
 
 
