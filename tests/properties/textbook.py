@@ -35,7 +35,7 @@ def twice_differentiable():
 
 
 def right_norms():
-    """On a CPU, torch's gradient can be wrong for one sample that has several spatial axes."""
+    """On a CPU, torch's gradient can be wrong for an input that has several spatial axes."""
 
     def flat(norm):
         return lambda x, *args, **kwargs: norm(x.flatten(2) if x.ndim > 3 else x, *args, **kwargs).view_as(x)

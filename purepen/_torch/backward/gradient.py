@@ -15,7 +15,7 @@ from purepen._torch.compat import patches, private
 from purepen._torch.compat.private import Node, pytree
 from purepen._torch.functions import checks, recorded
 from purepen._torch.rules.hooks import Hooks
-from purepen._torch.rules.normalisation import batch
+from purepen._torch.rules.normalisation import layouts
 from purepen._torch.rules.rule import Gradients, is_eager
 from purepen._torch.rules.table import pays, rules_for
 from purepen._torch.settings import NO_CHANGE
@@ -46,19 +46,20 @@ def with_rules(backward: Callable[[], Gradients], starts: Sequence[End], ends: S
     # One of several ends may have been computed from another, and the pass then goes on through it.
     stops = {node: end for node, end in zip(last, ends, strict=True) if isinstance(end, Tensor)}
     nodes = graph.behind(map(graph.node_of, starts), stops if len(ends) == 1 else ())
+    layouts.mend(nodes)
     custom = checks.custom_nodes(nodes) if is_eager() else []
     is_large = is_eager() and pays(nodes)
     order = pruning.parents_first(nodes) if is_large else []
     prunes = is_large and pruning.is_safe(nodes, last) and not pruning.has_computed_bias(order, last)
     rules = rules_for(is_last=False, prunes=prunes, is_large=is_large)
     with Hooks(rules) as hooks, recorded.checked(custom) if custom else NO_CHANGE:
-        hooks.special = batch.guards(nodes)
         found = _run(backward, hooks.put_on(nodes) + custom)
     return pruning.with_zeros(found, last, order, hooks.pruned, stops) if hooks.pruned else found
 
 
 def of_the_critics_own(backward: Callable[[], Gradients], nodes: Sequence[Node]) -> Gradients:
     """Run the critic's own `backward` with the rules. The call checks the custom Functions itself."""
+    layouts.mend(nodes)
     with Hooks(rules_for(is_last=False, prunes=False)) as hooks:
         return _run(backward, hooks.put_on(nodes))
 

@@ -324,6 +324,12 @@ def output_shapes(node: Node) -> list[tuple[int, ...]]:
     return [tuple(metadata.shape) for metadata in node._input_metadata]
 
 
+def saved_unless_packed(node: Node, name: str) -> Tensor | None:
+    """What a node saved, if no hook has to unpack it. Torch 2.8 does not tell, so there it is None."""
+    saved = getattr(node, f"_raw_saved_{name}")
+    return saved.data if _shows_packed and saved.unpack_hook is None else None
+
+
 def output_rank(node: Node, number: int) -> int:
     """0 if there is no node, or it does not tell."""
     return len(output_shapes(node)[number]) if hasattr(node, "_input_metadata") else 0

@@ -23,7 +23,7 @@ from purepen._torch.forward.table import ENTERED, REPLACEMENTS
 from purepen._torch.functions import intermediates, kernels
 from purepen._torch.random.draws import is_foreign
 from purepen._torch.rules.common import batched
-from purepen._torch.rules.normalisation.batch import may_be_misread
+from purepen._torch.rules.normalisation.layouts import may_be_misread
 
 Handler = Callable[[PassMode, Function, Arguments, Keywords], Argument]
 """Gives an op's result, or `NotImplemented` for the op to run as it is."""
@@ -119,8 +119,11 @@ def _replacing(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords
 def _normalising(mode: PassMode, func: Function, args: Arguments, kwargs: Keywords) -> Argument:
     out = {"out": kwargs["out"]} if "out" in kwargs else {}
     result = _replacing(mode, func, statistics.prepared(mode.seen, func, args, kwargs), out)
-    is_plain = isinstance(result, Tensor) and not batched(result)
-    if mode.route.order and is_plain and may_be_misread(result.shape, result.device):
+    if not (mode.route.order and isinstance(result, Tensor) and result.is_cpu) or batched(result):
+        return result
+    # `layouts.mend` does not see the graph of a checkpoint's replay, or of a transform.
+    shape = (1, *result.shape[1:]) if func is torch.instance_norm else result.shape
+    if may_be_misread(shape) and result.is_contiguous():
         return mode.call([statistics.with_contiguous_cotangent], (result,), {})
     return result
 

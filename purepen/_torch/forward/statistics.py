@@ -6,6 +6,7 @@ from torch import Tensor
 from purepen._core.options import Function
 from purepen._torch.arrays import Arguments, Keywords
 from purepen._torch.rules.common import batched
+from purepen._torch.rules.normalisation import layouts
 from purepen._torch.traits import Observations
 
 _BATCH_NORMS: list[Function] = [torch.batch_norm, torch.native_batch_norm, torch.ops.aten.batch_norm.default]
@@ -27,8 +28,9 @@ def prepared(seen: Observations, norm: Function, args: Arguments, kwargs: Keywor
         mean, variance = mean.detach(), variance.detach()
     elif mean is not None and batched(x) and not batched(mean):
         mean, variance, seen.statistics = None, None, True
-    # See `batch.may_be_misread`.
-    return x.contiguous() if x.shape[:1] == (1,) else x, weight, bias, mean, variance, training, *rest
+    if x.is_cpu and layouts.may_be_misread(x.shape) and (batched(x) or layouts.is_channels_last(x)):
+        x = x.contiguous() if batched(x) else layouts.with_usual_strides(x)
+    return x, weight, bias, mean, variance, training, *rest
 
 
 def with_contiguous_cotangent(y: Tensor) -> Tensor:

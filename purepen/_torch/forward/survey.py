@@ -10,7 +10,7 @@ from purepen._torch.compat.private import NODE_TYPES, Node
 from purepen._torch.functions import checks
 from purepen._torch.graph import Subgraph
 from purepen._torch.rules.attention import nodes as attention
-from purepen._torch.rules.normalisation import batch
+from purepen._torch.rules.normalisation import batch, layouts
 from purepen._torch.traits import Restart
 
 
@@ -18,14 +18,14 @@ def _types(*names: str) -> set[type]:
     return {NODE_TYPES[name] for name in names if name in NODE_TYPES}
 
 
-_BATCH_NORMS, _FUSED = _types(*batch.NODES), _types(*attention.KERNELS)
+_BATCH_NORMS, _FUSED = layouts.BATCH_NORMS, _types(*attention.KERNELS)
 _SUMS = _types("SumBackward1", "MeanBackward1", "VarMeanBackward0", "StdMeanBackward0")
 _VARIANCES = _types("VarBackward0")
 _CASTS = _types("ToCopyBackward0", "CopyBackwards")
 _IN_MATH_KERNEL, _IN_MULTI_HEAD = _types("SafeSoftmaxBackward0"), _types("SoftmaxBackward0")
 _MASKED_LOGITS, _NO_DERIVATIVE = _types("BaddbmmBackward0"), _types("Error")
 _VIEW_WRITES = _types("CopySlices")
-_TELLING = _VIEW_WRITES | _BATCH_NORMS | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN_MULTI_HEAD | _NO_DERIVATIVE
+_TELLING = _VIEW_WRITES | _FUSED | _CASTS | _IN_MATH_KERNEL | _IN_MULTI_HEAD | _NO_DERIVATIVE
 
 
 def survey(attempt: Attempt, part: Subgraph, order: int) -> list[Node]:
@@ -39,6 +39,7 @@ def survey(attempt: Attempt, part: Subgraph, order: int) -> list[Node]:
     names = [*attempt.modules.class_names, *(type(layer).__name__ for layer in layers)]
     if any(map(NAME.search, names)) or not kinds.isdisjoint(_BATCH_NORMS):
         seen.batch_norm = seen.batch_norm or _normalises_the_batch(attempt, part)
+        layouts.mend(nodes)
     if not custom and kinds.isdisjoint(_TELLING):
         return custom
     seen.custom |= bool(custom)
@@ -59,13 +60,6 @@ def _normalises_the_batch(attempt: Attempt, part: Subgraph) -> bool:
     return any(0 in private.saved(node, "dim") for node in part.nodes if type(node) in _SUMS)
 
 
-def _is_of_a_lone_image(attempt: Attempt, norm: Node) -> bool:
-    """Whether a CPU's batch norm had one sample. An instance norm's node looks so at any batch size."""
-    if not batch.may_be_misread(private.output_shapes(norm)[0], attempt.generators.device):
-        return False
-    return not batch.is_training(norm) or any(map(NAME.search, attempt.modules.class_names))
-
-
 def _needs_other_ops(
     attempt: Attempt, part: Subgraph, kinds: set[type], custom: list[Node], order: int
 ) -> bool:
@@ -76,8 +70,6 @@ def _needs_other_ops(
             return True
         if type(node) in matrices and is_long(*(1, 1, *private.output_shapes(node)[0])[-2:]):
             return True
-        if type(node) in _BATCH_NORMS and _is_of_a_lone_image(attempt, node):
-            return True  # for `statistics.py` to mend its layout
     if _VIEW_WRITES & kinds and order > 1 and attempt.modules.class_names & {"Hardsigmoid", "Mish"}:
         return True  # no rule can reach an op that ran in place on a view
     if has_weights and not kinds.isdisjoint(_MASKED_LOGITS):  # a row that sees no key would be NaN

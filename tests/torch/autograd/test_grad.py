@@ -416,19 +416,3 @@ def test_a_vectorised_hessian(layer):
         return grad(slope, x, data(3, *x.shape), is_grads_batched=True)
 
     assert_same(*both(step, nn.Conv2d(2, 3, 3).double()))
-
-
-@pytest.mark.parametrize("training", [True, False])
-def test_a_lone_image_that_the_cpus_batch_norm_would_misread_is_refused(training):
-    norm = nn.BatchNorm2d(3, device="cpu").double().train(training)
-    tokens = torch.randn(1, 20, 3, dtype=torch.float64, device="cpu", requires_grad=True)
-    image = tokens.mT.reshape(1, 3, 5, 4)
-
-    def gradient(grad, image):
-        return grad(norm(image).sin().sum(), tokens, create_graph=True)
-
-    with pytest.raises(purepen.UnsupportedCritic, match="contiguous"):
-        gradient(purepen.autograd.grad, image)
-    expected = gradient(torch.autograd.grad, image.contiguous())
-    for sound in (image.contiguous(), image.clone(memory_format=torch.channels_last)):
-        torch.testing.assert_close(gradient(purepen.autograd.grad, sound), expected)

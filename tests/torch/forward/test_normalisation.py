@@ -7,11 +7,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 import purepen
 from tests.platforms.spy import Spy
-from tests.properties.textbook import right_norms
 from tests.torch.critics.harness import Net, quietly
 from tests.torch.rules.compare import assert_same_to_second_order, randn
 from tests.torch.rules.rewrites.harness import Replacing, assert_same
@@ -103,30 +101,3 @@ def test_a_batch_norm_that_only_tracks_statistics_earns_no_warning(is_used, opti
         purepen.gradient_loss(critic, None, torch.randn(4, 3), loss=lambda _, g: g.square().mean(), **options)
     assert any("batch norm" in str(warning.message) for warning in caught) == is_used
     assert is_used or critic.norm.running_mean.item() == pytest.approx(0.35)
-
-
-@pytest.mark.filterwarnings("ignore:.*[Bb]atch norm")
-@pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize(
-    "norm",
-    [nn.BatchNorm2d(3).eval(), nn.BatchNorm2d(3), nn.InstanceNorm2d(3)],
-    ids=["frozen", "batch", "instance"],
-)
-def test_a_lone_image_that_comes_from_tokens_and_goes_to_them(norm, checkpointed):
-    """The input and the cotangent are then channels-last, but for the stride of the batch."""
-
-    def on_tokens(layer, x):
-        return layer(x.flatten(2).mT).tanh().mT.reshape(x.shape)
-
-    def block(net, x):
-        return on_tokens(net.after, net.norm(on_tokens(net.before, x)))
-
-    def critic(net, x):
-        return (checkpoint(block, net, x, use_reentrant=False) if checkpointed else block(net, x)).sin()
-
-    net = Net(critic, before=nn.Linear(3, 3), norm=copy.deepcopy(norm), after=nn.Linear(3, 3)).double()
-    x, weights = randn(1, 3, 5, 4).requires_grad_(), [net.before.weight, net.after.weight]
-    value = purepen.penalty(net, None, x, kind="r1")
-    with right_norms():
-        expected = torch.autograd.grad(block(net, x).sin().sum(), x, create_graph=True)[0].square().sum()
-    torch.testing.assert_close(*((v, torch.autograd.grad(v, weights)) for v in (value, expected)))

@@ -5,14 +5,13 @@ torch's first-order kernel gives the sums.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from purepen._core.errors import UnsupportedCritic
 from purepen._torch.arrays import widen
-from purepen._torch.compat.private import NODE_TYPES, Node, output_shapes
+from purepen._torch.compat.private import Node
 from purepen._torch.rules.common import layout_of
 from purepen._torch.rules.normalisation.common import first, gradients, standardised
 from purepen._torch.rules.rule import Gradients, Rule, has_large_output, rewritten
@@ -33,8 +32,8 @@ class BatchNorm:
     def second(
         self, t: Tensor, g: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, r: Tensor, by_x: Tensor
     ) -> Gradients:
-        # The CPU's kernels are fast on one layout only, and misread a lone sample that is channels-last.
-        layout = torch.contiguous_format if x.shape[0] == 1 else layout_of(x)
+        # The CPU's kernels are fast on one layout only, and may misread an axis of size 1: see `layouts.py`.
+        layout = torch.contiguous_format if 1 in x.shape else layout_of(x)
         t, g, x = (a.contiguous(memory_format=layout) for a in (t, g, x))
         mean, r = widen(mean), widen(r)
         zeros, ones = torch.zeros_like(mean), torch.ones_like(mean)
@@ -63,32 +62,6 @@ def _by_channel(numbers: Tensor, x: Tensor) -> Tensor:
 def is_training(node: Node) -> bool:
     """Whether a node of `NODES` normalised by the batch's own statistics."""
     return getattr(node, "_saved_training", "NoTraining" not in node.name() and "NoUpdate" not in node.name())
-
-
-def may_be_misread(shape: Sequence[int], device: torch.device) -> bool:
-    """torch's CPU backward misreads a lone image whose strides are channels-last but for the batch's.
-
-    That holds for the cotangent as for the input.
-    """
-    return device.type == "cpu" and len(shape) > 3 and shape[0] == 1
-
-
-def guards(nodes: Iterable[Node]) -> dict[Node, Rule]:
-    """Rules that refuse an input which `may_be_misread`, for a forward pass that has already run."""
-    native = NODE_TYPES["NativeBatchNormBackward0"]
-    lone = [node for node in nodes if type(node) is native and output_shapes(node)[0][0] == 1]
-    return dict.fromkeys(lone, Rule(_unless_misread, "missing"))
-
-
-def _unless_misread(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
-    x = node._saved_input
-    is_channels_last = layout_of(x) is not torch.contiguous_format
-    if may_be_misread(x.shape, x.device) and is_channels_last and x.stride(0) < x.numel():
-        raise UnsupportedCritic(
-            "A batch norm got a single image that was transposed from tokens, whose gradient torch's CPU "
-            "kernel gets wrong. Call .contiguous() on it before the norm, or use purepen.gradient_loss."
-        )
-    return _batch_norm(node, given, results)
 
 
 def _batch_norm(node: Node, given: Gradients, results: Gradients) -> Gradients | None:
