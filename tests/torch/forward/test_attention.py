@@ -1,5 +1,7 @@
 """Short attention: by torch's kernels and their rule, or spelled out where the forward pass must change."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -97,8 +99,10 @@ def test_autocast_makes_a_low_mask_infinite_so_a_padded_row_is_zero(dtype, low, 
     def critic(w, x):
         return F.scaled_dot_product_attention(x * w, x, x, attn_mask=mask).float()
 
+    # The kernel that the method runs: on some CPUs the two differ by more than a rounding.
+    kernel = sdpa_kernel(SDPBackend.MATH) if method == "vmap" else contextlib.nullcontext()
     with torch.autocast(device.type, dtype):
-        with sdpa_kernel(SDPBackend.MATH):
+        with kernel:
             output = critic(w, x.requires_grad_())
         expected = output, *torch.autograd.grad(output.sum(), x)
         _, found = purepen.gradient_loss(
