@@ -40,10 +40,10 @@ _ALONG_AXES = {
     NODE_TYPES["FlipBackward0"]: ("dims",),
     NODE_TYPES["TransposeBackward0"]: ("dim0", "dim1"),
 }
-_BATCH_NORMS, (_MM,) = _types("|".join(batch.NODES)), _types("MmBackward0")
+(_MM,) = _types("MmBackward0")
 PRODUCTS: dict[type, Sequence[int]] = {
     **dict.fromkeys(_types(r"(Mul|Mm|Bmm)Backward\d"), (0, 1)),
-    **dict.fromkeys(_types(r"(Div|Convolution|PreluKernel)Backward\d") | _BATCH_NORMS, (0,)),
+    **dict.fromkeys(_types(r"(Div|Convolution|PreluKernel)Backward\d") | batch.TYPES, (0,)),
     NODE_TYPES["AddmmBackward0"]: (1,),
 }
 """The ops that are piecewise linear in the data only if that is one operand alone, at one of these places."""
@@ -92,7 +92,7 @@ def plainly_keeps_rows(
     for operand in operands:
         if (own := operand.shape)[0] != shape[0] or (is_within and len(own) != len(shape)):
             return False
-    if is_within or kind in _BATCH_NORMS:
+    if is_within or kind in batch.TYPES:
         return is_within or not batch.is_training(node)
     if kind.__name__ == "PermuteBackward0":
         return private.saved(node, "dims")[0] % len(shape) == 0

@@ -18,7 +18,7 @@ def _types(*names: str) -> set[type]:
     return {NODE_TYPES[name] for name in names if name in NODE_TYPES}
 
 
-_BATCH_NORMS, _FUSED = layouts.BATCH_NORMS, _types(*attention.KERNELS)
+_FUSED = _types(*attention.KERNELS)
 _SUMS = _types("SumBackward1", "MeanBackward1", "VarMeanBackward0", "StdMeanBackward0")
 _VARIANCES = _types("VarBackward0")
 _CASTS = _types("ToCopyBackward0", "CopyBackwards")
@@ -37,7 +37,7 @@ def survey(attempt: Attempt, part: Subgraph, order: int) -> list[Node]:
     kinds, custom = set(map(type, nodes)), checks.custom_nodes(nodes)
     layers = () if kinds.isdisjoint(_VARIANCES) else private.keras_layers(attempt.modules.all.values())
     names = [*attempt.modules.class_names, *(type(layer).__name__ for layer in layers)]
-    if any(map(NAME.search, names)) or not kinds.isdisjoint(_BATCH_NORMS):
+    if any(map(NAME.search, names)) or not kinds.isdisjoint(batch.TYPES):
         seen.batch_norm = seen.batch_norm or _normalises_the_batch(attempt, part)
         layouts.mend(nodes)
     if not custom and kinds.isdisjoint(_TELLING):
@@ -54,7 +54,7 @@ def survey(attempt: Attempt, part: Subgraph, order: int) -> list[Node]:
 
 def _normalises_the_batch(attempt: Attempt, part: Subgraph) -> bool:
     """Instance norm is the batch norm of a lone sample. Other libraries write theirs in sums."""
-    native = [node for node in part.nodes if type(node) in _BATCH_NORMS]
+    native = [node for node in part.nodes if type(node) in batch.TYPES]
     if native:
         return any(batch.is_training(node) and private.output_shapes(node)[0][0] > 1 for node in native)
     return any(0 in private.saved(node, "dim") for node in part.nodes if type(node) in _SUMS)

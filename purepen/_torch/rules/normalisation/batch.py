@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from purepen._torch.arrays import widen
-from purepen._torch.compat.private import Node
+from purepen._torch.compat.private import NODE_TYPES, Node
 from purepen._torch.rules.common import layout_of
 from purepen._torch.rules.normalisation.common import first, gradients, standardised
 from purepen._torch.rules.rule import Gradients, Rule, has_large_output, rewritten
@@ -103,6 +103,7 @@ NODES = [
     *(f"NativeBatchNormLegit{kind}" for kind in ("Backward0", "Backward1", "NoTrainingBackward0")),
     *(f"BatchNorm{kind}UpdateBackward0" for kind in ("With", "No")),
 ]
+TYPES = {NODE_TYPES[name] for name in NODES if name in NODE_TYPES}
 _GRADIENTS = {
     "NativeBatchNormBackwardBackward0": ("grad_out", "input", "weight", "save_invstd"),
     "CudnnBatchNormBackwardBackward0": ("input", "grad_output", "weight", "save_var"),

@@ -11,11 +11,9 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from purepen._torch.compat import private
-from purepen._torch.compat.private import NODE_TYPES, Node
+from purepen._torch.compat.private import Node
 from purepen._torch.rules.normalisation import batch
 from purepen._torch.rules.rule import Gradients
-
-BATCH_NORMS = {NODE_TYPES[name] for name in batch.NODES if name in NODE_TYPES}
 
 
 def may_be_misread(shape: Sequence[int]) -> bool:
@@ -25,7 +23,7 @@ def may_be_misread(shape: Sequence[int]) -> bool:
 
 def mend(nodes: Iterable[Node]) -> None:
     """Give the norms among `nodes` a cotangent that is read rightly, in every pass from now on."""
-    for node in [node for node in nodes if type(node) in BATCH_NORMS]:
+    for node in [node for node in nodes if type(node) in batch.TYPES]:
         if not may_be_misread(private.output_shapes(node)[0]) or __name__ in node.metadata:
             continue
         if (x := private.saved_unless_packed(node, "input")) is None or x.is_cpu:
